@@ -1,0 +1,7 @@
+"""Speech recognition with an LSTM and connectionist temporal classification."""
+
+from nnkit.ctc.model import CTCModel, ModelConfig, ctc_loss
+from nnkit.ctc.recogniser import Recogniser
+from nnkit.ctc.search import beam_search, greedy_search
+
+__all__ = ["CTCModel", "ModelConfig", "Recogniser", "beam_search", "ctc_loss", "greedy_search"]

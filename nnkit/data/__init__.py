@@ -1,0 +1,21 @@
+"""Kaldi data directories, audio, features, tokens and batches. All of it runs on the host."""
+
+from nnkit.data.audio import read_audio
+from nnkit.data.batching import Batch, Batcher
+from nnkit.data.directory import Utterance, read_data_directory
+from nnkit.data.features import FeatureConfig, compute_features, load_features
+from nnkit.data.synthetic import synthesise_corpus
+from nnkit.data.tokens import Vocabulary
+
+__all__ = [
+    "Batch",
+    "Batcher",
+    "FeatureConfig",
+    "Utterance",
+    "Vocabulary",
+    "compute_features",
+    "load_features",
+    "read_audio",
+    "read_data_directory",
+    "synthesise_corpus",
+]

@@ -1,0 +1,92 @@
+"""Padded batches in a few fixed shapes, so that a jitted step compiles only a few times."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+# Padding is cheap, since the LSTM stops at a batch's longest sequence, and compiling is not.
+SHORTEST_BUCKET = 128
+# Long recordings go in smaller batches, so that memory does not grow with the batch size.
+MOST_BATCH_FRAMES = 1 << 16
+# Batches hold similar lengths, but sort by a length this uncertain so that epochs differ.
+LENGTH_JITTER = 0.15
+
+
+class Batch(NamedTuple):
+    """Rows that only fill the shape have index -1 and no frames or labels."""
+
+    features: Float[np.ndarray, "batch time features"]
+    lengths: Int[np.ndarray, " batch"]
+    labels: Int[np.ndarray, "batch labels"]
+    label_lengths: Int[np.ndarray, " batch"]
+    indices: Int[np.ndarray, " batch"]
+
+
+class _Bucket(NamedTuple):
+    members: Int[np.ndarray, " members"]
+    rows: int
+    time: int
+    labels: int
+
+
+class Batcher:
+    """Groups utterances into buckets, each half as long as the last, with one shape apiece."""
+
+    def __init__(
+        self,
+        features: Sequence[Float[np.ndarray, "frames features"]],
+        labels: Sequence[Sequence[int]] | None = None,
+        *,
+        batch_size: int,
+    ):
+        if batch_size < 1:
+            raise ValueError(f"batch_size is {batch_size}, expected at least 1.")
+        if labels is not None and len(labels) != len(features):
+            raise ValueError(f"labels has {len(labels)} entries, expected {len(features)}.")
+        self._features = features
+        self._labels = [()] * len(features) if labels is None else labels
+        self._lengths = np.array([len(frames) for frames in features], np.int32)
+        self._buckets: list[_Bucket] = []
+        remaining = np.arange(len(features))
+        while remaining.size:
+            time = max(int(self._lengths[remaining].max()), 1)
+            fits = (2 * self._lengths[remaining] > time) | (time <= SHORTEST_BUCKET)
+            members, remaining = remaining[fits], remaining[~fits]
+            rows = min(batch_size, len(members), max(MOST_BATCH_FRAMES // time, 1))
+            most_labels = max(len(self._labels[index]) for index in members)
+            self._buckets.append(_Bucket(members, rows, time, max(most_labels, 1)))
+
+    def __len__(self) -> int:
+        """The number of batches in an epoch."""
+        return sum(-(-len(bucket.members) // bucket.rows) for bucket in self._buckets)
+
+    def epoch(self, rng: np.random.Generator | None = None) -> Iterator[Batch]:
+        """Yields each utterance once: shuffled with `rng`, else in order of length."""
+        order = self._lengths
+        if rng is not None:
+            order = order * rng.lognormal(0, LENGTH_JITTER, len(order))
+        groups = []
+        for bucket in self._buckets:
+            members = bucket.members[np.argsort(order[bucket.members], kind="stable")]
+            starts = range(0, len(members), bucket.rows)
+            groups += [(bucket, members[start : start + bucket.rows]) for start in starts]
+        for position in range(len(groups)) if rng is None else rng.permutation(len(groups)):
+            yield self._pad(*groups[position])
+
+    def _pad(self, bucket: _Bucket, members: Int[np.ndarray, " members"]) -> Batch:
+        width = self._features[members[0]].shape[1]
+        batch = Batch(
+            features=np.zeros((bucket.rows, bucket.time, width), np.float32),
+            lengths=np.zeros(bucket.rows, np.int32),
+            labels=np.zeros((bucket.rows, bucket.labels), np.int32),
+            label_lengths=np.zeros(bucket.rows, np.int32),
+            indices=np.full(bucket.rows, -1, np.int32),
+        )
+        for row, index in enumerate(members):
+            frames, labels = self._features[index], self._labels[index]
+            batch.features[row, : len(frames)], batch.lengths[row] = frames, len(frames)
+            batch.labels[row, : len(labels)], batch.label_lengths[row] = labels, len(labels)
+            batch.indices[row] = index
+        return batch

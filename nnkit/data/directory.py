@@ -1,0 +1,131 @@
+"""Kaldi data directories: wav.scp, and optionally text, utt2spk and segments."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from nnkit.errors import InputError, raise_problems
+from nnkit.files import read_text
+
+
+@dataclass(frozen=True)
+class Utterance:
+    """A recording, or the part of one from `start` to `end` seconds.
+
+    Attributes:
+        words: The transcript; `None` if the directory has none for this key.
+    """
+
+    key: str
+    path: Path
+    start: float = 0.0
+    end: float | None = None
+    words: tuple[str, ...] | None = None
+    speaker: str | None = None
+
+
+class _Entry(NamedTuple):
+    place: str
+    value: str
+
+
+def read_data_directory(directory: str | Path, *, transcribed: bool = False) -> list[Utterance]:
+    """Lists a directory's utterances in the order of `segments`, or else of `wav.scp`.
+
+    As in Kaldi, paths in `wav.scp` are relative to the working directory.
+
+    Args:
+        directory: Holds the tables.
+        transcribed: Require words for every utterance, and an utterance for every transcript.
+
+    Raises:
+        InputError: Names each line or key that is malformed, repeated or unmatched.
+    """
+    directory = Path(directory)
+    if not directory.is_dir():
+        raise InputError(f"{directory}: not a directory; expected one that holds wav.scp.")
+    problems: list[str] = []
+    recordings = _read_table(directory / "wav.scp", problems)
+    texts = _read_optional(directory / "text", problems, required=transcribed)
+    speakers = _read_optional(directory / "utt2spk", problems)
+    segments = _read_optional(directory / "segments", problems)
+    index = directory / ("wav.scp" if segments is None else "segments")
+    entries = recordings if segments is None else segments
+
+    for key, (place, value) in recordings.items():
+        if not value:
+            problems.append(f"{place}: {key} has no path; expected 'key path'.")
+        elif value.endswith("|"):
+            problems.append(f"{place}: {key} is a command, which is not run; give an audio file.")
+    for key, (place, value) in (speakers or {}).items():
+        if len(value.split()) != 1:
+            problems.append(f"{place}: expected 'key speaker', with one speaker for {key}.")
+    if not entries:
+        problems.append(f"{index}: lists no utterances.")
+    if transcribed and texts is not None:
+        problems += _transcript_problems(directory / "text", texts, index, entries)
+
+    utterances = []
+    for key, (place, value) in entries.items():
+        try:
+            recording, start, end = (key, 0.0, None) if segments is None else _parse_segment(value)
+        except ValueError as error:
+            problems.append(f"{place}: {key}: {error}")
+            continue
+        if recording not in recordings:
+            problems.append(f"{place}: {key} is part of {recording}, which is not in wav.scp.")
+            continue
+        words = tuple(texts[key].value.split()) if texts and key in texts else None
+        speaker = speakers[key].value if speakers and key in speakers else None
+        path = Path(recordings[recording].value)
+        utterances.append(Utterance(key, path, start, end, words, speaker))
+    raise_problems(problems)
+    return utterances
+
+
+def _read_optional(
+    path: Path, problems: list[str], required: bool = False
+) -> dict[str, _Entry] | None:
+    # A broken link is a table that is meant to be there.
+    return _read_table(path, problems) if required or path.exists() or path.is_symlink() else None
+
+
+def _read_table(path: Path, problems: list[str]) -> dict[str, _Entry]:
+    table: dict[str, _Entry] = {}
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        # Tables that are joined with `cat` keep each part's byte-order mark.
+        fields = line.removeprefix("\ufeff").split(maxsplit=1)
+        if not fields:
+            continue
+        key, place = fields[0], f"{path}:{number}"
+        if "\0" in line:
+            raise InputError(f"{place}: has a NUL byte; save the file as UTF-8 text.")
+        if key in table:
+            problems.append(f"{place}: {key} is repeated; it is first at {table[key].place}.")
+        else:
+            table[key] = _Entry(place, "".join(fields[1:]).strip())
+    return table
+
+
+def _transcript_problems(
+    path: Path, texts: dict[str, _Entry], index: Path, entries: dict[str, _Entry]
+) -> list[str]:
+    problems = [f"{path}: {key} has no transcript." for key in entries if key not in texts]
+    for key, (place, value) in texts.items():
+        if key not in entries:
+            problems.append(f"{place}: {key} has no recording in {index}.")
+        elif not value:
+            problems.append(f"{place}: {key} has no transcript after the key.")
+    return problems
+
+
+def _parse_segment(value: str) -> tuple[str, float, float | None]:
+    try:
+        recording, start, end = value.split()
+        start, end = float(start), float(end)
+    except ValueError:
+        raise ValueError(f"found {value!r}, expected 'recording start end' in seconds.") from None
+    if not (0 <= start < math.inf and (end == -1 or start < end < math.inf)):
+        raise ValueError(f"runs from {start} to {end}, expected 0 <= start < end, or an end of -1.")
+    return recording, start, None if end == -1 else end

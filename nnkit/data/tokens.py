@@ -1,0 +1,52 @@
+"""Between transcripts and token ids."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Literal, Self
+
+import pydantic
+
+from nnkit.settings import Settings
+
+Unit = Literal["words", "characters"]
+BLANK = 0
+
+
+class Vocabulary(Settings):
+    """A model's output units. Id 0 is the blank, and `tokens[i]` has id `i + 1`.
+
+    With characters, a space is the token between words.
+    """
+
+    unit: Unit
+    tokens: tuple[str, ...] = pydantic.Field(min_length=1)
+
+    @classmethod
+    def build(cls, transcripts: Iterable[Sequence[str]], unit: Unit) -> Self:
+        tokens = {token for words in transcripts for token in _split(words, unit)}
+        return cls(unit=unit, tokens=tuple(sorted(tokens)))
+
+    @property
+    def size(self) -> int:
+        """The number of ids, the blank included."""
+        return len(self.tokens) + 1
+
+    def unknown(self, words: Sequence[str]) -> set[str]:
+        return {token for token in _split(words, self.unit) if token not in self._ids}
+
+    def encode(self, words: Sequence[str]) -> list[int]:
+        if unknown := self.unknown(words):
+            raise ValueError(f"The vocabulary has no {sorted(unknown)}.")
+        return [self._ids[token] for token in _split(words, self.unit)]
+
+    def decode(self, ids: Iterable[int]) -> tuple[str, ...]:
+        tokens = [self.tokens[index - 1] for index in ids if index != BLANK]
+        return tuple(tokens if self.unit == "words" else "".join(tokens).split())
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {token: index for index, token in enumerate(self.tokens, start=1)}
+
+
+def _split(words: Sequence[str], unit: Unit) -> Sequence[str]:
+    return words if unit == "words" else " ".join(words)

@@ -1,0 +1,1 @@
+"""One LSTM, as pure functions. `nnkit.functional` exports the public names."""

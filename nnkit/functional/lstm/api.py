@@ -1,0 +1,201 @@
+"""The LSTM as pure functions: one step, one direction, both directions, a stack.
+
+All take `[batch, time, features]` with optional `lengths`, return zeros on padding, and return
+the state after each sequence's last valid step. `key=None` means inference: no dropout, and
+zoneout's average. They are jitted, so they are fast from Python too.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from nnkit.functional.lstm.cell import Frame, LSTMOptions, LSTMState, LSTMWeights, draw_zoneout
+from nnkit.functional.lstm.plain import plain_step, run_plain
+from nnkit.functional.lstm.stack import (
+    Direction,
+    check_dropout,
+    check_inputs,
+    run_stack,
+    with_dtype,
+)
+from nnkit.functional.lstm.tuned import run_tuned
+from nnkit.functional.lstm.weights import LSTMSpec, LSTMStack, Merge
+from nnkit.functional.sequences import Lengths, checked_lengths
+
+DEFAULTS = LSTMOptions()
+
+
+def stacked_lstm(
+    weights: LSTMStack,
+    x: Float[ArrayLike, "batch time features"],
+    lengths: Lengths | None = None,
+    state: LSTMState | None = None,
+    *,
+    merge: Merge = "concat",
+    dropout: float = 0.0,
+    key: PRNGKeyArray | None = None,
+    options: LSTMOptions = DEFAULTS,
+) -> tuple[Float[Array, "batch time output"], LSTMState]:
+    """Runs layers of one or two directions.
+
+    Args:
+        weights: By layer, then by direction, as `init_lstm` returns them.
+        x: Frames. What is on padding does not matter, even NaN.
+        lengths: Valid frames per sequence; all of them by default.
+        state: `[layers * directions, batch, width]`; zeros by default. A backward direction's
+            row is its state beyond each sequence's last frame.
+        merge: Whether to concatenate or sum a layer's directions.
+        dropout: The chance of dropping each input of every layer but the first.
+        key: Turns on dropout and random zoneout.
+        options: Clipping, zoneout, types and memory.
+
+    Returns:
+        The last layer's outputs, and the final state.
+    """
+    x = jnp.asarray(x)
+    check_inputs(LSTMSpec.of(weights, merge), x, ("batch", "time"), state)
+    check_dropout(dropout)
+    lengths = checked_lengths(lengths, *x.shape[:2])
+    return _run_layers(weights, x, lengths, state, key, merge, dropout, options, reverse=False)
+
+
+def bidirectional_lstm(
+    forward: LSTMWeights,
+    backward: LSTMWeights,
+    x: Float[ArrayLike, "batch time features"],
+    lengths: Lengths | None = None,
+    state: LSTMState | None = None,
+    *,
+    merge: Merge = "concat",
+    key: PRNGKeyArray | None = None,
+    options: LSTMOptions = DEFAULTS,
+) -> tuple[Float[Array, "batch time output"], LSTMState]:
+    """Runs one layer in both directions. The state is `[2, batch, width]`. See `stacked_lstm`."""
+    stack = [[forward, backward]]
+    return stacked_lstm(stack, x, lengths, state, merge=merge, key=key, options=options)
+
+
+def lstm_scan(
+    weights: LSTMWeights,
+    x: Float[ArrayLike, "batch time features"],
+    lengths: Lengths | None = None,
+    state: LSTMState | None = None,
+    *,
+    reverse: bool = False,
+    key: PRNGKeyArray | None = None,
+    options: LSTMOptions = DEFAULTS,
+) -> tuple[Float[Array, "batch time output"], LSTMState]:
+    """Runs one direction of one layer. The state is `[batch, width]`. See `stacked_lstm`.
+
+    With `reverse`, each sequence starts at its own last valid frame; outputs stay in time order.
+    """
+    x = jnp.asarray(x)
+    check_inputs(_spec_of_cell(weights), x, ("batch", "time"), state, stacked=False)
+    lengths = checked_lengths(lengths, *x.shape[:2])
+    stacked = jax.tree.map(lambda part: part[None], state)
+    y, last = _run_layers([[weights]], x, lengths, stacked, key, "concat", 0.0, options, reverse)
+    return y, LSTMState(last.h[0], last.c[0])
+
+
+@partial(jax.jit, static_argnames=("dropout", "options"))
+def stacked_lstm_step(
+    weights: LSTMStack,
+    x: Float[Array, "batch features"],
+    state: LSTMState | None = None,
+    *,
+    dropout: float = 0.0,
+    key: PRNGKeyArray | None = None,
+    options: LSTMOptions = DEFAULTS,
+) -> tuple[Float[Array, "batch output"], LSTMState]:
+    """Advances forward-only layers by one frame. See `stacked_lstm`."""
+    spec = LSTMSpec.of(weights)
+    if spec.bidirectional:
+        raise ValueError("A bidirectional LSTM cannot take a single step: it needs later frames.")
+    check_inputs(spec, x, ("batch",), state)
+    check_dropout(dropout)
+    options = with_dtype(options, weights, x)
+    units = spec.state_features + spec.hidden_features
+
+    def run(direction: Direction) -> tuple[Array, LSTMState]:
+        frame = Frame(zoned_out=draw_zoneout(direction.key, 0, units, len(x), options))
+        state = plain_step(direction.weights, direction.x, direction.state, frame, options)
+        return state.h, state
+
+    return run_stack(run, weights, x, state, "concat", dropout, key, options)
+
+
+@partial(jax.jit, static_argnames="options")
+def lstm_cell(
+    weights: LSTMWeights,
+    x: Float[Array, "batch features"],
+    state: LSTMState | None = None,
+    *,
+    key: PRNGKeyArray | None = None,
+    options: LSTMOptions = DEFAULTS,
+) -> tuple[Float[Array, "batch output"], LSTMState]:
+    """Advances one cell by one frame. The state is `[batch, width]`. See `stacked_lstm`."""
+    check_inputs(_spec_of_cell(weights), x, ("batch",), state, stacked=False)
+    stacked = jax.tree.map(lambda part: part[None], state)
+    y, last = stacked_lstm_step([[weights]], x, stacked, key=key, options=options)
+    return y, LSTMState(last.h[0], last.c[0])
+
+
+def carry_state(
+    state: LSTMState, reset: ArrayLike | list[bool] | None = None, *, bidirectional: bool = False
+) -> LSTMState:
+    """Turns a chunk's final state into the next chunk's initial one.
+
+    Args:
+        state: As the previous chunk returned it.
+        reset: `[batch]`, true or 1 for the streams that start a new sequence, from zeros.
+        bidirectional: Also zero the backward directions. They ended on the previous chunk's first
+            frame, which says nothing about what follows the next chunk.
+    """
+    *rows, batch, _ = state.h.shape
+    cleared = jnp.zeros(batch, bool) if reset is None else jnp.asarray(reset).astype(bool)
+    if cleared.shape != (batch,):
+        raise ValueError(
+            f"reset has shape {cleared.shape}, expected ({batch},): a flag per stream."
+        )
+    cleared = jnp.broadcast_to(cleared, (*rows, batch))
+    if bidirectional:
+        if len(rows) != 1 or rows[0] % 2:
+            raise ValueError(
+                f"state.h has shape {state.h.shape}, expected (layers * 2, batch, width)."
+            )
+        cleared = cleared.at[1::2].set(True)
+    return jax.tree.map(lambda part: jnp.where(cleared[..., None], 0, part), state)
+
+
+def _spec_of_cell(weights: LSTMWeights) -> LSTMSpec:
+    if not isinstance(weights, LSTMWeights):
+        raise ValueError(f"weights is a {type(weights).__name__}, expected one LSTMWeights.")
+    return LSTMSpec.of([[weights]])
+
+
+@partial(jax.jit, static_argnames=("merge", "dropout", "options", "reverse"))
+def _run_layers(
+    weights: LSTMStack,
+    x: Array,
+    lengths: Array | None,
+    state: LSTMState | None,
+    key: PRNGKeyArray | None,
+    merge: Merge,
+    dropout: float,
+    options: LSTMOptions,
+    reverse: bool,
+) -> tuple[Array, LSTMState]:
+    options = with_dtype(options, weights, x)
+
+    def run(direction: Direction) -> tuple[Array, LSTMState]:
+        _, backward, cell, x, state, key = direction
+        if x.size == 0:
+            return jnp.zeros((*x.shape[:2], cell.out_features), x.dtype), state
+        loop = run_tuned if options.custom_vjp else run_plain
+        y, state, *_ = loop(cell, x, lengths, state, key, backward != reverse, options)
+        return y, state
+
+    return run_stack(run, weights, x, state, merge, dropout, key, options)

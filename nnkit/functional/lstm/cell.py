@@ -1,0 +1,281 @@
+"""The LSTM's weights, state and equations, written once for every loop that runs them.
+
+Inside this module activations are `[features, batch]`, so that each gate is a contiguous block.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+LAYER_NORM_EPSILON = 1e-5
+
+
+class LSTMWeights(NamedTuple):
+    """One direction of one layer. A weight that is `None` turns its feature off.
+
+    Matrices are `[out, in]`. Gates are stacked as input, forget, candidate, output, and
+    peepholes as input, forget, output.
+
+    Attributes:
+        input_kernel: From the frame to the gates.
+        recurrent_kernel: From the previous output to the gates.
+        bias: Added to the gates, after layer norm if there is any.
+        recurrent_bias: The second gate bias of PyTorch and cuDNN; it adds to `bias`.
+        peepholes: From the cell to the three sigmoid gates.
+        projection: From the gated cell to the output.
+        norm_scales: Layer norm's gains: one row per gate, then the cell's.
+        norm_offset: Layer norm's offset for the cell.
+    """
+
+    input_kernel: Float[Array, "gates features"]
+    recurrent_kernel: Float[Array, "gates output"]
+    bias: Float[Array, " gates"] | None = None
+    recurrent_bias: Float[Array, " gates"] | None = None
+    peepholes: Float[Array, "3 hidden"] | None = None
+    projection: Float[Array, "output hidden"] | None = None
+    norm_scales: Float[Array, "5 hidden"] | None = None
+    norm_offset: Float[Array, " hidden"] | None = None
+
+    @property
+    def in_features(self) -> int:
+        return self.input_kernel.shape[-1]
+
+    @property
+    def hidden_features(self) -> int:
+        return self.input_kernel.shape[-2] // 4
+
+    @property
+    def out_features(self) -> int:
+        return self.recurrent_kernel.shape[-1]
+
+    @property
+    def total_bias(self) -> Float[Array, " gates"] | None:
+        if self.bias is None or self.recurrent_bias is None:
+            return self.recurrent_bias if self.bias is None else self.bias
+        return self.bias + self.recurrent_bias
+
+
+class LSTMState(NamedTuple):
+    """The last output `h` and the cell `c`.
+
+    Each is `[batch, width]` for one direction and `[layers * directions, batch, width]` for more.
+    """
+
+    h: Float[Array, "*cells batch output"]
+    c: Float[Array, "*cells batch hidden"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LSTMOptions:
+    """The settings that are not weights. Hashable, so it can be a static argument.
+
+    Attributes:
+        cell_clip: Bounds the cell to this magnitude. Gradients pass straight through.
+        zoneout: The chance that a unit of `h` or `c` keeps its previous value. Without a key,
+            the old and new values are mixed in that proportion.
+        dtype: The type of matrix products' operands and of the outputs; by default that of the
+            inputs and weights. Sums and the state are at least float32.
+        precision: The precision of matrix products, as in `jax.lax.dot`.
+        remat: Recompute the gates in the backward pass instead of storing them.
+        custom_vjp: Use the tuned loop. It has first-order reverse-mode derivatives only, so turn
+            this off for `jax.jvp`, `jax.hessian` or gradients of gradients.
+    """
+
+    cell_clip: float | None = None
+    zoneout: float = 0.0
+    dtype: DTypeLike | None = None
+    precision: lax.PrecisionLike = None
+    remat: bool = False
+    custom_vjp: bool = True
+
+    def __post_init__(self) -> None:
+        if self.cell_clip is not None and not self.cell_clip > 0:
+            raise ValueError(f"cell_clip is {self.cell_clip}, expected a positive number or None.")
+        if not 0 <= self.zoneout < 1:
+            raise ValueError(f"zoneout is {self.zoneout}, expected a probability in [0, 1).")
+        if self.dtype is not None and not jnp.issubdtype(self.dtype, jnp.floating):
+            raise ValueError(f"dtype is {self.dtype}, expected a floating-point type or None.")
+
+    @property
+    def sum_dtype(self) -> jnp.dtype:
+        """The type of sums, activations and the state."""
+        return jnp.dtype(
+            "float64" if self.dtype and jnp.dtype(self.dtype).itemsize > 4 else "float32"
+        )
+
+    def matmul(self, left: Array, right: Array) -> Array:
+        return jnp.matmul(
+            left.astype(self.dtype),
+            right.astype(self.dtype),
+            precision=self.precision,
+            preferred_element_type=self.sum_dtype,
+        )
+
+
+class CellVectors(NamedTuple):
+    """The elementwise weights, repeated for each sequence and flattened like the activations."""
+
+    bias: list[Float[Array, " units"]] | None
+    peepholes: list[Float[Array, " units"]] | None
+    norm_scales: list[Float[Array, " units"]] | None
+    norm_offset: list[Float[Array, " units"]] | None
+
+    @classmethod
+    def of(cls, weights: LSTMWeights, batch: int, options: LSTMOptions) -> "CellVectors":
+        def spread(weight: Array) -> list[Array]:
+            rows = weight.astype(options.sum_dtype).reshape(-1, weights.hidden_features)
+            return [jnp.repeat(row, batch) for row in rows]
+
+        vectors = (weights.total_bias, weights.peepholes, weights.norm_scales, weights.norm_offset)
+        return cls(*(None if vector is None else spread(vector) for vector in vectors))
+
+
+Probe = Callable[[str, Callable[[Array], Array], Array], Array]
+"""Called as `probe(name, function, value)` wherever the cell would call `function(value)`."""
+
+
+def no_probe(name: str, function: Callable[[Array], Array], value: Array) -> Array:
+    return function(value)
+
+
+def activate(
+    vectors: CellVectors,
+    products: Sequence[Float[Array, "hidden batch"]],
+    cell: Float[Array, "hidden batch"],
+    options: LSTMOptions,
+    probe: Probe = no_probe,
+) -> tuple[Float[Array, "hidden batch"], Float[Array, "hidden batch"]]:
+    """Turns the four gates' matrix products and the old cell into the gated output and new cell."""
+    shape = cell.shape
+    # XLA vectorises a flat array twice as well as one whose rows are only a batch long.
+    products, cell = lax.optimization_barrier(([part.ravel() for part in products], cell.ravel()))
+
+    def normalise(value: Array) -> Array:
+        return _standardise(value.reshape(shape)).ravel()
+
+    def gate(index: int, peephole: int | None, cell: Array) -> Array:
+        total = products[index]
+        if vectors.peepholes is not None and peephole is not None:
+            total += vectors.peepholes[peephole] * cell
+        if vectors.norm_scales is not None:
+            total = normalise(total) * vectors.norm_scales[index]
+        if vectors.bias is not None:
+            total += vectors.bias[index]
+        return total
+
+    input_gate = probe("input_gate", _sigmoid, gate(0, 0, cell))
+    forget_gate = probe("forget_gate", _sigmoid, gate(1, 1, cell))
+    candidate = probe("candidate", _tanh, gate(2, None, cell))
+    cell = forget_gate * cell + input_gate * candidate
+    if options.cell_clip is not None:
+        cell = _clip_straight_through(cell, options.cell_clip)
+    cell = probe("cell", _identity, cell)
+    output_gate = probe("output_gate", _sigmoid, gate(3, 2, cell))
+
+    exposed = cell
+    if vectors.norm_scales is not None:
+        exposed = normalise(cell) * vectors.norm_scales[4]
+    if vectors.norm_offset is not None:
+        exposed += vectors.norm_offset[0]
+    hidden = probe("hidden", _identity, output_gate * probe("cell_tanh", _tanh, exposed))
+    hidden, cell = lax.optimization_barrier((hidden, cell))
+    return hidden.reshape(shape), cell.reshape(shape)
+
+
+class Frame(NamedTuple):
+    """What decides, at one step, which units keep their old value.
+
+    Attributes:
+        valid: False for the sequences that are on padding; `None` if none is.
+        zoned_out: True for the units of `h`, then `c`, that zoneout holds; `None` at inference.
+    """
+
+    valid: Bool[Array, " batch"] | None = None
+    zoned_out: Bool[Array, "units batch"] | None = None
+
+
+def draw_zoneout(
+    key: PRNGKeyArray | None, time: Array | int, units: int, batch: int, options: LSTMOptions
+) -> Bool[Array, "units batch"] | None:
+    """Zoneout's choice for one frame. It depends on the key and time alone, so it can be redrawn."""
+    if key is None or not options.zoneout:
+        return None
+    chance = jnp.float32(options.zoneout)
+    return jax.random.bernoulli(jax.random.fold_in(key, time), chance, (units, batch))
+
+
+def settle(old: LSTMState, new: LSTMState, frame: Frame, options: LSTMOptions) -> LSTMState:
+    """Chooses the state to carry on: the old one on padding and wherever zoneout says so."""
+    if frame.zoned_out is not None:
+        held = LSTMState(*jnp.split(frame.zoned_out, [len(old.h)]))
+        new = jax.tree.map(jnp.where, held, old, new)
+    elif options.zoneout:
+        new = jax.tree.map(lambda old, new: new + options.zoneout * (old - new), old, new)
+    if frame.valid is None:
+        return new
+    valid = frame.valid[None]
+    return jax.tree.map(lambda old, new: jnp.where(valid, new, old), old, new)
+
+
+def advance(
+    vectors: CellVectors,
+    projection: Float[Array, "output hidden"] | None,
+    products: Float[Array, "gates batch"],
+    state: LSTMState,
+    frame: Frame,
+    options: LSTMOptions,
+    probe: Probe = no_probe,
+) -> LSTMState:
+    """Everything in a step that follows the gates' matrix products."""
+    output, cell = activate(vectors, jnp.split(products, 4), state.c, options, probe)
+    if projection is not None:
+        output = options.matmul(projection, output)
+    output = probe("output", _identity, output)
+    return settle(state, LSTMState(output, cell), frame, options)
+
+
+def transposed(state: LSTMState) -> LSTMState:
+    """Converts between the callers' `[batch, width]` and this module's `[width, batch]`."""
+    return LSTMState(state.h.T, state.c.T)
+
+
+def _identity(value: Array) -> Array:
+    return value
+
+
+@jax.custom_jvp
+def _tanh(value: Array) -> Array:
+    return jnp.tanh(value)
+
+
+@_tanh.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # JAX's own rule uses the tangent twice, which costs XLA another pass over memory.
+    result = _tanh(*primals)
+    return result, tangents[0] * (1 - result * result)
+
+
+def _sigmoid(value: Array) -> Array:
+    # Faster on a CPU than the exponential, and within 1e-7 of it.
+    return 0.5 * _tanh(0.5 * value) + 0.5
+
+
+def _standardise(value: Float[Array, "hidden batch"]) -> Float[Array, "hidden batch"]:
+    centred = value - value.mean(axis=0, keepdims=True)
+    return centred * lax.rsqrt(jnp.square(centred).mean(axis=0, keepdims=True) + LAYER_NORM_EPSILON)
+
+
+@jax.custom_jvp
+def _clip_straight_through(value: Array, bound: float) -> Array:
+    return jnp.clip(value, -bound, bound)
+
+
+@_clip_straight_through.defjvp
+def _(primals: tuple[Array, float], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return _clip_straight_through(*primals), tangents[0]

@@ -1,0 +1,103 @@
+"""Checking a call's arguments, and wiring directions and layers into a stack."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from nnkit.functional.lstm.cell import LSTMOptions, LSTMState, LSTMWeights
+from nnkit.functional.lstm.weights import LSTMSpec, LSTMStack, Merge
+
+
+class Direction(NamedTuple):
+    """One direction of one layer, with all that it needs to run.
+
+    Attributes:
+        row: Its row of the stack's state.
+    """
+
+    row: int
+    reverse: bool
+    weights: LSTMWeights
+    x: Array
+    state: LSTMState
+    key: PRNGKeyArray | None
+
+
+def run_stack(
+    run: Callable[[Direction], tuple[Array, LSTMState]],
+    stack: LSTMStack,
+    x: Float[Array, "batch *time features"],
+    state: LSTMState | None,
+    merge: Merge,
+    dropout: float,
+    key: PRNGKeyArray | None,
+    options: LSTMOptions,
+) -> tuple[Float[Array, "batch *time output"], LSTMState]:
+    """Feeds each layer's merged directions to the next, through dropout if there is a key."""
+    if state is None:
+        state = zero_state(LSTMSpec.of(stack, merge), len(x), options)
+    x, state = jax.tree.map(lambda array: array.astype(options.sum_dtype), (x, state))
+    states = []
+    for layer, directions in enumerate(stack):
+        if layer and dropout and key is not None:
+            chance = jnp.float32(1 - dropout)
+            kept = jax.random.bernoulli(jax.random.fold_in(key, 2 * layer), chance, x.shape)
+            x = jnp.where(kept, x / (1 - dropout), 0)
+        outputs = []
+        for index, weights in enumerate(directions):
+            row = len(states)
+            zoneout_key = None if key is None else jax.random.fold_in(key, 2 * row + 1)
+            first = LSTMState(state.h[row], state.c[row])
+            y, last = run(Direction(row, index == 1, weights, x, first, zoneout_key))
+            outputs.append(y)
+            states.append(last)
+        x = jnp.concatenate(outputs, axis=-1) if merge == "concat" else sum(outputs[1:], outputs[0])
+    return x.astype(options.dtype), jax.tree.map(lambda *rows: jnp.stack(rows), *states)
+
+
+def zero_state(spec: LSTMSpec, batch: int, options: LSTMOptions) -> LSTMState:
+    return LSTMState(*(jnp.zeros(shape, options.sum_dtype) for shape in state_shapes(spec, batch)))
+
+
+def state_shapes(spec: LSTMSpec, batch: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return (spec.cells, batch, spec.state_features), (spec.cells, batch, spec.hidden_features)
+
+
+def with_dtype(options: LSTMOptions, stack: LSTMStack, x: ArrayLike) -> LSTMOptions:
+    """Fills in the default compute type, which is that of the inputs and weights."""
+    if options.dtype is not None:
+        return dataclasses.replace(options, dtype=jnp.result_type(options.dtype))
+    return dataclasses.replace(options, dtype=jnp.result_type(float, x, *jax.tree.leaves(stack)))
+
+
+def check_inputs(
+    spec: LSTMSpec, x: Array, axes: tuple[str, ...], state: LSTMState | None, stacked: bool = True
+) -> None:
+    """Checks `x`, whose leading axes are `axes`, and `state`, which may lack the stack's axis."""
+    if x.ndim != len(axes) + 1 or x.shape[-1] != spec.in_features:
+        expected = ", ".join([*axes, str(spec.in_features)])
+        raise ValueError(f"x has shape {x.shape}, expected ({expected}).")
+    if state is None:
+        return
+    if not isinstance(state, LSTMState):
+        raise ValueError(
+            f"state is a {type(state).__name__}, expected nnkit.LSTMState(h=..., c=...): "
+            "libraries disagree on the order of a plain pair."
+        )
+    for name, part, shape in zip("hc", state, state_shapes(spec, len(x)), strict=True):
+        expected = shape if stacked else shape[1:]
+        if jnp.shape(part) != expected:
+            meaning = "layers * directions, batch, width" if stacked else "batch, width"
+            raise ValueError(
+                f"state.{name} has shape {jnp.shape(part)}, expected {expected}: ({meaning})."
+            )
+
+
+def check_dropout(dropout: float) -> None:
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout is {dropout}, expected a probability in [0, 1).")

@@ -1,0 +1,40 @@
+"""The six-number summary that Kaldi prints for a matrix."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+
+class Moments(NamedTuple):
+    """Population moments. The kurtosis is the excess over a normal distribution's."""
+
+    min: Float[Array, ""]
+    max: Float[Array, ""]
+    mean: Float[Array, ""]
+    stddev: Float[Array, ""]
+    skewness: Float[Array, ""]
+    kurtosis: Float[Array, ""]
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {value:.6g}" for name, value in self._asdict().items())
+
+
+@jax.jit
+def moments(values: Float[Array, "*shape"], where: Bool[Array, "*#shape"] | None = None) -> Moments:
+    """Summarises the `values` that `where` selects. Constant values get skewness and kurtosis 0."""
+    values = jnp.asarray(values)
+    values = values.astype("float64" if values.dtype.itemsize > 4 else "float32")
+    least = values.min(where=where, initial=jnp.inf)
+    most = values.max(where=where, initial=-jnp.inf)
+    constant = least == most
+    mean = jnp.where(constant, least, values.mean(where=where))
+    # Scaled first, so that the fourth powers of tiny derivatives do not underflow.
+    spread = jnp.where(constant, 1, most - least)
+    centred = (values - mean) / spread
+    deviation = jnp.sqrt(jnp.square(centred).mean(where=where))
+    standard = centred / jnp.where(constant, 1, deviation)
+    skewness = (standard**3).mean(where=where)
+    kurtosis = jnp.where(constant, 0, (standard**4).mean(where=where) - 3)
+    return Moments(least, most, mean, deviation * spread, skewness, kurtosis)

@@ -1,0 +1,270 @@
+"""The LSTM as a Flax NNX module."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from nnkit import functional
+from nnkit.functional import LSTMOptions, LSTMSpec, LSTMStack, LSTMState, LSTMWeights
+from nnkit.functional.lstm.stack import check_dropout, with_dtype, zero_state
+from nnkit.functional.lstm.weights import Merge
+from nnkit.functional.sequences import Lengths
+
+
+class LSTMCellParameters(nnx.Module):
+    """One direction of one layer: an `nnx.Param`, or `None`, for each field of `LSTMWeights`."""
+
+    def __init__(self, weights: LSTMWeights):
+        for name, weight in weights._asdict().items():
+            setattr(self, name, None if weight is None else nnx.Param(weight))
+
+    @property
+    def weights(self) -> LSTMWeights:
+        parameters = [getattr(self, name) for name in LSTMWeights._fields]
+        return LSTMWeights._make(None if each is None else each.get_value() for each in parameters)
+
+
+class LSTM(nnx.Module):
+    """A stacked, optionally projected and bidirectional LSTM: PyTorch's, cuDNN's or Kaldi's.
+
+    Like any NNX module it starts in training mode; `eval()` turns off dropout and random zoneout.
+
+    Args:
+        in_features: The width of a frame.
+        hidden_features: The width of the cell.
+        layers: How many layers are stacked.
+        projection: The width that the output is projected to before it is fed back.
+        bidirectional: Give each layer a backward direction too.
+        merge: Whether to concatenate or sum a layer's directions.
+        peepholes: Let the three sigmoid gates see the cell.
+        cell_clip: Bounds the cell to this magnitude. Gradients pass straight through.
+        dropout: The chance of dropping each input of every layer but the first.
+        bias: Give the gates a bias.
+        recurrent_bias: Give them PyTorch's and cuDNN's second bias too.
+        layer_norm: Normalise each gate before its bias, and the cell before its tanh.
+        zoneout: The chance that a unit of `h` or `c` keeps its previous value.
+        remat: Recompute the gates in the backward pass instead of storing them.
+        custom_vjp: Use the tuned loop. Turn it off for `jax.jvp` or second derivatives.
+        init_scale: Weights start uniform in `[-init_scale, init_scale]`; by default the scale is
+            PyTorch's `hidden_features ** -0.5`.
+        dtype: The type of matrix products' operands and of the outputs; by default that of the
+            inputs and weights. Sums and the state are at least float32.
+        param_dtype: The type of the weights.
+        precision: The precision of matrix products, as in `jax.lax.dot`.
+        rngs: Supplies the `params` stream, and `dropout` if dropout or zoneout is on.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        *,
+        layers: int = 1,
+        projection: int | None = None,
+        bidirectional: bool = False,
+        merge: Merge = "concat",
+        peepholes: bool = False,
+        cell_clip: float | None = None,
+        dropout: float = 0.0,
+        bias: bool = True,
+        recurrent_bias: bool = False,
+        layer_norm: bool = False,
+        zoneout: float = 0.0,
+        remat: bool = False,
+        custom_vjp: bool = True,
+        init_scale: float | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: jax.lax.PrecisionLike = None,
+        rngs: nnx.Rngs,
+    ):
+        check_dropout(dropout)
+        self.spec = LSTMSpec(
+            in_features,
+            hidden_features,
+            layers=layers,
+            projection=projection,
+            bidirectional=bidirectional,
+            merge=merge,
+            peepholes=peepholes,
+            bias=bias,
+            recurrent_bias=recurrent_bias,
+            layer_norm=layer_norm,
+        )
+        self.options = LSTMOptions(
+            cell_clip=cell_clip,
+            zoneout=zoneout,
+            dtype=dtype,
+            precision=precision,
+            remat=remat,
+            custom_vjp=custom_vjp,
+        )
+        self.dropout = dropout
+        self.deterministic = False
+        stack = functional.init_lstm(rngs.params(), self.spec, scale=init_scale, dtype=param_dtype)
+        self.cells = nnx.List([LSTMCellParameters(cell) for layer in stack for cell in layer])
+        self.rngs = rngs.dropout.fork() if dropout or zoneout else None
+
+    @classmethod
+    def kaldi_blstm(
+        cls, in_features: int, hidden_features: int, out_features: int, **options: Any
+    ) -> Self:
+        """The 2015 Kaldi BLSTM: peepholes, a cell clip of 50, and projected directions summed.
+
+        `options`, which must include `rngs`, go to the constructor and override those settings.
+        """
+        settings: dict[str, Any] = {
+            "projection": out_features,
+            "bidirectional": True,
+            "merge": "sum",
+            "peepholes": True,
+            "cell_clip": 50.0,
+            "init_scale": 0.02,
+        }
+        return cls(in_features, hidden_features, **(settings | options))
+
+    @classmethod
+    def from_weights(cls, weights: LSTMStack, *, merge: Merge = "concat", **options: Any) -> Self:
+        """Wraps existing weights, whose shapes give the sizes.
+
+        `options`, such as `dropout`, go to the constructor. `rngs` defaults to `nnx.Rngs(0)`.
+        """
+        spec = LSTMSpec.of(weights, merge)
+        param_dtype = jnp.result_type(float, weights[0][0].input_kernel)
+        defaults = {"rngs": nnx.Rngs(0), "param_dtype": param_dtype}
+        lstm = cls(**dataclasses.asdict(spec), **(defaults | options))
+        lstm.set_weights(weights)
+        return lstm
+
+    @classmethod
+    def from_torch(cls, state_dict: Mapping[str, ArrayLike], **options: Any) -> Self:
+        """Copies a `torch.nn.LSTM`, given its state dict. See `from_weights` for `options`."""
+        return cls.from_weights(functional.from_torch(state_dict), **options)
+
+    def to_torch(self) -> dict[str, np.ndarray]:
+        """The weights under `torch.nn.LSTM`'s names. Refuses a model that PyTorch cannot run."""
+        for name in ("cell_clip", "zoneout"):
+            if getattr(self.options, name):
+                raise ValueError(
+                    f"torch.nn.LSTM has no {name}, so it would give other outputs. For the weights "
+                    "regardless, call nnkit.functional.to_torch(lstm.weights)."
+                )
+        return functional.to_torch(self.weights, self.spec.merge)
+
+    @property
+    def weights(self) -> LSTMStack:
+        """The weights by layer and direction, as `nnkit.functional` takes them."""
+        cells, directions = [cell.weights for cell in self.cells], self.spec.directions
+        return [cells[start : start + directions] for start in range(0, len(cells), directions)]
+
+    def set_weights(self, weights: LSTMStack) -> None:
+        """Overwrites the parameters with `weights`, which must have the same shapes."""
+        found = LSTMSpec.of(weights, self.spec.merge)
+        if found != self.spec:
+            raise ValueError(f"weights are those of {found}, expected {self.spec}.")
+        new_cells = (cell for layer in weights for cell in layer)
+        for cell, new in zip(self.cells, new_cells, strict=True):
+            for name, weight in new._asdict().items():
+                if weight is not None:
+                    parameter = getattr(cell, name)
+                    parameter.set_value(jnp.array(weight, parameter.dtype))
+
+    @property
+    def out_features(self) -> int:
+        return self.spec.out_features
+
+    @property
+    def parameter_count(self) -> int:
+        return self.spec.parameter_count
+
+    def __call__(
+        self,
+        x: Float[ArrayLike, "batch time features"],
+        lengths: Lengths | None = None,
+        state: LSTMState | None = None,
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[Float[Array, "batch time output"], LSTMState]:
+        """Runs whole sequences, or chunks of them.
+
+        Args:
+            x: Frames. What is on padding does not matter, even NaN.
+            lengths: Valid frames per sequence; all of them by default.
+            state: `[layers * directions, batch, width]`; zeros by default. Between chunks, pass
+                the returned state through `carry`.
+            key: Seeds dropout and zoneout in training mode, instead of the module's own stream.
+
+        Returns:
+            The last layer's outputs, zero on padding, and the state after each sequence's last step.
+        """
+        return functional.stacked_lstm(
+            self.weights,
+            x,
+            lengths,
+            state,
+            merge=self.spec.merge,
+            dropout=self.dropout,
+            key=self._training_key(key),
+            options=self.options,
+        )
+
+    def step(
+        self,
+        x: Float[Array, "batch features"],
+        state: LSTMState | None = None,
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[Float[Array, "batch output"], LSTMState]:
+        """Advances a forward-only LSTM by one frame, for streaming."""
+        key = self._training_key(key)
+        return functional.stacked_lstm_step(
+            self.weights, x, state, dropout=self.dropout, key=key, options=self.options
+        )
+
+    def initial_state(self, batch: int) -> LSTMState:
+        """Zeros, with the shapes and type of the state that a call returns."""
+        return zero_state(self.spec, batch, with_dtype(self.options, self.weights, 0.0))
+
+    def carry(self, state: LSTMState, reset: ArrayLike | list[bool] | None = None) -> LSTMState:
+        """The next chunk's initial state: zeros for backward directions and `reset` streams."""
+        return functional.carry_state(state, reset, bidirectional=self.spec.bidirectional)
+
+    def statistics(
+        self,
+        x: Float[ArrayLike, "batch time features"] | None = None,
+        lengths: Lengths | None = None,
+        state: LSTMState | None = None,
+        *,
+        loss: Callable[[Float[Array, "batch time output"]], Float[Array, ""]] | None = None,
+    ) -> functional.LSTMStatistics:
+        """Moments of the weights; with `x`, of the gates; with `loss(y)`, of the derivatives."""
+        return functional.lstm_statistics(
+            self.weights, x, lengths, state, loss=loss, merge=self.spec.merge, options=self.options
+        )
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """Lets `nnx.view` choose the mode.
+
+        Args:
+            deterministic: Turns off dropout and random zoneout.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    def _training_key(self, key: PRNGKeyArray | None) -> PRNGKeyArray | None:
+        if self.deterministic or not (self.dropout or self.options.zoneout):
+            return None
+        if key is not None:
+            return key
+        if self.rngs is None:
+            raise ValueError(
+                "This LSTM was built without dropout or zoneout; pass key= to use them."
+            )
+        return self.rngs()

@@ -1,0 +1,106 @@
+"""The YAML config of `nnkit train`."""
+
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import yaml
+
+from nnkit.ctc import ModelConfig
+from nnkit.data import FeatureConfig
+from nnkit.data.tokens import Unit
+from nnkit.errors import InputError
+from nnkit.files import read_text
+from nnkit.settings import Settings
+
+MAX_CONFIG_BYTES = 1 << 20
+
+
+class DataConfig(Settings):
+    """Data directories, relative to the working directory. The command line overrides them."""
+
+    train: Path | None = None
+    valid: Path | None = None
+
+
+class AugmentConfig(Settings):
+    """Random changes to each training utterance, drawn anew every epoch. All are off by default.
+
+    Attributes:
+        stretch: Changes the duration by up to this share.
+        trim: Cuts up to this share off each end.
+        noise: The deviation of a constant offset to each feature, as a share of that feature's.
+        masks: How many bands of features, and spans of frames, are set to the mean.
+        mask_features: The widest band, as a share of the features.
+        mask_frames: The longest span, as a share of the utterance.
+    """
+
+    stretch: float = pydantic.Field(0.0, ge=0, le=0.5)
+    trim: float = pydantic.Field(0.0, ge=0, le=0.25)
+    gain: float = pydantic.Field(0.0, ge=0)
+    masks: int = pydantic.Field(0, ge=0, le=16)
+    mask_features: float = pydantic.Field(0.15, ge=0, le=1)
+    mask_frames: float = pydantic.Field(0.1, ge=0, le=1)
+
+
+class TrainingConfig(Settings):
+    """AdamW, with a linear warm-up to `learning_rate` and a cosine decay to zero.
+
+    Attributes:
+        warmup: The share of the steps that the warm-up takes.
+        clip_norm: The bound on the gradient's global norm.
+    """
+
+    epochs: int = pydantic.Field(20, ge=1)
+    batch_size: int = pydantic.Field(32, ge=1)
+    learning_rate: float = pydantic.Field(2e-3, gt=0)
+    warmup: float = pydantic.Field(0.1, ge=0, lt=1)
+    weight_decay: float = pydantic.Field(0.01, ge=0)
+    clip_norm: float = pydantic.Field(5.0, gt=0)
+
+
+class Config(Settings):
+    seed: int = pydantic.Field(0, ge=0, lt=1 << 31)
+    data: DataConfig = DataConfig()
+    features: FeatureConfig = FeatureConfig()
+    tokens: Unit = "characters"
+    model: ModelConfig = ModelConfig()
+    augment: AugmentConfig = AugmentConfig()
+    training: TrainingConfig = TrainingConfig()
+
+
+def read_config(path: str | Path) -> Config:
+    """Reads and validates a config.
+
+    Raises:
+        InputError: Names the line that is not YAML, or each key that is unknown or has a bad value.
+    """
+    path = Path(path)
+    if path.is_file() and path.stat().st_size > MAX_CONFIG_BYTES:
+        raise InputError(f"{path}: larger than {MAX_CONFIG_BYTES} bytes, so not a config.")
+    try:
+        values = yaml.load(read_text(path), _ConfigLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = "; use spaces, not tabs" if r"'\t'" in str(error.problem) else ""
+        raise InputError(f"{path}{line}: not valid YAML: {error.problem}{hint}.") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}.") from error
+    return Config.parse(values, path)
+
+
+class _ConfigLoader(yaml.SafeLoader):
+    """Refuses a repeated key, and leaves numbers to pydantic: YAML 1.1 reads 010 as 8."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"{key.value} is repeated", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+for _tag in ("int", "float", "timestamp"):
+    _ConfigLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _ConfigLoader.construct_yaml_str)

@@ -1,0 +1,75 @@
+"""Loads and checks all the data, so that no fault in it appears after training has started."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from nnkit.data import Utterance, Vocabulary, load_features, read_data_directory
+from nnkit.data.features import Features
+from nnkit.errors import InputError, raise_problems
+from nnkit.training.config import Config
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """A data directory in memory.
+
+    Attributes:
+        labels: Token ids; empty where a transcript has a token that the vocabulary lacks.
+    """
+
+    utterances: list[Utterance]
+    features: list[Features]
+    labels: list[list[int]]
+    vocabulary: Vocabulary
+
+    def __str__(self) -> str:
+        speakers = {utterance.speaker for utterance in self.utterances} - {None}
+        summary = f"{len(self.utterances):,} utterances, {sum(map(len, self.features)):,} frames"
+        return f"{summary}, {len(speakers):,} speakers" if speakers else summary
+
+
+def load_corpora(
+    config: Config, train: str | Path, valid: str | Path | None = None
+) -> tuple[Corpus, Corpus | None]:
+    """Reads the training and validation directories. The tokens are the training transcripts'.
+
+    Raises:
+        InputError: Names each table line, recording or utterance that cannot be used.
+    """
+    training = read_data_directory(train, transcribed=True)
+    validation = None if valid is None else read_data_directory(valid, transcribed=True)
+    vocabulary = Vocabulary.build((each.words or () for each in training), config.tokens)
+    # The smaller set goes first, so that a fault in it is not reported last.
+    valid_corpus = None
+    if valid is not None and validation is not None:
+        valid_corpus = _load(Path(valid), validation, vocabulary, config)
+    return _load(Path(train), training, vocabulary, config), valid_corpus
+
+
+def _load(
+    directory: Path, utterances: list[Utterance], vocabulary: Vocabulary, config: Config
+) -> Corpus:
+    transcripts = [utterance.words or () for utterance in utterances]
+    labels = [[] if vocabulary.unknown(words) else vocabulary.encode(words) for words in transcripts]
+    if unknown := sorted(set().union(*map(vocabulary.unknown, transcripts))):
+        cause = f"have tokens that no training transcript has, such as {unknown[:5]}"
+        if not any(labels):
+            raise InputError(f"{directory / 'text'}: all transcripts {cause}.")
+        logger.warning(
+            f"{directory / 'text'}: {labels.count([])} transcripts {cause}. "
+            "They count in the word error but not in the loss."
+        )
+    features = load_features(utterances, config.features)
+    raise_problems(
+        [
+            f"{directory}: {utterance.key} has {len(frames)} frames, too few for its {len(ids)} "
+            f"tokens at {config.model.stack_frames} frames a step. "
+            "Remove it, or lower model.stack_frames."
+            for utterance, frames, ids in zip(utterances, features, labels, strict=True)
+            if not config.model.has_room(len(frames), ids)
+        ]
+    )
+    return Corpus(utterances, features, labels, vocabulary)

@@ -1,0 +1,145 @@
+"""The jitted training step, and the epochs around it."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jaxtyping import Array, PRNGKeyArray
+
+from nnkit.ctc import CTCModel, Recogniser, ctc_loss, greedy_search
+from nnkit.data import Batch, Batcher
+from nnkit.errors import InputError
+from nnkit.training.augment import augment
+from nnkit.training.config import Config, TrainingConfig
+from nnkit.training.corpus import Corpus
+from nnkit.training.scoring import WordErrors, word_errors
+
+
+class Evaluation(NamedTuple):
+    """The CTC loss per token, and the errors of greedy search."""
+
+    loss: float
+    errors: WordErrors
+
+
+class Monitor:
+    """Hears how training goes. Override what you need. Losses are per token."""
+
+    def start(self, model: CTCModel, steps: int) -> None:
+        """Called before the first of `steps` steps."""
+
+    def step(self, loss: float, frames: int) -> None:
+        """Called after each step, with the number of frames that were not padding."""
+
+    def epoch(self, epoch: int, loss: float, validation: Evaluation | None) -> None:
+        """Called after each epoch, counting from 1."""
+
+
+def train(
+    config: Config, corpus: Corpus, valid: Corpus | None = None, monitor: Monitor | None = None
+) -> Recogniser:
+    """Trains a new model, and returns it as of the last epoch, in inference mode."""
+    monitor = monitor or Monitor()
+    rngs, rng = nnx.Rngs(config.seed), np.random.default_rng(config.seed)
+    model = CTCModel(config.model, config.features.dimension, corpus.vocabulary.size, rngs=rngs)
+    model.fit_normalisation(corpus.features)
+    settings = config.training
+    batches = Batcher(corpus.features, corpus.labels, batch_size=settings.batch_size)
+    steps = settings.epochs * len(batches)
+    optimiser = _optimiser(settings, steps)
+    step = _train_step(model, optimiser, rngs.dropout(), settings.batch_size)
+    evaluate = None if valid is None else _evaluator(model, valid, settings.batch_size)
+    params = nnx.to_pure_dict(nnx.state(model, nnx.Param))
+    state = _State(params, optimiser.init(params), jnp.int32(0))
+    mean = np.asarray(model.feature_mean[...])
+
+    monitor.start(model, steps)
+    for epoch in range(1, settings.epochs + 1):
+        total, tokens = 0.0, 0
+        for batch in batches.epoch(rng):
+            for row in np.flatnonzero(batch.lengths):
+                frames = augment(batch.features[row, : batch.lengths[row]], mean, config.augment, rng)[: batch.features.shape[1]]
+                if config.model.has_room(len(frames), batch.labels[row, : batch.label_lengths[row]]):
+                    batch.features[row, : len(frames)], batch.lengths[row] = frames, len(frames)
+            state, loss = step(state, batch)
+            loss, count = float(loss), int(batch.label_lengths.sum())
+            if not math.isfinite(loss):
+                raise InputError(
+                    f"The loss became {loss} in epoch {epoch}; lower training.learning_rate."
+                )
+            total, tokens = total + loss, tokens + count
+            monitor.step(loss / count, int(batch.lengths.sum()))
+        monitor.epoch(epoch, total / tokens, None if evaluate is None else evaluate(state.params))
+    nnx.update(model, state.params)
+    model.eval()
+    return Recogniser(config.features, corpus.vocabulary, model)
+
+
+class _State(NamedTuple):
+    params: dict
+    optimiser: optax.OptState
+    steps: Array
+
+
+def _optimiser(settings: TrainingConfig, steps: int) -> optax.GradientTransformation:
+    schedule = optax.warmup_cosine_decay_schedule(
+        0.0, settings.learning_rate, int(settings.warmup * steps), steps
+    )
+    return optax.chain(
+        optax.clip_by_global_norm(settings.clip_norm),
+        optax.adamw(schedule, weight_decay=settings.weight_decay),
+    )
+
+
+def _with_params(model: CTCModel, params: dict) -> CTCModel:
+    model = nnx.clone(model)
+    nnx.update(model, params)
+    return model
+
+
+def _train_step(
+    model: CTCModel, optimiser: optax.GradientTransformation, key: PRNGKeyArray, batch_size: int
+) -> Callable[[_State, Batch], tuple[_State, Array]]:
+    def summed_loss(params: dict, batch: Batch, key: PRNGKeyArray) -> Array:
+        log_probs, steps = _with_params(model, params)(batch.features, batch.lengths, key=key)
+        return ctc_loss(log_probs, steps, batch.labels, batch.label_lengths).sum()
+
+    def step(state: _State, batch: Batch) -> tuple[_State, Array]:
+        step_key = jax.random.fold_in(key, state.steps)
+        loss, gradients = jax.value_and_grad(summed_loss)(state.params, batch, step_key)
+        # By the full batch size, so that an utterance counts the same in a short batch.
+        gradients = jax.tree.map(lambda gradient: gradient / batch_size, gradients)
+        updates, optimiser_state = optimiser.update(gradients, state.optimiser, state.params)
+        params = jax.tree.map(jnp.add, state.params, updates)
+        return _State(params, optimiser_state, state.steps + 1), loss
+
+    return jax.jit(step, donate_argnums=0)
+
+
+def _evaluator(model: CTCModel, corpus: Corpus, batch_size: int) -> Callable[[dict], Evaluation]:
+    batches = Batcher(corpus.features, corpus.labels, batch_size=batch_size)
+
+    @jax.jit
+    def run(params: dict, batch: Batch) -> tuple[Array, Array, Array]:
+        trained = _with_params(model, params)
+        trained.eval()
+        log_probs, steps = trained(batch.features, batch.lengths)
+        return log_probs, steps, ctc_loss(log_probs, steps, batch.labels, batch.label_lengths)
+
+    def evaluate(params: dict) -> Evaluation:
+        total, references, hypotheses = 0.0, [], []
+        for batch in batches.epoch():
+            log_probs, steps, losses = jax.device_get(run(params, batch))
+            total += float(losses[batch.label_lengths > 0].sum())
+            for row in np.flatnonzero(batch.indices >= 0):
+                references.append(corpus.utterances[batch.indices[row]].words or ())
+                ids = greedy_search(log_probs[row, : steps[row]])
+                hypotheses.append(corpus.vocabulary.decode(ids))
+        return Evaluation(total / sum(map(len, corpus.labels)), word_errors(references, hypotheses))
+
+    return evaluate
