@@ -82,7 +82,9 @@ class CTCModel(nnx.Module):
         """Returns each step's log-probabilities, and each sequence's number of steps."""
         mean, scale = self.feature_mean[None, None], self.feature_scale[None, None]
         if features.ndim != 3 or features.shape[2] != mean.size:
-            raise ValueError(f"features has shape {features.shape}, expected (batch, time, {mean.size}).")
+            raise ValueError(
+                f"features has shape {features.shape}, expected (batch, time, {mean.size})."
+            )
         (batch, time, width), stack = features.shape, self.config.stack_frames
         frames = checked_lengths(lengths, batch, time)
         frames = jnp.full(batch, time) if frames is None else frames

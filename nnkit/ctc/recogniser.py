@@ -13,6 +13,8 @@ from nnkit.data import Batcher, FeatureConfig, Vocabulary
 from nnkit.data.features import Features
 
 BATCH_SIZE = 32
+# Padding is cheap, since the LSTM stops at a batch's longest sequence, and compiling is not.
+SHORTEST_BUCKET = 512
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,15 @@ class Recogniser:
         model = nnx.clone(self.model)
         model.eval()
         transcripts: list[tuple[str, ...]] = [()] * len(features)
-        for batch in Batcher(features, batch_size=BATCH_SIZE).epoch():
+        batches = Batcher(features, batch_size=BATCH_SIZE, shortest_bucket=SHORTEST_BUCKET)
+        for batch in batches.epoch():
             log_probs, steps = map(np.asarray, _run(model, batch.features, batch.lengths))
             for row in np.flatnonzero(batch.indices >= 0):
                 scores = log_probs[row, : steps[row]]
                 if np.isnan(scores).any():
-                    raise ValueError(f"The model's output for utterance {batch.indices[row]} is NaN.")
+                    raise ValueError(
+                        f"The model's output for utterance {batch.indices[row]} is NaN."
+                    )
                 ids = greedy_search(scores) if beam is None else beam_search(scores, beam)[0][0]
                 transcripts[batch.indices[row]] = self.vocabulary.decode(ids)
         return transcripts

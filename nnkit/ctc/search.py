@@ -51,7 +51,9 @@ def beam_search(
                 blank_score, token_score = candidates.get((node, token), (-math.inf, -math.inf))
                 candidates[node, token] = (blank_score, _log_add(token_score, score))
         scores = {}
-        for edge, score in heapq.nlargest(beam, candidates.items(), lambda item: _log_add(*item[1])):
+        for edge, score in heapq.nlargest(
+            beam, candidates.items(), lambda item: _log_add(*item[1])
+        ):
             if edge not in node_of:
                 node_of[edge] = len(nodes)
                 nodes.append(edge)
@@ -64,7 +66,9 @@ def beam_search(
             tokens.append(token)
         return tokens[::-1]
 
-    return [(spell(node), _log_add(*score)) for node, score in scores.items() if max(score) > -math.inf]
+    return [
+        (spell(node), _log_add(*score)) for node, score in scores.items() if max(score) > -math.inf
+    ]
 
 
 def _log_add(left: float, right: float) -> float:

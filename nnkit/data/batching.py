@@ -6,8 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-# Padding is cheap, since the LSTM stops at a batch's longest sequence, and compiling is not.
-SHORTEST_BUCKET = 128
 # Long recordings go in smaller batches, so that memory does not grow with the batch size.
 MOST_BATCH_FRAMES = 1 << 16
 # Batches hold similar lengths, but sort by a length this uncertain so that epochs differ.
@@ -32,7 +30,14 @@ class _Bucket(NamedTuple):
 
 
 class Batcher:
-    """Groups utterances into buckets, each half as long as the last, with one shape apiece."""
+    """Groups utterances into buckets, each half as long as the last, with one shape apiece.
+
+    Args:
+        features: Each utterance's frames.
+        labels: Each utterance's token ids, if there are any.
+        batch_size: The most utterances in a batch.
+        shortest_bucket: A bucket of at most this many frames takes all shorter utterances too.
+    """
 
     def __init__(
         self,
@@ -40,6 +45,7 @@ class Batcher:
         labels: Sequence[Sequence[int]] | None = None,
         *,
         batch_size: int,
+        shortest_bucket: int = 64,
     ):
         if batch_size < 1:
             raise ValueError(f"batch_size is {batch_size}, expected at least 1.")
@@ -52,7 +58,7 @@ class Batcher:
         remaining = np.arange(len(features))
         while remaining.size:
             time = max(int(self._lengths[remaining].max()), 1)
-            fits = (2 * self._lengths[remaining] > time) | (time <= SHORTEST_BUCKET)
+            fits = (2 * self._lengths[remaining] > time) | (time <= shortest_bucket)
             members, remaining = remaining[fits], remaining[~fits]
             rows = min(batch_size, len(members), max(MOST_BATCH_FRAMES // time, 1))
             most_labels = max(len(self._labels[index]) for index in members)

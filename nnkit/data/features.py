@@ -46,6 +46,14 @@ class FeatureConfig(Settings):
     def dimension(self) -> int:
         return self.cepstra if self.kind == "mfcc" else self.mel_bins + self.has_energy
 
+    def offset_for_gain(self, decibels: float) -> Float[np.ndarray, " features"]:
+        """What making the audio louder by `decibels` adds to every frame."""
+        offset = np.full(self.dimension, decibels * np.log(10) / 10, np.float32)
+        if self.kind == "mfcc":
+            offset[0] *= 1 if self.has_energy else np.sqrt(self.mel_bins)
+            offset[1:] = 0
+        return offset
+
     @pydantic.model_validator(mode="after")
     def _check_filters(self) -> Self:
         # The feature library ends the whole process on these, so they are caught first.
@@ -61,7 +69,9 @@ class FeatureConfig(Settings):
         window = int(self.sample_rate * self.frame_length_ms / 1000)
         spectrum = _mel(np.fft.rfftfreq(1 << (window - 1).bit_length(), 1 / self.sample_rate)[:-1])
         edges = np.linspace(_mel(self.low_frequency), _mel(high), self.mel_bins + 2)
-        if (np.searchsorted(spectrum, edges[2:]) <= np.searchsorted(spectrum, edges[:-2], "right")).any():
+        if (
+            np.searchsorted(spectrum, edges[2:]) <= np.searchsorted(spectrum, edges[:-2], "right")
+        ).any():
             raise ValueError(
                 f"mel_bins is {self.mel_bins}, which leaves some filters empty; "
                 "use fewer, or a longer frame_length_ms."
@@ -72,7 +82,9 @@ class FeatureConfig(Settings):
 def compute_features(samples: Float[np.ndarray, " samples"], config: FeatureConfig) -> Features:
     """Computes the features of samples in the range of int16, as `read_audio` returns them."""
     if np.ndim(samples) != 1:
-        raise ValueError(f"samples has shape {np.shape(samples)}, expected one channel: (samples,).")
+        raise ValueError(
+            f"samples has shape {np.shape(samples)}, expected one channel: (samples,)."
+        )
     if config.kind == "mfcc":
         options = knf.MfccOptions()
         options.num_ceps = config.cepstra

@@ -18,10 +18,13 @@ FORMAT_VERSION = 1
 _METADATA_KEY = "nnkit"
 
 
-def write_container(path: Path, kind: str, description: Mapping[str, Any], model: nnx.Module) -> None:
+def write_container(
+    path: Path, kind: str, description: Mapping[str, Any], model: nnx.Module
+) -> None:
     header = {"version": FORMAT_VERSION, "kind": kind, **description}
     tensors = {
-        name: np.ascontiguousarray(variable.get_value()) for name, variable in _variables(model).items()
+        name: np.ascontiguousarray(variable.get_value())
+        for name, variable in _variables(model).items()
     }
     write_atomically(path, safetensors.numpy.save(tensors, {_METADATA_KEY: json.dumps(header)}))
 
@@ -42,12 +45,16 @@ def read_container(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, np.
 def fill(model: nnx.Module, tensors: Mapping[str, np.ndarray], path: Path) -> None:
     """Sets every stored variable of `model`, which may be abstract, from its tensor."""
     variables = _variables(model)
-    problems = [f"tensor {name!r} is not part of the model." for name in tensors if name not in variables]
+    problems = [
+        f"tensor {name!r} is not part of the model." for name in tensors if name not in variables
+    ]
     for name, variable in variables.items():
         if name not in tensors:
             problems.append(f"tensor {name!r} is missing.")
         elif tensors[name].shape != variable.shape:
-            problems.append(f"tensor {name!r} has shape {tensors[name].shape}, expected {variable.shape}.")
+            problems.append(
+                f"tensor {name!r} has shape {tensors[name].shape}, expected {variable.shape}."
+            )
         elif not np.isfinite(tensors[name]).all():
             problems.append(f"tensor {name!r} has values that are NaN or infinite.")
         else:

@@ -21,7 +21,9 @@ class _Description(Settings):
 def save_recogniser(recogniser: Recogniser, path: str | Path) -> None:
     """Writes the file atomically. Every setting is stored, so later defaults cannot change it."""
     description = _Description(
-        features=recogniser.features, vocabulary=recogniser.vocabulary, model=recogniser.model.config
+        features=recogniser.features,
+        vocabulary=recogniser.vocabulary,
+        model=recogniser.model.config,
     )
     write_container(Path(path), KIND, description.model_dump(mode="json"), recogniser.model)
 

@@ -202,7 +202,7 @@ class LSTM(nnx.Module):
             key: Seeds dropout and zoneout in training mode, instead of the module's own stream.
 
         Returns:
-            The last layer's outputs, zero on padding, and the state after each sequence's last step.
+            The last layer's outputs, zero on padding, and the state after the last valid step.
         """
         return functional.stacked_lstm(
             self.weights,

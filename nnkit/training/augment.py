@@ -1,26 +1,57 @@
-"""Random changes to training features."""
+"""Random changes to training features: duration, ends, loudness and masks."""
+
+from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
 
+from nnkit.data import Batch
 from nnkit.data.features import Features
-from nnkit.training.config import AugmentConfig
+from nnkit.training.config import Config
 
 
-def augment(frames, mean, config, rng):
-    count = len(frames)
-    start, end = rng.uniform(0, config.trim * (count - 1), 2)
-    length = max(round((count - start - end) * (1 + rng.uniform(-1, 1) * config.stretch)), 1)
-    frames = frames[np.rint(np.linspace(start, count - 1 - end, length)).astype(int)]
-    frames = frames + np.float32(rng.normal(0, config.gain))
-    for _ in range(config.masks):
-        frames[_span(length, config.mask_frames, rng)] = mean
-        band = _span(len(mean), config.mask_features, rng)
-        frames[:, band] = mean[band]
-    return frames
+@dataclass(frozen=True)
+class Augmenter:
+    """Applies `config.augment`. Masked values become `mean`, which the model normalises to zero."""
 
+    config: Config
+    mean: Float[np.ndarray, " features"]
+    rng: np.random.Generator
 
-def _span(size: int, share: float, rng: np.random.Generator) -> slice:
-    width = rng.integers(int(size * share) + 1)
-    start = rng.integers(size - width + 1)
-    return slice(start, start + width)
+    def __call__(self, batch: Batch) -> Batch:
+        features, lengths = np.zeros_like(batch.features), batch.lengths.copy()
+        for row in np.flatnonzero(lengths):
+            frames = batch.features[row, : lengths[row]]
+            retimed = self._retime(frames, longest=features.shape[1])
+            labels = batch.labels[row, : batch.label_lengths[row]].tolist()
+            if self.config.model.has_room(len(retimed), labels):
+                frames = retimed
+            features[row, : len(frames)], lengths[row] = (
+                self._mask(self._amplify(frames)),
+                len(frames),
+            )
+        return batch._replace(features=features, lengths=lengths)
+
+    def _retime(self, frames: Features, longest: int) -> Features:
+        settings = self.config.augment
+        head, tail = self.rng.uniform(0, settings.trim_frames, 2).clip(max=(len(frames) - 1) / 4)
+        factor = 1 + self.rng.uniform(-settings.stretch, settings.stretch)
+        length = np.clip(round((len(frames) - head - tail) * factor), 1, longest)
+        return frames[np.rint(np.linspace(head, len(frames) - 1 - tail, length)).astype(int)]
+
+    def _amplify(self, frames: Features) -> Features:
+        decibels = self.rng.normal(0, self.config.augment.gain_db)
+        return frames + self.config.features.offset_for_gain(decibels)
+
+    def _mask(self, frames: Features) -> Features:
+        settings = self.config.augment
+        for _ in range(settings.masks):
+            frames[self._span(len(frames), settings.mask_frames)] = self.mean
+            band = self._span(len(self.mean), settings.mask_features)
+            frames[:, band] = self.mean[band]
+        return frames
+
+    def _span(self, size: int, widest_share: float) -> slice:
+        width = self.rng.integers(int(size * widest_share) + 1)
+        start = self.rng.integers(size - width + 1)
+        return slice(start, start + width)

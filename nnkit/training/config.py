@@ -28,16 +28,16 @@ class AugmentConfig(Settings):
 
     Attributes:
         stretch: Changes the duration by up to this share.
-        trim: Cuts up to this share off each end.
-        noise: The deviation of a constant offset to each feature, as a share of that feature's.
+        trim_frames: Cuts up to this many frames, and at most a quarter, off each end.
+        gain_db: The standard deviation of a change in loudness.
         masks: How many bands of features, and spans of frames, are set to the mean.
         mask_features: The widest band, as a share of the features.
         mask_frames: The longest span, as a share of the utterance.
     """
 
     stretch: float = pydantic.Field(0.0, ge=0, le=0.5)
-    trim: float = pydantic.Field(0.0, ge=0, le=0.25)
-    gain: float = pydantic.Field(0.0, ge=0)
+    trim_frames: int = pydantic.Field(0, ge=0, le=1000)
+    gain_db: float = pydantic.Field(0.0, ge=0, le=60)
     masks: int = pydantic.Field(0, ge=0, le=16)
     mask_features: float = pydantic.Field(0.15, ge=0, le=1)
     mask_frames: float = pydantic.Field(0.1, ge=0, le=1)
@@ -90,17 +90,19 @@ def read_config(path: str | Path) -> Config:
 
 
 class _ConfigLoader(yaml.SafeLoader):
-    """Refuses a repeated key, and leaves numbers to pydantic: YAML 1.1 reads 010 as 8."""
+    """Refuses a repeated key, and leaves scalars to pydantic: YAML 1.1 reads 010 as 8."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(None, None, f"{key.value} is repeated", key.start_mark)
+                    raise yaml.MarkedYAMLError(
+                        None, None, f"{key.value} is repeated", key.start_mark
+                    )
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 
-for _tag in ("int", "float", "timestamp"):
+for _tag in ("bool", "int", "float", "timestamp"):
     _ConfigLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _ConfigLoader.construct_yaml_str)

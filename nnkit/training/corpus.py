@@ -53,7 +53,9 @@ def _load(
     directory: Path, utterances: list[Utterance], vocabulary: Vocabulary, config: Config
 ) -> Corpus:
     transcripts = [utterance.words or () for utterance in utterances]
-    labels = [[] if vocabulary.unknown(words) else vocabulary.encode(words) for words in transcripts]
+    labels = [
+        [] if vocabulary.unknown(words) else vocabulary.encode(words) for words in transcripts
+    ]
     if unknown := sorted(set().union(*map(vocabulary.unknown, transcripts))):
         cause = f"have tokens that no training transcript has, such as {unknown[:5]}"
         if not any(labels):

@@ -12,9 +12,10 @@ from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
 from nnkit.ctc import CTCModel, Recogniser, ctc_loss, greedy_search
+from nnkit.ctc.recogniser import SHORTEST_BUCKET
 from nnkit.data import Batch, Batcher
 from nnkit.errors import InputError
-from nnkit.training.augment import augment
+from nnkit.training.augment import Augmenter
 from nnkit.training.config import Config, TrainingConfig
 from nnkit.training.corpus import Corpus
 from nnkit.training.scoring import WordErrors, word_errors
@@ -56,25 +57,26 @@ def train(
     evaluate = None if valid is None else _evaluator(model, valid, settings.batch_size)
     params = nnx.to_pure_dict(nnx.state(model, nnx.Param))
     state = _State(params, optimiser.init(params), jnp.int32(0))
-    mean = np.asarray(model.feature_mean[...])
+    augment = Augmenter(config, np.asarray(model.feature_mean[...]), rng)
 
     monitor.start(model, steps)
     for epoch in range(1, settings.epochs + 1):
-        total, tokens = 0.0, 0
-        for batch in batches.epoch(rng):
-            for row in np.flatnonzero(batch.lengths):
-                frames = augment(batch.features[row, : batch.lengths[row]], mean, config.augment, rng)[: batch.features.shape[1]]
-                if config.model.has_room(len(frames), batch.labels[row, : batch.label_lengths[row]]):
-                    batch.features[row, : len(frames)], batch.lengths[row] = frames, len(frames)
+        total = 0.0
+        pending = map(augment, batches.epoch(rng))
+        batch = next(pending)
+        while batch is not None:
             state, loss = step(state, batch)
-            loss, count = float(loss), int(batch.label_lengths.sum())
+            # The next batch is made while this step runs.
+            done, batch = batch, next(pending, None)
+            loss = float(loss)
             if not math.isfinite(loss):
                 raise InputError(
-                    f"The loss became {loss} in epoch {epoch}; lower training.learning_rate."
+                    f"Training diverged in epoch {epoch}; lower training.learning_rate."
                 )
-            total, tokens = total + loss, tokens + count
-            monitor.step(loss / count, int(batch.lengths.sum()))
-        monitor.epoch(epoch, total / tokens, None if evaluate is None else evaluate(state.params))
+            total += loss
+            monitor.step(loss / int(done.label_lengths.sum()), int(done.lengths.sum()))
+        validation = None if evaluate is None else evaluate(state.params)
+        monitor.epoch(epoch, total / sum(map(len, corpus.labels)), validation)
     nnx.update(model, state.params)
     model.eval()
     return Recogniser(config.features, corpus.vocabulary, model)
@@ -116,13 +118,17 @@ def _train_step(
         gradients = jax.tree.map(lambda gradient: gradient / batch_size, gradients)
         updates, optimiser_state = optimiser.update(gradients, state.optimiser, state.params)
         params = jax.tree.map(jnp.add, state.params, updates)
+        # Otherwise a last step that overflows would go unseen.
+        loss = jnp.where(jnp.isfinite(optax.tree.norm(gradients)), loss, jnp.nan)
         return _State(params, optimiser_state, state.steps + 1), loss
 
     return jax.jit(step, donate_argnums=0)
 
 
 def _evaluator(model: CTCModel, corpus: Corpus, batch_size: int) -> Callable[[dict], Evaluation]:
-    batches = Batcher(corpus.features, corpus.labels, batch_size=batch_size)
+    batches = Batcher(
+        corpus.features, corpus.labels, batch_size=batch_size, shortest_bucket=SHORTEST_BUCKET
+    )
 
     @jax.jit
     def run(params: dict, batch: Batch) -> tuple[Array, Array, Array]:

@@ -153,18 +153,20 @@ def activate(
 ) -> tuple[Float[Array, "hidden batch"], Float[Array, "hidden batch"]]:
     """Turns the four gates' matrix products and the old cell into the gated output and new cell."""
     shape = cell.shape
-    # XLA vectorises a flat array twice as well as one whose rows are only a batch long.
-    products, cell = lax.optimization_barrier(([part.ravel() for part in products], cell.ravel()))
-
-    def normalise(value: Array) -> Array:
-        return _standardise(value.reshape(shape)).ravel()
+    # XLA vectorises a flat array twice as well as one whose rows are only a batch long,
+    # unless layer norm makes it broadcast along those rows.
+    layout = (cell.size,) if vectors.norm_scales is None else shape
+    vectors, products, cell = jax.tree.map(
+        lambda part: part.reshape(layout), (vectors, products, cell)
+    )
+    products, cell = lax.optimization_barrier((products, cell))
 
     def gate(index: int, peephole: int | None, cell: Array) -> Array:
         total = products[index]
         if vectors.peepholes is not None and peephole is not None:
             total += vectors.peepholes[peephole] * cell
         if vectors.norm_scales is not None:
-            total = normalise(total) * vectors.norm_scales[index]
+            total = _standardise(total) * vectors.norm_scales[index]
         if vectors.bias is not None:
             total += vectors.bias[index]
         return total
@@ -180,7 +182,7 @@ def activate(
 
     exposed = cell
     if vectors.norm_scales is not None:
-        exposed = normalise(cell) * vectors.norm_scales[4]
+        exposed = _standardise(cell) * vectors.norm_scales[4]
     if vectors.norm_offset is not None:
         exposed += vectors.norm_offset[0]
     hidden = probe("hidden", _identity, output_gate * probe("cell_tanh", _tanh, exposed))
@@ -203,7 +205,7 @@ class Frame(NamedTuple):
 def draw_zoneout(
     key: PRNGKeyArray | None, time: Array | int, units: int, batch: int, options: LSTMOptions
 ) -> Bool[Array, "units batch"] | None:
-    """Zoneout's choice for one frame. It depends on the key and time alone, so it can be redrawn."""
+    """Zoneout's choice for one frame. Key and time alone decide it, so it can be redrawn."""
     if key is None or not options.zoneout:
         return None
     chance = jnp.float32(options.zoneout)

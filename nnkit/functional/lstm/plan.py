@@ -40,7 +40,7 @@ def plan_loop(batch: int, time: int, remat: bool) -> Plan:
     if remat:
         most_frames = min(most_frames, MAX_REMAT_FRAMES)
     blocks = _ceil_div(time, most_frames)
-    # One product over [x; h] needs the kernels copied side by side, which a short call never repays.
+    # One product over [x; h] means copying the kernels side by side: too dear for a short call.
     fuse = on_cpu and width >= VECTOR_WIDTH and time * width >= BLOCK_ROWS
     return Plan(_ceil_div(time, blocks), blocks, width, hoist=not fuse, exact_steps=on_cpu)
 

@@ -88,6 +88,7 @@ class _Loop:
     key: PRNGKeyArray | None
     timeline: Timeline
     options: LSTMOptions
+    zero: Float[Array, ""]
 
     def forward(self, state: LSTMState, saving: bool) -> tuple[Array, LSTMState, Any]:
         """Returns the outputs, the final state and, if `saving`, the tape or the checkpoints."""
@@ -160,7 +161,7 @@ class _Loop:
             derivatives = derivatives._replace(
                 hidden=block_zeros(gates // 4), d_output=block_zeros(outputs)
             )
-        zeros = jax.tree.map(jnp.zeros_like, kernels)
+        zeros = jax.tree.map(lambda kernel: self._zeros(*kernel.shape), kernels)
         d_gate_kernel = self._zeros(features + outputs + (kernels.bias is not None), gates)
         d_state, d_vectors, _, d_gate_kernel, d_projection, d_x = _repeat(
             timeline.blocks,
@@ -171,7 +172,7 @@ class _Loop:
                 derivatives,
                 d_gate_kernel,
                 zeros.projection,
-                jnp.zeros_like(self.x),
+                self._zeros(*self.x.shape),
             ),
         )
         d_kernels = _Kernels(
@@ -281,7 +282,7 @@ class _Loop:
         return _Tape(self._zeros(steps, gates, width), self._zeros(steps, gates // 4, width))
 
     def _zeros(self, *shape: int) -> Array:
-        return jnp.zeros(shape, self.options.sum_dtype)
+        return jnp.broadcast_to(self.zero, shape)
 
 
 def _loop(
@@ -292,9 +293,13 @@ def _loop(
     x: Array,
     lengths: Array | None,
     key: PRNGKeyArray | None,
+    first_input: Array,
 ) -> _Loop:
     timeline = Timeline.of(plan, x.shape[0], x.shape[1], lengths, reverse)
-    return _Loop(kernels, x, key, timeline, options)
+    # Given constant zeros, XLA would fill every loop's buffers at the start of the program, and by
+    # copying one another. A zero that it has to compute from this loop's inputs prevents both.
+    anchor = jnp.abs(first_input[0, 0, 0] + kernels.recurrent[0, 0])
+    return _Loop(kernels, x, key, timeline, options, zero=(anchor < -anchor).astype(x.dtype))
 
 
 def _run_forward(
@@ -308,7 +313,9 @@ def _run_forward(
     key: PRNGKeyArray | None,
     saving: bool = True,
 ) -> tuple[tuple[Array, LSTMState], tuple]:
-    y, last, saved = _loop(plan, reverse, options, kernels, x, lengths, key).forward(state, saving)
+    y, last, saved = _loop(plan, reverse, options, kernels, x, lengths, key, x).forward(
+        state, saving
+    )
     return (y, last), ((kernels, x, lengths, key), state, y, saved)
 
 
@@ -316,7 +323,8 @@ def _run_backward(
     plan: Plan, reverse: bool, options: LSTMOptions, residuals: tuple, cotangents: tuple
 ) -> tuple:
     inputs, *results = residuals
-    d_kernels, d_x, d_state = _loop(plan, reverse, options, *inputs).backward(*results, *cotangents)
+    loop = _loop(plan, reverse, options, *inputs, cotangents[0])
+    d_kernels, d_x, d_state = loop.backward(*results, *cotangents)
     return d_kernels, d_x, None, d_state, None
 
 

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEMO := build/demo
+
+.PHONY: demo test lint bench install
+
+install: $(VENV)/installed-test
+
+demo: $(VENV)/installed-test
+	rm -rf $(DEMO)
+	$(BIN)/nnkit synthesise $(DEMO)/corpus
+	$(BIN)/nnkit train configs/demo.yaml --data $(DEMO)/corpus/train --valid $(DEMO)/corpus/dev --out $(DEMO)
+	$(BIN)/nnkit decode $(DEMO)/model.safetensors --data $(DEMO)/corpus/test > $(DEMO)/hypotheses.txt
+	@head -n 5 $(DEMO)/hypotheses.txt
+
+test: $(VENV)/installed-test
+	$(BIN)/pytest -n auto --maxprocesses 8
+
+lint: $(VENV)/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright --pythonpath $(BIN)/python
+
+bench: $(VENV)/installed-peers
+	$(BIN)/python -m benchmarks.lstm
+
+# The stem is one of pyproject.toml's extras.
+$(VENV)/installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)

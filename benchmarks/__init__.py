@@ -1,0 +1,1 @@
+"""Timings of nnkit beside its peers. Run them from the repository's root, on an idle machine."""

@@ -1,0 +1,64 @@
+"""Training progress: a bar on a terminal, and a line per epoch everywhere."""
+
+import time
+from typing import Self
+
+import jax
+from flax import nnx
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from nnkit.ctc import CTCModel
+from nnkit.training import Evaluation, Monitor
+
+
+class ProgressBar(Monitor):
+    """Shows the loss per token, and the epoch's frames per second, padding excluded."""
+
+    def __init__(self, epochs: int):
+        self._epochs = epochs
+        console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        self._bar = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            TimeRemainingColumn(),
+            console=console,
+            transient=True,
+            refresh_per_second=4,
+            disable=not console.is_terminal,
+        )
+        self._task = self._bar.add_task("compiling", total=None)
+        self._begin_epoch(1)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+
+    def start(self, model: CTCModel, steps: int) -> None:
+        parameters = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param)))
+        self._bar.console.print(f"model: {parameters:,} parameters; {steps:,} steps")
+        self._bar.update(self._task, total=steps)
+        self._begin_epoch(1)
+
+    def step(self, loss: float, frames: int) -> None:
+        self._frames += frames
+        self._frames_per_second = self._frames / (time.perf_counter() - self._started)
+        self._bar.update(self._task, advance=1, description=self._describe(loss))
+
+    def epoch(self, epoch: int, loss: float, validation: Evaluation | None) -> None:
+        line = self._describe(loss)
+        if validation is not None:
+            line += f"  valid loss {validation.loss:.4f}  WER {validation.errors.rate:.2%}"
+        self._bar.console.print(line)
+        self._begin_epoch(epoch + 1)
+
+    def _begin_epoch(self, epoch: int) -> None:
+        self._epoch, self._frames, self._frames_per_second = epoch, 0, 0.0
+        self._started = time.perf_counter()
+
+    def _describe(self, loss: float) -> str:
+        epoch = f"epoch {self._epoch}/{self._epochs}"
+        return f"{epoch}  loss {loss:.4f}  {self._frames_per_second:,.0f} frames/s"

@@ -1,0 +1,45 @@
+import re
+import struct
+
+import jax
+import numpy as np
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Each leaf is within `tolerance` of the expected leaf's largest magnitude."""
+    actual, expected = jax.tree.leaves_with_path(actual), jax.tree.leaves(expected)
+    assert len(actual) == len(expected)
+    for (path, got), wanted in zip(actual, expected, strict=True):
+        got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
+        assert got.shape == wanted.shape, jax.tree_util.keystr(path)
+        error, scale = np.abs(got - wanted).max(initial=0), np.abs(wanted).max(initial=0)
+        assert error <= tolerance * scale, f"{jax.tree_util.keystr(path)}: {error} of {scale}"
+
+
+def noise(seed, *shape, dtype=np.float32):
+    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
+
+
+def kaldi_arrays(path):
+    """The float matrices and vectors of a binary Kaldi model or archive, in order."""
+    content, arrays, position = path.read_bytes(), [], 0
+    while match := re.compile(b"F([MV]) \x04").search(content, position):
+        layout = "<xixi" if match[1] == b"M" else "<xi"
+        shape = struct.unpack_from(layout, content, match.end() - 1)
+        start = match.end() - 1 + struct.calcsize(layout)
+        arrays.append(np.frombuffer(content, "<f4", np.prod(shape), start).reshape(shape))
+        position = start + arrays[-1].nbytes
+    return arrays
+
+
+def kaldi_text(array):
+    rows = (" ".join(map(str, row.tolist())) for row in np.atleast_2d(array))
+    return " [ " + "\n".join(rows) + " ]\n"
+
+
+def pad(sequences, fill=np.nan):
+    lengths = np.array([len(each) for each in sequences])
+    batch = np.full((len(sequences), lengths.max(), sequences[0].shape[1]), fill, np.float32)
+    for row, each in zip(batch, sequences, strict=True):
+        row[: len(each)] = each
+    return batch, lengths

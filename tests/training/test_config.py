@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+
+from nnkit import InputError
+from nnkit.data import Batcher
+from nnkit.training import Config, read_config
+from nnkit.training.augment import Augmenter
+from tests.conftest import ROOT
+from tests.helpers import assert_close, noise
+
+
+def read(directory, text):
+    (directory / "c.yaml").write_bytes(text.encode())
+    return read_config(directory / "c.yaml")
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda p: p.name)
+def test_shipped_configs_survive_windows(tmp_path, path):
+    assert read(tmp_path, "\ufeff" + path.read_text().replace("\n", "\r\n")) == read_config(path)
+
+
+def test_numbers_mean_what_they_look_like(tmp_path):
+    settings = read(
+        tmp_path, "training: {learning_rate: 1e-3, epochs: 010, batch_size: 1_024}"
+    ).training
+    assert (settings.learning_rate, settings.epochs, settings.batch_size) == (0.001, 10, 1024)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model:\n  layer: 2", "model.layer is not a setting; did you mean 'layers'"),
+        ("zzz: 1", "zzz is not a setting; known: seed, data"),
+        ("model: {layers: two}", "model.layers is 'two'.*integer"),
+        ("model: {layers: yes}", "model.layers is 'yes'.*integer"),
+        ("model: {dropout: 1.5}", "model.dropout is '1.5'.*less than 1"),
+        ("training: {learning_rate: nan}", "training.learning_rate.*finite"),
+        ("tokens: phones", "tokens is 'phones'.*'words' or 'characters'"),
+        ("seed: 1\nseed: 2", r"c.yaml:2: .*seed is repeated"),
+        ("model:\n\tlayers: 2", r"c.yaml:2: .*use spaces, not tabs"),
+        ("seed: !!python/name:os.getpid", "not valid YAML"),
+        ("- 1", "expected 'key: value' settings"),
+        ("", "expected 'key: value' settings"),
+        ("features: {kind: mfcc, cepstra: 40}", "features: cepstra is 40, more than the 23"),
+        ("features: {high_frequency: 9000}", "within 0 to 8000 Hz"),
+        ("features: {mel_bins: 300}", "leaves some filters empty"),
+        ("#" * (2 << 20), "larger than"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_fault_is_named(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, text)
+
+
+def augmented(**settings):
+    features = [noise(index, 20 + index, 23) for index in range(16)]
+    labels = [[1, 2] * (5 if index < 4 else 1) for index in range(16)]
+    (batch,) = Batcher(features, labels, batch_size=16).epoch()
+    mean = np.full(23, 100, np.float32)
+    return batch, Augmenter(Config(augment=settings), mean, np.random.default_rng(0))(batch)
+
+
+def test_augmentation_is_off_by_default():
+    assert_close(*augmented(), 0)
+
+
+def test_retiming_keeps_the_order_and_room_for_the_labels():
+    before, after = augmented(stretch=0.5, trim_frames=5)
+    assert (after.lengths < before.lengths).any()
+    assert (after.lengths > before.lengths).any()
+    assert (after.lengths >= 2 * after.label_lengths - 1).all()
+    for old, new, length in zip(before.features, after.features, after.lengths, strict=True):
+        sources = [old[:, 0].tolist().index(value) for value in new[:length, 0].tolist()]
+        assert sources == sorted(sources)
+
+
+def test_masks_put_the_mean_on_a_bounded_share():
+    before, after = augmented(masks=2)
+    changed = after.features != before.features
+    assert set(after.features[changed]) == {100}
+    assert 0.05 < changed.mean() < 0.5
