@@ -29,17 +29,17 @@ class ModelConfig(Settings):
         stack_frames: Joins this many frames into each step, dividing the work by as much.
     """
 
-    stack_frames: int = pydantic.Field(2, ge=1, le=64)
-    hidden_features: int = pydantic.Field(256, ge=1, le=1 << 14)
-    layers: int = pydantic.Field(2, ge=1, le=64)
-    projection: int | None = pydantic.Field(None, ge=1, le=1 << 14)
+    stack_frames: int = pydantic.Field(default=2, ge=1, le=64)
+    hidden_features: int = pydantic.Field(default=256, ge=1, le=1 << 14)
+    layers: int = pydantic.Field(default=2, ge=1, le=64)
+    projection: int | None = pydantic.Field(default=None, ge=1, le=1 << 14)
     bidirectional: bool = True
     merge: Literal["concat", "sum"] = "concat"
     peepholes: bool = False
-    cell_clip: float | None = pydantic.Field(None, gt=0)
-    dropout: float = pydantic.Field(0.0, ge=0, lt=1)
+    cell_clip: float | None = pydantic.Field(default=None, gt=0)
+    dropout: float = pydantic.Field(default=0.0, ge=0, lt=1)
     layer_norm: bool = False
-    zoneout: float = pydantic.Field(0.0, ge=0, lt=1)
+    zoneout: float = pydantic.Field(default=0.0, ge=0, lt=1)
     remat: bool = False
 
     def has_room(self, frames: int, labels: Sequence[int]) -> bool:
@@ -98,8 +98,8 @@ class CTCModel(nnx.Module):
 def ctc_loss(
     log_probs: Float[Array, "batch steps tokens"],
     steps: Int[Array, " batch"],
-    labels: Int[Array, "batch labels"],
-    label_lengths: Int[Array, " batch"],
+    labels: Int[Array | np.ndarray, "batch labels"],
+    label_lengths: Int[Array | np.ndarray, " batch"],
 ) -> Float[Array, " batch"]:
     """Optax's CTC loss of each sequence, from lengths rather than masks."""
     padding = jnp.where(frame_mask(steps, log_probs.shape[1]), 0.0, 1.0)

@@ -52,8 +52,10 @@ def _sample_range(
         raise InputError(f"{path}: has {audio.channels} channels, expected one.")
     if audio.frames == 0:
         raise InputError(f"{path}: has no samples, or a header that says so.")
-    duration = audio.frames / sample_rate
-    end = duration if end is None else end
-    if not 0 <= start < min(end, duration) or end > duration + MAX_OVERSHOOT_SECONDS:
-        raise InputError(f"{path}: lasts {duration:g} s, so it has no part {start:g} to {end:g} s.")
-    return int(start * sample_rate + 0.5), min(int(end * sample_rate + 0.5), audio.frames)
+    duration: float = audio.frames / sample_rate
+    stop = duration if end is None else end
+    if not 0 <= start < min(stop, duration) or stop > duration + MAX_OVERSHOOT_SECONDS:
+        raise InputError(
+            f"{path}: lasts {duration:g} s, so it has no part {start:g} to {stop:g} s."
+        )
+    return int(start * sample_rate + 0.5), min(int(stop * sample_rate + 0.5), audio.frames)

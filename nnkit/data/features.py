@@ -28,13 +28,13 @@ class FeatureConfig(Settings):
     """
 
     kind: Literal["fbank", "mfcc"] = "fbank"
-    sample_rate: int = pydantic.Field(16000, ge=1000, le=384000)
-    frame_length_ms: float = pydantic.Field(25.0, ge=2, le=1000)
-    frame_shift_ms: float = pydantic.Field(10.0, ge=1, le=1000)
-    mel_bins: int = pydantic.Field(23, ge=3, le=1024)
-    low_frequency: float = pydantic.Field(20.0, ge=0)
+    sample_rate: int = pydantic.Field(default=16000, ge=1000, le=384000)
+    frame_length_ms: float = pydantic.Field(default=25.0, ge=2, le=1000)
+    frame_shift_ms: float = pydantic.Field(default=10.0, ge=1, le=1000)
+    mel_bins: int = pydantic.Field(default=23, ge=3, le=1024)
+    low_frequency: float = pydantic.Field(default=20.0, ge=0)
     high_frequency: float = 0.0
-    cepstra: int = pydantic.Field(13, ge=1)
+    cepstra: int = pydantic.Field(default=13, ge=1)
     use_energy: bool | None = None
     snip_edges: bool = True
 
@@ -99,7 +99,8 @@ def compute_features(samples: Float[np.ndarray, " samples"], config: FeatureConf
     options.mel_opts.num_bins = config.mel_bins
     options.mel_opts.low_freq = config.low_frequency
     options.mel_opts.high_freq = config.high_frequency
-    extractor = (knf.OnlineMfcc if config.kind == "mfcc" else knf.OnlineFbank)(options)
+    is_mfcc = isinstance(options, knf.MfccOptions)
+    extractor = knf.OnlineMfcc(options) if is_mfcc else knf.OnlineFbank(options)
     # A list of Python floats is ten times the size of its array, so it is made in pieces.
     for start in range(0, len(samples), SAMPLES_PER_PIECE):
         piece = samples[start : start + SAMPLES_PER_PIECE]

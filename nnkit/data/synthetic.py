@@ -37,7 +37,8 @@ def synthesise_corpus(directory: str | Path, seed: int = 0) -> None:
                 speaker = index * SPEAKERS // count
                 key = f"synthetic{speaker}_{split}_{index:03}"
                 words = list(rng.choice(WORDS, rng.integers(1, 5)))
-                samples = _speak(words, *voices[speaker], rng)
+                pitch, formant_scale = voices[speaker]
+                samples = _speak(words, pitch, formant_scale, rng)
                 soundfile.write(draft / "wav" / f"{key}.wav", samples, SAMPLE_RATE, "PCM_16")
                 tables["wav.scp"] += f"{key} {directory / 'wav' / key}.wav\n"
                 tables["text"] += f"{key} {' '.join(words)}\n"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
@@ -15,7 +16,7 @@ def checked_lengths(lengths: Lengths | None, batch: int, time: int) -> Int[Array
     """Returns `lengths` as int32. Values that are traced, and so cannot be checked, are clamped."""
     if lengths is None:
         return None
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(lengths))
+    traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(lengths))
     values = jnp.asarray(lengths) if traced else np.asarray(lengths)
     if values.shape != (batch,):
         raise ValueError(
@@ -34,6 +35,6 @@ def checked_lengths(lengths: Lengths | None, batch: int, time: int) -> Int[Array
     return jnp.asarray(values, jnp.int32)
 
 
-def frame_mask(lengths: Int[Array, " batch"], time: int) -> Bool[Array, "batch time"]:
+def frame_mask(lengths: Int[Array | np.ndarray, " batch"], time: int) -> Bool[Array, "batch time"]:
     """True on each sequence's valid frames."""
-    return jnp.arange(time, dtype=lengths.dtype)[None] < lengths[:, None]
+    return jnp.arange(time)[None] < lengths[:, None]

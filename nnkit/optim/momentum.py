@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.core import Tracer
 from jaxtyping import Array
 
 
@@ -24,9 +25,9 @@ def clipped_momentum(
         clip: The bound on each element of the buffer; 0 means none.
     """
     # Under `optax.inject_hyperparams` these are traced, and cannot be checked.
-    if not isinstance(momentum, jax.core.Tracer) and not 0 <= momentum < 1:
+    if not isinstance(momentum, Tracer) and not 0 <= momentum < 1:
         raise ValueError(f"momentum is {momentum}, expected a number in [0, 1).")
-    if not isinstance(clip, jax.core.Tracer) and not clip >= 0:
+    if not isinstance(clip, Tracer) and not clip >= 0:
         raise ValueError(f"clip is {clip}, expected a positive bound, or 0 for none.")
 
     def accumulate(buffer: Array, gradient: Array) -> Array:

@@ -35,12 +35,12 @@ class AugmentConfig(Settings):
         mask_frames: The longest span, as a share of the utterance.
     """
 
-    stretch: float = pydantic.Field(0.0, ge=0, le=0.5)
-    trim_frames: int = pydantic.Field(0, ge=0, le=1000)
-    gain_db: float = pydantic.Field(0.0, ge=0, le=60)
-    masks: int = pydantic.Field(0, ge=0, le=16)
-    mask_features: float = pydantic.Field(0.15, ge=0, le=1)
-    mask_frames: float = pydantic.Field(0.1, ge=0, le=1)
+    stretch: float = pydantic.Field(default=0.0, ge=0, le=0.5)
+    trim_frames: int = pydantic.Field(default=0, ge=0, le=1000)
+    gain_db: float = pydantic.Field(default=0.0, ge=0, le=60)
+    masks: int = pydantic.Field(default=0, ge=0, le=16)
+    mask_features: float = pydantic.Field(default=0.15, ge=0, le=1)
+    mask_frames: float = pydantic.Field(default=0.1, ge=0, le=1)
 
 
 class TrainingConfig(Settings):
@@ -51,16 +51,16 @@ class TrainingConfig(Settings):
         clip_norm: The bound on the gradient's global norm.
     """
 
-    epochs: int = pydantic.Field(20, ge=1)
-    batch_size: int = pydantic.Field(32, ge=1)
-    learning_rate: float = pydantic.Field(2e-3, gt=0)
-    warmup: float = pydantic.Field(0.1, ge=0, lt=1)
-    weight_decay: float = pydantic.Field(0.01, ge=0)
-    clip_norm: float = pydantic.Field(5.0, gt=0)
+    epochs: int = pydantic.Field(default=20, ge=1)
+    batch_size: int = pydantic.Field(default=32, ge=1)
+    learning_rate: float = pydantic.Field(default=2e-3, gt=0)
+    warmup: float = pydantic.Field(default=0.1, ge=0, lt=1)
+    weight_decay: float = pydantic.Field(default=0.01, ge=0)
+    clip_norm: float = pydantic.Field(default=5.0, gt=0)
 
 
 class Config(Settings):
-    seed: int = pydantic.Field(0, ge=0, lt=1 << 31)
+    seed: int = pydantic.Field(default=0, ge=0, lt=1 << 31)
     data: DataConfig = DataConfig()
     features: FeatureConfig = FeatureConfig()
     tokens: Unit = "characters"

@@ -10,7 +10,8 @@ from flax import nnx
 
 import nnkit
 from nnkit import functional as F
-from nnkit.functional.lstm import plan, tuned
+from nnkit.functional.lstm.tuned import plan
+from nnkit.functional.lstm.tuned import run as tuned
 from tests.helpers import assert_close, noise
 from tests.lstm import reference
 from tests.lstm.reference import random_stack, random_state
@@ -65,7 +66,7 @@ def test_values_and_finite_differences(case, batch, time):
             loss(structure.unflatten([*leaves[:index], moved, *leaves[index + 1 :]]))
             for moved in (leaves[index] + step, leaves[index] - step)
         )
-        assert np.vdot(gradient, step) == pytest.approx((above - below) / 2, rel=1e-6)
+        assert np.vdot(gradient, step) == pytest.approx(float(above - below) / 2, rel=1e-6)
 
 
 @pytest.mark.usefixtures("float64")

@@ -41,7 +41,7 @@ def run_stack(
     """Feeds each layer's merged directions to the next, through dropout if there is a key."""
     if state is None:
         state = zero_state(LSTMSpec.of(stack, merge), len(x), options)
-    x, state = jax.tree.map(lambda array: array.astype(options.sum_dtype), (x, state))
+    x, h, c = (array.astype(options.sum_dtype) for array in (x, *state))
     states = []
     for layer, directions in enumerate(stack):
         if layer and dropout and key is not None:
@@ -52,7 +52,7 @@ def run_stack(
         for index, weights in enumerate(directions):
             row = len(states)
             zoneout_key = None if key is None else jax.random.fold_in(key, 2 * row + 1)
-            first = LSTMState(state.h[row], state.c[row])
+            first = LSTMState(h[row], c[row])
             y, last = run(Direction(row, index == 1, weights, x, first, zoneout_key))
             outputs.append(y)
             states.append(last)

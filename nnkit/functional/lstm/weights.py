@@ -136,15 +136,14 @@ def init_lstm(
         scale: By default PyTorch's `hidden_features ** -0.5`. The 2015 Kaldi BLSTM's is 0.02.
         dtype: The weights' type.
     """
-    if scale is None:
-        scale = spec.hidden_features**-0.5
-    if not 0 <= scale < math.inf:
+    bound = 1 / math.sqrt(spec.hidden_features) if scale is None else scale
+    if not 0 <= bound < math.inf:
         raise ValueError(f"The initial scale is {scale}, expected a finite number of at least 0.")
     keys = iter(jax.random.split(key, spec.cells))
 
     def draw(shapes: Shapes) -> LSTMWeights:
         sizes = [math.prod(shape) for shape in shapes.values()]
-        values = jax.random.uniform(next(keys), (sum(sizes),), dtype, -scale, scale)
+        values = jax.random.uniform(next(keys), (sum(sizes),), dtype, -bound, bound)
         parts = jnp.split(values, list(accumulate(sizes[:-1])))
         weights = {
             name: part.reshape(shapes[name]) for name, part in zip(shapes, parts, strict=True)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from nnkit.functional.lstm.plan import Plan
+from nnkit.functional.lstm.tuned.plan import Plan
 
 
 @dataclass(frozen=True)

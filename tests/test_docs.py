@@ -1,0 +1,38 @@
+"""The examples that users copy must run, and do what their text says."""
+
+import json
+import re
+
+import numpy as np
+
+from tests.conftest import ROOT
+from tests.helpers import assert_close
+
+
+def run_examples(page):
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
+        exec(block, names)
+    return names
+
+
+def test_the_readme():
+    names = run_examples("README.md")
+    assert names["y"].shape == (3, 100, 320)
+    assert not names["y"][2, 35:].any()
+
+
+def test_the_lstm_page():
+    names = run_examples("docs/lstm.md")
+    assert_close(names["weights"], names["copy"].weights, 0)
+    assert names["vector"].size == names["blstm"].parameter_count
+
+
+def test_the_notebook():
+    names = {}
+    for cell in json.loads((ROOT / "notebooks/lstm.ipynb").read_text("utf-8"))["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    assert names["loss"] < 0.02
+    continued, reset = np.abs(names["second"] - names["whole"][:, 6:]).max(axis=(1, 2))
+    assert continued < 1e-5 < 0.1 < reset
