@@ -15,6 +15,12 @@ class Settings(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _empty_section(cls, values: Any) -> Any:
+        """A section whose lines are all commented out has its defaults."""
+        return {} if values is None else values
+
     @classmethod
     def parse(cls, values: Any, source: object) -> Self:
         """Validates `values`, or raises an `InputError` that names `source` and each bad key."""
@@ -38,6 +44,9 @@ class Settings(pydantic.BaseModel):
                 yield f"{key} is not a setting; {hint}"
             elif problem["type"] == "missing":
                 yield f"{key} is missing."
+            elif problem["type"] == "model_type":
+                found = reprlib.repr(problem["input"])
+                yield f"{key} is {found}, expected 'key: value', with a space after the colon."
             elif problem["type"] == "value_error":
                 yield f"{key}: {message}" if key else message
             else:

@@ -87,7 +87,7 @@ def decode(
         if utterance.words is not None:
             scored.append((utterance.words, words))
     sys.stdout.flush()
-    if scored:
+    if any(reference for reference, _ in scored):
         unscored = len(utterances) - len(scored)
         note = f" ({unscored} without a transcript not scored)" if unscored else ""
         _report(f"{training.word_errors(*zip(*scored, strict=True))}{note}")

@@ -29,6 +29,12 @@ class Recogniser:
         self, features: Sequence[Features], beam: int | None = None
     ) -> list[tuple[str, ...]]:
         """Each utterance's words, in the order given: greedily, or by prefix search with `beam`."""
+        for index, frames in enumerate(features):
+            if np.shape(frames)[1:] != (self.features.dimension,):
+                raise ValueError(
+                    f"features[{index}] has shape {np.shape(frames)}, expected "
+                    f"(frames, {self.features.dimension}): one matrix per utterance."
+                )
         model = nnx.clone(self.model)
         model.eval()
         transcripts: list[tuple[str, ...]] = [()] * len(features)

@@ -1,5 +1,6 @@
 """Kaldi data directories: wav.scp, and optionally text, utt2spk and segments."""
 
+import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,8 @@ from typing import NamedTuple
 
 from nnkit.errors import InputError, raise_problems
 from nnkit.files import read_text
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,11 @@ def read_data_directory(directory: str | Path, *, transcribed: bool = False) -> 
         problems.append(f"{index}: lists no utterances.")
     if transcribed and texts is not None:
         problems += _transcript_problems(directory / "text", texts, index, entries)
+    elif unmatched := [key for key in texts or () if key not in entries]:
+        logger.warning(
+            f"{directory / 'text'}: {len(unmatched)} keys, such as {unmatched[0]}, have no "
+            f"recording in {index}, and are left out."
+        )
 
     utterances = []
     for key, (place, value) in entries.items():

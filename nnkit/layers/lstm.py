@@ -156,7 +156,9 @@ class LSTM(nnx.Module):
                     f"torch.nn.LSTM has no {name}, so it would give other outputs. For the weights "
                     "regardless, call nnkit.functional.to_torch(lstm.weights)."
                 )
-        return functional.to_torch(self.weights, self.spec.merge)
+        if self.spec.bidirectional and self.spec.merge == "sum":
+            raise ValueError("torch.nn.LSTM has no summed directions.")
+        return functional.to_torch(self.weights)
 
     @property
     def weights(self) -> LSTMStack:
@@ -165,10 +167,22 @@ class LSTM(nnx.Module):
         return [cells[start : start + directions] for start in range(0, len(cells), directions)]
 
     def set_weights(self, weights: LSTMStack) -> None:
-        """Overwrites the parameters with `weights`, which must have the same shapes."""
+        """Overwrites the parameters with `weights`, which must have the same shapes.
+
+        If this LSTM has one bias and `weights` have two, it gets their sum.
+        """
         found = LSTMSpec.of(weights, self.spec.merge)
-        if found != self.spec:
-            raise ValueError(f"weights are those of {found}, expected {self.spec}.")
+        if found.recurrent_bias and not self.spec.recurrent_bias:
+            weights = [
+                [cell._replace(bias=cell.total_bias, recurrent_bias=None) for cell in layer]
+                for layer in weights
+            ]
+            found = LSTMSpec.of(weights, self.spec.merge)
+        for name, expected in dataclasses.asdict(self.spec).items():
+            if getattr(found, name) != expected:
+                raise ValueError(
+                    f"weights have {name}={getattr(found, name)}, expected {expected}."
+                )
         new_cells = (cell for layer in weights for cell in layer)
         for cell, new in zip(self.cells, new_cells, strict=True):
             for name, weight in new._asdict().items():
@@ -228,9 +242,9 @@ class LSTM(nnx.Module):
             self.weights, x, state, dropout=self.dropout, key=key, options=self.options
         )
 
-    def initial_state(self, batch: int) -> LSTMState:
-        """Zeros, with the shapes and type of the state that a call returns."""
-        return zero_state(self.spec, batch, with_dtype(self.options, self.weights, 0.0))
+    def initial_state(self, batch: int, input_dtype: DTypeLike = jnp.float32) -> LSTMState:
+        """Zeros, like the state that a call returns. Only float64 inputs need `input_dtype`."""
+        return zero_state(self.spec, batch, with_dtype(self.options, self.weights, input_dtype))
 
     def carry(self, state: LSTMState, reset: ArrayLike | list[bool] | None = None) -> LSTMState:
         """The next chunk's initial state: zeros for backward directions and `reset` streams."""

@@ -70,16 +70,20 @@ def train(
             done, batch = batch, next(pending, None)
             loss = float(loss)
             if not math.isfinite(loss):
-                raise InputError(
-                    f"Training diverged in epoch {epoch}; lower training.learning_rate."
-                )
+                raise _diverged(epoch)
             total += loss
             monitor.step(loss / int(done.label_lengths.sum()), int(done.lengths.sum()))
         validation = None if evaluate is None else evaluate(state.params)
         monitor.epoch(epoch, total / sum(map(len, corpus.labels)), validation)
+    if not np.isfinite(optax.tree.norm(state.params)):
+        raise _diverged(settings.epochs)
     nnx.update(model, state.params)
     model.eval()
     return Recogniser(config.features, corpus.vocabulary, model)
+
+
+def _diverged(epoch: int) -> InputError:
+    return InputError(f"Training diverged in epoch {epoch}; lower training.learning_rate.")
 
 
 class _State(NamedTuple):
@@ -118,8 +122,6 @@ def _train_step(
         gradients = jax.tree.map(lambda gradient: gradient / batch_size, gradients)
         updates, optimiser_state = optimiser.update(gradients, state.optimiser, state.params)
         params = jax.tree.map(jnp.add, state.params, updates)
-        # Otherwise a last step that overflows would go unseen.
-        loss = jnp.where(jnp.isfinite(optax.tree.norm(gradients)), loss, jnp.nan)
         return _State(params, optimiser_state, state.steps + 1), loss
 
     return jax.jit(step, donate_argnums=0)

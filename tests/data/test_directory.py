@@ -49,9 +49,10 @@ def test_segments_name_parts_of_recordings(tmp_path):
     ]
 
 
-def test_decoding_needs_only_recordings(tmp_path):
+def test_decoding_needs_only_recordings(tmp_path, caplog):
     utterances = read(tmp_path, {"wav.scp": TABLES["wav.scp"], "text": "b\nc x\n"}, False)
     assert [utterance.words for utterance in utterances] == [None, ()]
+    assert "1 keys, such as c, have no recording" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,32 @@ def test_unusable_audio_is_named(recording, tmp_path, write, message):
         load_features(utterances, FeatureConfig(sample_rate=8000))
 
 
+def test_a_codec_that_cannot_seek_gives_its_segments(tmp_path):
+    soundfile.write(tmp_path / "a.wav", SAMPLES, 8000, "GSM610")
+    decoded = soundfile.read(tmp_path / "a.wav", 8000, dtype="int16")[0]
+    assert_close(read_audio(tmp_path / "a.wav", 8000, 0.25, 0.5), decoded[2000:4000], 0)
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.flac", "a.mp3"])
+def test_a_truncated_recording_is_refused(tmp_path, name):
+    path = tmp_path / name
+    soundfile.write(path, np.tile(SAMPLES, 4), 8000)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(InputError, match=f"{name}: .*(truncated|cannot be read)"):
+        read_audio(path, 8000)
+
+
+def test_headers_that_were_written_to_a_pipe(recording, tmp_path):
+    content = recording.read_bytes()
+    recording.write_bytes(content[:40] + b"\xff" * 4 + content[44:])
+    assert_close(read_audio(recording, 8000), SAMPLES, 0)
+    soundfile.write(tmp_path / "a.flac", SAMPLES, 8000)
+    content = (tmp_path / "a.flac").read_bytes()
+    (tmp_path / "a.flac").write_bytes(content[:22] + bytes(4) + content[26:])
+    with pytest.raises(InputError, match="its header gives no length"):
+        read_audio(tmp_path / "a.flac", 8000)
+
+
 @pytest.mark.parametrize(("start", "end"), [(1.0, 1.2), (0.0, 1.6), (3.0, None)])
 def test_a_segment_outside_its_recording_is_refused(recording, start, end):
     with pytest.raises(InputError, match="lasts 1 s, so it has no part"):

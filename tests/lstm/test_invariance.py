@@ -173,3 +173,23 @@ def test_the_program_does_not_grow_with_the_time_axis():
         return jax.jit(gradient).lower(random_stack(FORWARD), x).as_text().count("\n")
 
     assert size(128) == size(12800)
+
+
+@pytest.mark.parametrize("how", ["explicit axes", "shard_map"])
+def test_a_batch_that_is_spread_over_devices(how):
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
+    rows, stack = jax.P("data"), random_stack(FORWARD)
+    x, lengths = noise(0, 4, 9, 3), np.array([9, 2, 0, 5])
+
+    def run(stack, x, lengths):
+        y, state = F.stacked_lstm(stack, x, lengths)
+        return y + F.stacked_lstm_step(stack, x[:, 0], state)[0][:, None]
+
+    def gradients(run, *batch):
+        return jax.jit(jax.grad(lambda *at: jnp.square(run(*at)).sum(), (0, 1)))(stack, *batch)
+
+    expected = gradients(run, x, lengths)
+    if how == "shard_map":
+        run = jax.shard_map(run, mesh=mesh, in_specs=(jax.P(), rows, rows), out_specs=rows)
+    with jax.set_mesh(mesh):
+        assert_close(gradients(run, *jax.device_put((x, lengths), rows)), expected)

@@ -34,7 +34,7 @@ def test_the_2015_models(shared, merge):
     lstm = from_arrays(arrays, merge)
     y, _ = lstm(*pad(kaldi_arrays(folder / "feats.ark")))
     assert_close(y, pad(kaldi_arrays(folder / "expected.ark"), 0)[0])
-    assert_close(F.pack_kaldi(lstm.weights, merge), flat(arrays), 0)
+    assert_close(F.pack_kaldi(lstm.weights), flat(arrays), 0)
 
 
 def test_parameter_count_and_weight_moments_are_nnet_info_s(shared):
@@ -108,11 +108,16 @@ def test_kaldi_runs_our_weights_to_the_same_outputs_past_the_cell_clip(kaldi, tm
 
 def test_the_preset_starts_uniform_within_its_scale():
     lstm = nnkit.LSTM.kaldi_blstm(40, 100, 30, rngs=nnx.Rngs(0))
-    vector = np.asarray(F.pack_kaldi(lstm.weights, "sum"))
+    vector = np.asarray(F.pack_kaldi(lstm.weights))
     assert vector.size == lstm.parameter_count == 2 * (400 * (40 + 30 + 1) + 300 + 3000)
     assert scipy.stats.kstest(vector, "uniform", (-0.02, 0.04)).pvalue > 0.01
     assert abs(np.corrcoef(*np.split(vector, 2))[0, 1]) < 0.02
     assert lstm.out_features == 30
+
+
+def test_a_summing_stack_round_trips_through_its_vector():
+    lstm = nnkit.LSTM.kaldi_blstm(3, 5, 2, layers=2, rngs=nnx.Rngs(0))
+    assert_close(F.unpack_kaldi(F.pack_kaldi(lstm.weights), lstm.spec), lstm.weights, 0)
 
 
 @pytest.mark.parametrize("clip", [0.0, 1.5])

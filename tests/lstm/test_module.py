@@ -57,6 +57,12 @@ def test_the_parameter_count_is_of_the_params():
     assert lstm.parameter_count == sum(leaf.size for leaf in jax.tree.leaves(nnx.state(lstm)))
 
 
+def test_one_bias_takes_the_sum_of_two():
+    lstm, source = build(), build(recurrent_bias=True)
+    lstm.set_weights(F.unpack_cudnn(F.pack_cudnn(source.weights), lstm.spec))
+    assert_close(lstm(X), source(X))
+
+
 def test_traced_lengths_are_clamped():
     lstm = build(bidirectional=True)
     assert_close(jax.jit(lambda n: lstm(X, n))(np.array([9, -1])), lstm(X, [5, 0]))
@@ -79,7 +85,8 @@ def test_traced_lengths_are_clamped():
         (lambda m: m.step(X), r"x has shape \(2, 5, 3\), expected \(batch, 3\)"),
         (lambda m: build(bidirectional=True).step(X[:, 0]), "cannot take a single step"),
         (lambda m: m.carry(m.initial_state(2), [1]), r"reset has shape \(1,\), expected \(2,\)"),
-        (lambda m: m.set_weights(build(peepholes=True).weights), "weights are those of"),
+        (lambda m: m.carry(None), "state is a NoneType, expected"),
+        (lambda m: m.set_weights(build(peepholes=True).weights), "weights have peepholes=True"),
         (lambda m: m.statistics(loss=jnp.sum), "loss was given without x"),
         (lambda m: F.stacked_lstm(m.weights[0], X), "weights must be a list of layers"),
         (lambda m: F.lstm_scan(m.weights, X), "weights is a list, expected one LSTMWeights"),

@@ -84,6 +84,15 @@ def test_round_trip_is_exact_and_shares_no_memory(torch):
     assert lstm.parameter_count == sum(weight.numel() for weight in peer.parameters())
 
 
+def test_from_torch_takes_parameters_and_bfloat16(torch):
+    peer = torch_lstm(torch, F.LSTMSpec(3, 5)).bfloat16()
+    arrays = nnkit.LSTM.from_torch(dict(peer.named_parameters())).to_torch()
+    assert {array.dtype.name for array in arrays.values()} == {"bfloat16"}
+    assert_close(
+        arrays, {name: value.numpy() for name, value in peer.float().state_dict().items()}, 0
+    )
+
+
 def test_a_model_with_one_bias_loads_in_torch(torch):
     lstm = nnkit.LSTM(5, 8, layers=2, projection=3, rngs=nnx.Rngs(0))
     peer = torch_lstm(torch, lstm.spec)

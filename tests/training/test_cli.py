@@ -3,7 +3,6 @@
 import re
 import shutil
 
-import jax
 import numpy as np
 import pytest
 import soundfile
@@ -134,9 +133,8 @@ def test_a_seed_fixes_the_model_and_divergence_stops_the_run(data):
 
     first = train()
     assert_close(train(), first, 0)
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(first))
     with pytest.raises(InputError, match="diverged in epoch"):
-        train(learning_rate=1e30)
+        train(learning_rate=1e30, epochs=1, batch_size=64)
 
 
 def test_the_synthetic_corpus_follows_its_seed_and_overwrites_nothing(corpus, tmp_path):

@@ -19,6 +19,10 @@ def test_shipped_configs_survive_windows(tmp_path, path):
     assert read(tmp_path, "\ufeff" + path.read_text().replace("\n", "\r\n")) == read_config(path)
 
 
+def test_a_section_that_is_commented_out_has_its_defaults(tmp_path):
+    assert read(tmp_path, "augment:\n#  masks: 2\n") == Config()
+
+
 def test_numbers_mean_what_they_look_like(tmp_path):
     settings = read(
         tmp_path, "training: {learning_rate: 1e-3, epochs: 010, batch_size: 1_024}"
@@ -39,6 +43,7 @@ def test_numbers_mean_what_they_look_like(tmp_path):
         ("seed: 1\nseed: 2", r"c.yaml:2: .*seed is repeated"),
         ("model:\n\tlayers: 2", r"c.yaml:2: .*use spaces, not tabs"),
         ("seed: !!python/name:os.getpid", "not valid YAML"),
+        ("training:\n  epochs:3", "training is 'epochs:3', expected .* a space after the colon"),
         ("- 1", "expected 'key: value' settings"),
         ("", "expected 'key: value' settings"),
         ("features: {kind: mfcc, cepstra: 40}", "features: cepstra is 40, more than the 23"),

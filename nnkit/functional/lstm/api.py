@@ -6,6 +6,7 @@ zoneout's average. They are jitted, so they are fast from Python too.
 """
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +19,17 @@ from nnkit.functional.lstm.stack import (
     Direction,
     check_dropout,
     check_inputs,
+    check_state_type,
     run_stack,
     with_dtype,
 )
 from nnkit.functional.lstm.tuned import run_tuned
 from nnkit.functional.lstm.weights import LSTMSpec, LSTMStack, Merge
 from nnkit.functional.sequences import Lengths, checked_lengths
+from nnkit.functional.sharding import sharded_by_compiler
 
 DEFAULTS = LSTMOptions()
+_BATCH_AXES = (0, LSTMState._make((1, 1)))
 
 
 def stacked_lstm(
@@ -124,7 +128,10 @@ def stacked_lstm_step(
         state = plain_step(direction.weights, direction.x, direction.state, frame, options)
         return state.h, state
 
-    return run_stack(run, weights, x, state, "concat", dropout, key, options)
+    def run_all(weights: Any, x: Array, state: Any, key: Any) -> tuple:
+        return run_stack(run, weights, x, state, "concat", dropout, key, options)
+
+    return sharded_by_compiler(run_all, x, _BATCH_AXES)(weights, x, state, key)
 
 
 @partial(jax.jit, static_argnames="options")
@@ -154,6 +161,7 @@ def carry_state(
         bidirectional: Also zero the backward directions. They ended on the previous chunk's first
             frame, which says nothing about what follows the next chunk.
     """
+    check_state_type(state)
     *rows, batch, _ = state.h.shape
     cleared = jnp.zeros(batch, bool) if reset is None else jnp.asarray(reset).astype(bool)
     if cleared.shape != (batch,):
@@ -190,12 +198,15 @@ def _run_layers(
 ) -> tuple[Array, LSTMState]:
     options = with_dtype(options, weights, x)
 
-    def run(direction: Direction) -> tuple[Array, LSTMState]:
-        _, backward, cell, x, state, key = direction
-        if x.size == 0:
-            return jnp.zeros((*x.shape[:2], cell.out_features), x.dtype), state
-        loop = run_tuned if options.custom_vjp else run_plain
-        y, state, *_ = loop(cell, x, lengths, state, key, backward != reverse, options)
-        return y, state
+    def run_all(weights: Any, x: Array, lengths: Any, state: Any, key: Any) -> tuple:
+        def run(direction: Direction) -> tuple[Array, LSTMState]:
+            _, backward, cell, x, state, key = direction
+            if x.size == 0:
+                return jnp.zeros((*x.shape[:2], cell.out_features), x.dtype), state
+            loop = run_tuned if options.custom_vjp else run_plain
+            y, state, *_ = loop(cell, x, lengths, state, key, backward != reverse, options)
+            return y, state
 
-    return run_stack(run, weights, x, state, merge, dropout, key, options)
+        return run_stack(run, weights, x, state, merge, dropout, key, options)
+
+    return sharded_by_compiler(run_all, x, _BATCH_AXES)(weights, x, lengths, state, key)

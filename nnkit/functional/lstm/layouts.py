@@ -6,6 +6,7 @@ Each direction is a rearrangement and nothing more, so the same calls convert gr
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from nnkit.functional.lstm.cell import LSTMWeights
-from nnkit.functional.lstm.weights import LSTMSpec, LSTMStack, Merge
+from nnkit.functional.lstm.weights import LSTMSpec, LSTMStack
 
 Slot = tuple[int, int, str]
 """A weight's place in a stack: layer, direction and field."""
@@ -35,7 +36,10 @@ _FROM_KALDI_GATES = (1, 2, 0, 3)
 
 def from_torch(state_dict: Mapping[str, ArrayLike]) -> LSTMStack:
     """Copies the weights out of a mapping with `torch.nn.LSTM`'s names, such as its state dict."""
-    arrays = {name: jnp.array(np.asarray(value)) for name, value in state_dict.items()}
+    if not isinstance(state_dict, Mapping):
+        kind = type(state_dict).__name__
+        raise ValueError(f"state_dict is a {kind}, expected a mapping such as lstm.state_dict().")
+    arrays = {name: _copy_array(value) for name, value in state_dict.items()}
     if "weight_ih_l0" not in arrays:
         raise ValueError(
             f"state_dict has no 'weight_ih_l0'; its keys start with {list(arrays)[:3]}. "
@@ -72,9 +76,9 @@ def from_torch(state_dict: Mapping[str, ArrayLike]) -> LSTMStack:
     return _assemble(spec, found)
 
 
-def to_torch(stack: LSTMStack, merge: Merge = "concat") -> dict[str, np.ndarray]:
+def to_torch(stack: LSTMStack) -> dict[str, np.ndarray]:
     """The inverse of `from_torch`. A stack with one bias gets zeros for the second."""
-    spec = _cudnn_spec(LSTMSpec.of(stack, merge), "torch.nn.LSTM")
+    spec = _cudnn_spec(_spec_of(stack), "torch.nn.LSTM")
     if spec.state_features > spec.hidden_features:
         raise ValueError("torch.nn.LSTM has no projection wider than the cell.")
     slots = _slots(spec, tuple(_TORCH_NAMES))
@@ -83,9 +87,9 @@ def to_torch(stack: LSTMStack, merge: Merge = "concat") -> dict[str, np.ndarray]
     }
 
 
-def pack_cudnn(stack: LSTMStack, merge: Merge = "concat") -> Float[Array, " size"]:
+def pack_cudnn(stack: LSTMStack) -> Float[Array, " size"]:
     """Flattens a stack to cuDNN's buffer: all matrices by layer and direction, then all biases."""
-    spec = _cudnn_spec(LSTMSpec.of(stack, merge), "cuDNN's LSTM")
+    spec = _cudnn_spec(_spec_of(stack), "cuDNN's LSTM")
     slots = _slots(spec, *_CUDNN_GROUPS)
     return jnp.concatenate([_weight_or_zeros(stack, slot, shape).ravel() for slot, shape in slots])
 
@@ -101,12 +105,12 @@ def unpack_cudnn(buffer: ArrayLike, spec: LSTMSpec) -> LSTMStack:
     return _assemble(spec, _cut(buffer, "buffer", spec, *_CUDNN_GROUPS))
 
 
-def pack_kaldi(stack: LSTMStack, merge: Merge = "concat") -> Float[Array, " size"]:
+def pack_kaldi(stack: LSTMStack) -> Float[Array, " size"]:
     """Flattens a stack to Kaldi's parameter vector.
 
     By layer, then direction: input and recurrent kernels, bias, peepholes, projection.
     """
-    spec = _kaldi_spec(LSTMSpec.of(stack, merge))
+    spec = _kaldi_spec(_spec_of(stack))
     parts = []
     for (layer, direction, field), _ in _slots(spec, _KALDI_FIELDS):
         weight = getattr(stack[layer][direction], "total_bias" if field == "bias" else field)
@@ -121,6 +125,20 @@ def unpack_kaldi(vector: ArrayLike, spec: LSTMSpec) -> LSTMStack:
     return _assemble(
         spec, {slot: _reorder_gates(slot[2], part, _FROM_KALDI_GATES) for slot, part in parts}
     )
+
+
+def _copy_array(value: Any) -> Array:
+    if hasattr(value, "detach"):
+        # NumPy's own conversion refuses a PyTorch parameter, and bfloat16.
+        value = jnp.from_dlpack(value.detach().cpu().contiguous())
+    return jnp.array(value)
+
+
+def _spec_of(stack: LSTMStack) -> LSTMSpec:
+    """How the directions merge shows only in what the next layer takes."""
+    first = LSTMSpec.of(stack[:1])
+    summed = len(stack) > 1 and any(cell.in_features == first.state_features for cell in stack[1])
+    return LSTMSpec.of(stack, "sum" if summed else "concat")
 
 
 def _cudnn_spec(spec: LSTMSpec, system: str) -> LSTMSpec:

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from nnkit.functional.lstm.cell import LSTMOptions, LSTMState, LSTMWeights
 from nnkit.functional.lstm.weights import LSTMSpec, LSTMStack, Merge
+from nnkit.functional.sharding import vary_like
 
 
 class Direction(NamedTuple):
@@ -42,6 +43,7 @@ def run_stack(
     if state is None:
         state = zero_state(LSTMSpec.of(stack, merge), len(x), options)
     x, h, c = (array.astype(options.sum_dtype) for array in (x, *state))
+    stack, h, c = vary_like(x, (stack, h, c))
     states = []
     for layer, directions in enumerate(stack):
         if layer and dropout and key is not None:
@@ -68,7 +70,7 @@ def state_shapes(spec: LSTMSpec, batch: int) -> tuple[tuple[int, ...], tuple[int
     return (spec.cells, batch, spec.state_features), (spec.cells, batch, spec.hidden_features)
 
 
-def with_dtype(options: LSTMOptions, stack: LSTMStack, x: ArrayLike) -> LSTMOptions:
+def with_dtype(options: LSTMOptions, stack: LSTMStack, x: ArrayLike | DTypeLike) -> LSTMOptions:
     """Fills in the default compute type, which is that of the inputs and weights."""
     if options.dtype is not None:
         return dataclasses.replace(options, dtype=jnp.result_type(options.dtype))
@@ -84,11 +86,7 @@ def check_inputs(
         raise ValueError(f"x has shape {x.shape}, expected ({expected}).")
     if state is None:
         return
-    if not isinstance(state, LSTMState):
-        raise ValueError(
-            f"state is a {type(state).__name__}, expected nnkit.LSTMState(h=..., c=...): "
-            "libraries disagree on the order of a plain pair."
-        )
+    check_state_type(state)
     for name, part, shape in zip("hc", state, state_shapes(spec, len(x)), strict=True):
         expected = shape if stacked else shape[1:]
         if jnp.shape(part) != expected:
@@ -96,6 +94,14 @@ def check_inputs(
             raise ValueError(
                 f"state.{name} has shape {jnp.shape(part)}, expected {expected}: ({meaning})."
             )
+
+
+def check_state_type(state: LSTMState) -> None:
+    if not isinstance(state, LSTMState):
+        raise ValueError(
+            f"state is a {type(state).__name__}, expected nnkit.LSTMState(h=..., c=...), as a "
+            "call returns it. Libraries disagree on the order of a plain pair."
+        )
 
 
 def check_dropout(dropout: float) -> None:

@@ -1,0 +1,35 @@
+"""Lets a loop that rearranges its batch run on a batch that is spread over devices."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+
+def vary_like(x: Array, tree: Any) -> Any:
+    """Under `shard_map`, marks each leaf as differing between shards wherever `x` does.
+
+    A loop's carry must be so marked from the start. The compiler removes the addition.
+    """
+    return jax.tree.map(lambda leaf: leaf + jnp.zeros_like(x, leaf.dtype, shape=()), tree)
+
+
+def sharded_by_compiler(function: Callable, x: Array, batch_axes: Any) -> Callable:
+    """If `x`'s mesh has explicit axes, leaves the sharding inside `function` to the compiler.
+
+    Args:
+        function: Takes arrays only.
+        x: Its first axis is the batch.
+        batch_axes: Where the batch is in each result, which is then sharded as in `x`.
+    """
+    sharding = jax.typeof(x).sharding
+    if not sharding.mesh.explicit_axes:
+        return function
+    results = jax.tree.map(
+        lambda axis: NamedSharding(sharding.mesh, PartitionSpec(*[None] * axis, sharding.spec[0])),
+        batch_axes,
+    )
+    return jax.sharding.auto_axes(function, axes=sharding.mesh.explicit_axes, out_sharding=results)
