@@ -20,9 +20,9 @@ def noise(seed, *shape, dtype=np.float32):
     return np.random.default_rng(seed).normal(size=shape).astype(dtype)
 
 
-def kaldi_arrays(path):
+def kaldi_arrays(source):
     """The float matrices and vectors of a binary Kaldi model or archive, in order."""
-    content, arrays, position = path.read_bytes(), [], 0
+    content, arrays, position = source if isinstance(source, bytes) else source.read_bytes(), [], 0
     while match := re.compile(b"F([MV]) \x04").search(content, position):
         layout = "<xixi" if match[1] == b"M" else "<xi"
         shape = struct.unpack_from(layout, content, match.end() - 1)

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from nnkit.functional.intercept import sum_dtype
+
 
 class Moments(NamedTuple):
     """Population moments. The kurtosis is the excess over a normal distribution's."""
@@ -25,7 +27,7 @@ class Moments(NamedTuple):
 def moments(values: Float[Array, "*shape"], where: Bool[Array, "*#shape"] | None = None) -> Moments:
     """Summarises the `values` that `where` selects. Constant values get skewness and kurtosis 0."""
     values = jnp.asarray(values)
-    values = values.astype("float64" if values.dtype.itemsize > 4 else "float32")
+    values = values.astype(sum_dtype(values.dtype))
     least = values.min(where=where, initial=jnp.inf)
     most = values.max(where=where, initial=-jnp.inf)
     constant = least == most

@@ -13,17 +13,51 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from nnkit import functional
 from nnkit.functional import LSTMOptions, LSTMSpec, LSTMStack, LSTMState, LSTMWeights
+from nnkit.functional.lstm.cell import CellWatch
 from nnkit.functional.lstm.stack import check_dropout, with_dtype, zero_state
 from nnkit.functional.lstm.weights import Merge
 from nnkit.functional.sequences import Lengths
+from nnkit.layers.component import PLAIN_UPDATE
+from nnkit.layers.preconditioners import AffinePreconditioner, NaturalGradient, Preconditioned
+from nnkit.optim import UpdateOptions
 
 
-class LSTMCellParameters(nnx.Module):
+class LSTMCellParameters(nnx.Module, Preconditioned):
     """One direction of one layer: an `nnx.Param`, or `None`, for each field of `LSTMWeights`."""
 
-    def __init__(self, weights: LSTMWeights):
+    def __init__(
+        self, weights: LSTMWeights, natural_gradient: NaturalGradient | None, update: UpdateOptions
+    ):
         for name, weight in weights._asdict().items():
             setattr(self, name, None if weight is None else nnx.Param(weight))
+        self.update = update
+        self._affine_bias = weights.total_bias is not None and weights.norm_scales is None
+        self.gate_preconditioner = natural_gradient and AffinePreconditioner(
+            [weights.input_kernel, weights.recurrent_kernel], self._affine_bias, natural_gradient
+        )
+        self.projection_preconditioner = (
+            None
+            if natural_gradient is None or weights.projection is None
+            else AffinePreconditioner([weights.projection], False, natural_gradient)
+        )
+
+    def watch(self) -> CellWatch | None:
+        gates = self.gate_preconditioner and self.gate_preconditioner.opened()
+        projection = self.projection_preconditioner and self.projection_preconditioner.opened()
+        return gates and CellWatch(gates, projection)
+
+    def precondition(self) -> None:
+        parameters = vars(self)
+        if self.gate_preconditioner is not None:
+            biases = [parameters[name] for name in ("bias", "recurrent_bias") if self._affine_bias]
+            # Two biases have the same gradient, before and after.
+            first, *others = [bias for bias in biases if bias is not None] or [None]
+            kernels = [parameters["input_kernel"], parameters["recurrent_kernel"]]
+            self.gate_preconditioner.apply(kernels, first)
+            for other in others:
+                other.set_value(first[...])
+        if self.projection_preconditioner is not None:
+            self.projection_preconditioner.apply([parameters["projection"]], None)
 
     @property
     def weights(self) -> LSTMWeights:
@@ -52,6 +86,9 @@ class LSTM(nnx.Module):
         zoneout: The chance that a unit of `h` or `c` keeps its previous value.
         remat: Recompute the gates in the backward pass instead of storing them.
         custom_vjp: Use the tuned loop. Turn it off for `jax.jvp` or second derivatives.
+        natural_gradient: Precondition the gradients under `nnkit.value_and_grad`: `True` for
+            Kaldi's settings, or a `NaturalGradient`.
+        update: How `nnkit.optim.kaldi_sgd` treats each direction of each layer.
         init_scale: Weights start uniform in `[-init_scale, init_scale]`; by default the scale is
             PyTorch's `hidden_features ** -0.5`.
         dtype: The type of matrix products' operands and of the outputs; by default that of the
@@ -79,6 +116,8 @@ class LSTM(nnx.Module):
         zoneout: float = 0.0,
         remat: bool = False,
         custom_vjp: bool = True,
+        natural_gradient: NaturalGradient | bool = False,
+        update: UpdateOptions = PLAIN_UPDATE,
         init_scale: float | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -109,7 +148,10 @@ class LSTM(nnx.Module):
         self.dropout = dropout
         self.deterministic = False
         stack = functional.init_lstm(rngs.params(), self.spec, scale=init_scale, dtype=param_dtype)
-        self.cells = nnx.List([LSTMCellParameters(cell) for layer in stack for cell in layer])
+        settings = NaturalGradient.of(natural_gradient)
+        self.cells = nnx.List(
+            [LSTMCellParameters(cell, settings, update) for layer in stack for cell in layer]
+        )
         self.rngs = rngs.dropout.fork() if dropout or zoneout else None
 
     @classmethod
@@ -227,6 +269,7 @@ class LSTM(nnx.Module):
             dropout=self.dropout,
             key=self._training_key(key),
             options=self.options,
+            watches=self._watches(),
         )
 
     def step(
@@ -239,7 +282,13 @@ class LSTM(nnx.Module):
         """Advances a forward-only LSTM by one frame, for streaming."""
         key = self._training_key(key)
         return functional.stacked_lstm_step(
-            self.weights, x, state, dropout=self.dropout, key=key, options=self.options
+            self.weights,
+            x,
+            state,
+            dropout=self.dropout,
+            key=key,
+            options=self.options,
+            watches=self._watches(),
         )
 
     def initial_state(self, batch: int, input_dtype: DTypeLike = jnp.float32) -> LSTMState:
@@ -271,6 +320,9 @@ class LSTM(nnx.Module):
         """
         if deterministic is not None:
             self.deterministic = deterministic
+
+    def _watches(self) -> list[CellWatch] | None:
+        return [watch for cell in self.cells if (watch := cell.watch())] or None
 
     def _training_key(self, key: PRNGKeyArray | None) -> PRNGKeyArray | None:
         if self.deterministic or not (self.dropout or self.options.zoneout):

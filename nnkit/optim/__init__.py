@@ -1,5 +1,22 @@
 """Optax transforms. They chain with any other, and import nothing else of nnkit."""
 
-from nnkit.optim.momentum import clipped_momentum
+from nnkit.optim.components import add_l2, scale_by_component
+from nnkit.optim.kaldi import UpdateOptions, kaldi_sgd
+from nnkit.optim.limits import MaxChangeState, SkipState, max_change, skip_non_finite
+from nnkit.optim.momentum import clipped_momentum, kaldi_momentum
+from nnkit.optim.orthogonal import semi_orthogonal, semi_orthogonal_step
 
-__all__ = ["clipped_momentum"]
+__all__ = [
+    "MaxChangeState",
+    "SkipState",
+    "UpdateOptions",
+    "add_l2",
+    "clipped_momentum",
+    "kaldi_momentum",
+    "kaldi_sgd",
+    "max_change",
+    "scale_by_component",
+    "semi_orthogonal",
+    "semi_orthogonal_step",
+    "skip_non_finite",
+]

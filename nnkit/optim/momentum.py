@@ -1,12 +1,13 @@
-"""The 2015 Kaldi BLSTM's update."""
+"""Kaldi's two kinds of momentum: the 2015 BLSTM's and nnet3's."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.core import Tracer
 from jaxtyping import Array
+
+from nnkit.optim.settings import check_settings, squared_norm
 
 
 def clipped_momentum(
@@ -24,18 +25,12 @@ def clipped_momentum(
         momentum: The share of the buffer that a step keeps.
         clip: The bound on each element of the buffer; 0 means none.
     """
-    # Under `optax.inject_hyperparams` these are traced, and cannot be checked.
-    if not isinstance(momentum, Tracer) and not 0 <= momentum < 1:
-        raise ValueError(f"momentum is {momentum}, expected a number in [0, 1).")
-    if not isinstance(clip, Tracer) and not clip >= 0:
-        raise ValueError(f"clip is {clip}, expected a positive bound, or 0 for none.")
+    check_settings("momentum", momentum, below=1)
+    check_settings("clip", clip)
 
     def accumulate(buffer: Array, gradient: Array) -> Array:
         bound = jnp.where(clip > 0, clip, jnp.inf)
         return jnp.clip(momentum * buffer + gradient, -bound, bound).astype(buffer.dtype)
-
-    def init(params: optax.Params) -> optax.TraceState:
-        return optax.TraceState(jax.tree.map(jnp.zeros_like, params))
 
     def update(
         updates: optax.Updates, state: Any, params: Any = None
@@ -44,5 +39,36 @@ def clipped_momentum(
         return buffers, optax.TraceState(buffers)
 
     return optax.chain(
-        optax.GradientTransformation(init, update), optax.scale_by_learning_rate(learning_rate)
+        optax.GradientTransformation(_empty_buffers, update),
+        optax.scale_by_learning_rate(learning_rate),
     )
+
+
+def kaldi_momentum(momentum: float) -> optax.GradientTransformation:
+    """nnet3's momentum, which leaves the effective learning rate as it was.
+
+        buffer = momentum * buffer + update
+        update = (1 - momentum) * buffer
+
+    It goes after the learning rate. A buffer that is not finite is passed on, for `max_change` or
+    `skip_non_finite` to skip, and then cleared.
+    """
+    check_settings("momentum", momentum, below=1)
+
+    def update(
+        updates: optax.Updates, state: Any, params: Any = None
+    ) -> tuple[Any, optax.TraceState]:
+        buffers = jax.tree.map(
+            lambda old, new: (momentum * old + new).astype(old.dtype), state.trace, updates
+        )
+        steps = jax.tree.map(lambda buffer: (1 - momentum) * buffer, buffers)
+        finite = jnp.isfinite(squared_norm(steps))
+        return steps, optax.TraceState(
+            jax.tree.map(lambda each: jnp.where(finite, each, 0), buffers)
+        )
+
+    return optax.GradientTransformation(_empty_buffers, update)
+
+
+def _empty_buffers(params: optax.Params) -> optax.TraceState:
+    return optax.TraceState(jax.tree.map(jnp.zeros_like, params))

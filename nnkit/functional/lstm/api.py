@@ -5,6 +5,7 @@ the state after each sequence's last valid step. `key=None` means inference: no 
 zoneout's average. They are jitted, so they are fast from Python too.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,14 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from nnkit.functional.lstm.cell import Frame, LSTMOptions, LSTMState, LSTMWeights, draw_zoneout
+from nnkit.functional.lstm.cell import (
+    CellWatch,
+    Frame,
+    LSTMOptions,
+    LSTMState,
+    LSTMWeights,
+    draw_zoneout,
+)
 from nnkit.functional.lstm.plain import plain_step, run_plain
 from nnkit.functional.lstm.stack import (
     Direction,
@@ -42,6 +50,7 @@ def stacked_lstm(
     dropout: float = 0.0,
     key: PRNGKeyArray | None = None,
     options: LSTMOptions = DEFAULTS,
+    watches: Sequence[CellWatch] | None = None,
 ) -> tuple[Float[Array, "batch time output"], LSTMState]:
     """Runs layers of one or two directions.
 
@@ -55,6 +64,7 @@ def stacked_lstm(
         dropout: The chance of dropping each input of every layer but the first.
         key: Turns on dropout and random zoneout.
         options: Clipping, zoneout, types and memory.
+        watches: One per cell, to take natural gradient's sums in the backward pass.
 
     Returns:
         The last layer's outputs, and the final state.
@@ -63,7 +73,7 @@ def stacked_lstm(
     check_inputs(LSTMSpec.of(weights, merge), x, ("batch", "time"), state)
     check_dropout(dropout)
     lengths = checked_lengths(lengths, *x.shape[:2])
-    return _run_layers(weights, x, lengths, state, key, merge, dropout, options, reverse=False)
+    return _run_layers(weights, x, lengths, state, key, merge, dropout, options, watches=watches)
 
 
 def bidirectional_lstm(
@@ -113,6 +123,7 @@ def stacked_lstm_step(
     dropout: float = 0.0,
     key: PRNGKeyArray | None = None,
     options: LSTMOptions = DEFAULTS,
+    watches: Sequence[CellWatch] | None = None,
 ) -> tuple[Float[Array, "batch output"], LSTMState]:
     """Advances forward-only layers by one frame. See `stacked_lstm`."""
     spec = LSTMSpec.of(weights)
@@ -125,13 +136,13 @@ def stacked_lstm_step(
 
     def run(direction: Direction) -> tuple[Array, LSTMState]:
         frame = Frame(zoned_out=draw_zoneout(direction.key, 0, units, len(x), options))
-        state = plain_step(direction.weights, direction.x, direction.state, frame, options)
+        state = plain_step(direction, frame, options)
         return state.h, state
 
-    def run_all(weights: Any, x: Array, state: Any, key: Any) -> tuple:
-        return run_stack(run, weights, x, state, "concat", dropout, key, options)
+    def run_all(weights: Any, x: Array, state: Any, key: Any, watches: Any) -> tuple:
+        return run_stack(run, weights, x, state, "concat", dropout, key, options, watches)
 
-    return sharded_by_compiler(run_all, x, _BATCH_AXES)(weights, x, state, key)
+    return sharded_by_compiler(run_all, x, _BATCH_AXES)(weights, x, state, key, watches)
 
 
 @partial(jax.jit, static_argnames="options")
@@ -194,19 +205,21 @@ def _run_layers(
     merge: Merge,
     dropout: float,
     options: LSTMOptions,
-    reverse: bool,
+    reverse: bool = False,
+    watches: Sequence[CellWatch] | None = None,
 ) -> tuple[Array, LSTMState]:
     options = with_dtype(options, weights, x)
 
-    def run_all(weights: Any, x: Array, lengths: Any, state: Any, key: Any) -> tuple:
+    def run_all(weights: Any, x: Array, lengths: Any, state: Any, key: Any, watches: Any) -> tuple:
         def run(direction: Direction) -> tuple[Array, LSTMState]:
-            _, backward, cell, x, state, key = direction
             if x.size == 0:
-                return jnp.zeros((*x.shape[:2], cell.out_features), x.dtype), state
+                shape = (*x.shape[:2], direction.weights.out_features)
+                return jnp.zeros(shape, options.sum_dtype), direction.state
+            direction = direction._replace(reverse=direction.reverse != reverse)
             loop = run_tuned if options.custom_vjp else run_plain
-            y, state, *_ = loop(cell, x, lengths, state, key, backward != reverse, options)
+            y, state, *_ = loop(direction, lengths, options)
             return y, state
 
-        return run_stack(run, weights, x, state, merge, dropout, key, options)
+        return run_stack(run, weights, x, state, merge, dropout, key, options, watches)
 
-    return sharded_by_compiler(run_all, x, _BATCH_AXES)(weights, x, lengths, state, key)
+    return sharded_by_compiler(run_all, x, _BATCH_AXES)(weights, x, lengths, state, key, watches)

@@ -13,6 +13,9 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from nnkit.functional.intercept import sum_dtype
+from nnkit.functional.natural_gradient import AffineWatch, watch_affine
+
 LAYER_NORM_EPSILON = 1e-5
 
 
@@ -105,9 +108,7 @@ class LSTMOptions:
     @property
     def sum_dtype(self) -> jnp.dtype:
         """The type of sums, activations and the state."""
-        return jnp.dtype(
-            "float64" if self.dtype and jnp.dtype(self.dtype).itemsize > 4 else "float32"
-        )
+        return sum_dtype(jnp.float32 if self.dtype is None else self.dtype)
 
     def matmul(self, left: Array, right: Array) -> Array:
         return jnp.matmul(
@@ -116,6 +117,16 @@ class LSTMOptions:
             precision=self.precision,
             preferred_element_type=self.sum_dtype,
         )
+
+
+class CellWatch(NamedTuple):
+    """Natural gradient's view of a cell's two affine maps.
+
+    The gates' is `[input_kernel recurrent_kernel bias]`; with layer norm, it has no bias.
+    """
+
+    gates: AffineWatch
+    projection: AffineWatch | None
 
 
 class CellVectors(NamedTuple):
@@ -233,11 +244,13 @@ def advance(
     frame: Frame,
     options: LSTMOptions,
     probe: Probe = no_probe,
+    watch: AffineWatch | None = None,
 ) -> LSTMState:
     """Everything in a step that follows the gates' matrix products."""
-    output, cell = activate(vectors, jnp.split(products, 4), state.c, options, probe)
-    if projection is not None:
-        output = options.matmul(projection, output)
+    hidden, cell = activate(vectors, jnp.split(products, 4), state.c, options, probe)
+    output = hidden if projection is None else options.matmul(projection, hidden)
+    if watch is not None:
+        output = watch_affine(hidden.T, output.T, frame.valid, watch).T
     output = probe("output", _identity, output)
     return settle(state, LSTMState(output, cell), frame, options)
 

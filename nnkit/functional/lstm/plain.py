@@ -5,44 +5,50 @@ from collections.abc import Callable, Mapping
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
 from nnkit.functional.lstm.cell import (
     CellVectors,
     Frame,
     LSTMOptions,
     LSTMState,
-    LSTMWeights,
     Probe,
     advance,
     draw_zoneout,
     no_probe,
     transposed,
 )
+from nnkit.functional.lstm.stack import Direction
+from nnkit.functional.natural_gradient import watch_affine
 
 
 def plain_step(
-    weights: LSTMWeights,
-    x: Float[Array, "batch features"],
-    state: LSTMState,
-    frame: Frame,
-    options: LSTMOptions,
-    probe: Probe = no_probe,
+    direction: Direction, frame: Frame, options: LSTMOptions, probe: Probe = no_probe
 ) -> LSTMState:
-    state = transposed(state)
+    """Advances `direction.state` by `direction.x`, which is one frame of each sequence."""
+    weights, x, watch = direction.weights, direction.x, direction.watch
+    state = transposed(direction.state)
     products = options.matmul(weights.input_kernel, x.T)
     products += options.matmul(weights.recurrent_kernel, state.h)
+    if watch is not None:
+        products = watch_affine(jnp.hstack([x, state.h.T]), products.T, frame.valid, watch.gates).T
     vectors = CellVectors.of(weights, len(x), options)
-    return transposed(advance(vectors, weights.projection, products, state, frame, options, probe))
+    state = advance(
+        vectors,
+        weights.projection,
+        products,
+        state,
+        frame,
+        options,
+        probe,
+        watch and watch.projection,
+    )
+    return transposed(state)
 
 
 def run_plain(
-    weights: LSTMWeights,
-    x: Float[Array, "batch time features"],
+    direction: Direction,
     lengths: Int[Array, " batch"] | None,
-    state: LSTMState,
-    key: PRNGKeyArray | None,
-    reverse: bool,
     options: LSTMOptions,
     taps: Mapping[str, Float[Array, "batch time units"]] | None = None,
 ) -> tuple[Float[Array, "batch time output"], LSTMState, dict[str, Array]]:
@@ -50,6 +56,7 @@ def run_plain(
 
     A tap is added just before its activation function, so its gradient is the derivative there.
     """
+    _, reverse, weights, x, state, key, _ = direction
     batch, time, _ = x.shape
     units = weights.out_features + weights.hidden_features
 
@@ -69,7 +76,7 @@ def run_plain(
 
         valid = None if lengths is None else time < lengths
         frame = Frame(valid, draw_zoneout(key, time, units, batch, options))
-        state = plain_step(weights, masked(x), state, frame, options, probe)
+        state = plain_step(direction._replace(x=masked(x), state=state), frame, options, probe)
         return state, (masked(state.h), seen)
 
     def swap(tree: object) -> tuple:

@@ -1,7 +1,7 @@
 """Checking a call's arguments, and wiring directions and layers into a stack."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from nnkit.functional.lstm.cell import LSTMOptions, LSTMState, LSTMWeights
+from nnkit.functional.activations import inverted_dropout
+from nnkit.functional.checks import check_range
+from nnkit.functional.lstm.cell import CellWatch, LSTMOptions, LSTMState, LSTMWeights
 from nnkit.functional.lstm.weights import LSTMSpec, LSTMStack, Merge
 from nnkit.functional.sharding import vary_like
 
@@ -27,6 +29,7 @@ class Direction(NamedTuple):
     x: Array
     state: LSTMState
     key: PRNGKeyArray | None
+    watch: CellWatch | None
 
 
 def run_stack(
@@ -38,24 +41,24 @@ def run_stack(
     dropout: float,
     key: PRNGKeyArray | None,
     options: LSTMOptions,
+    watches: Sequence[CellWatch] | None = None,
 ) -> tuple[Float[Array, "batch *time output"], LSTMState]:
     """Feeds each layer's merged directions to the next, through dropout if there is a key."""
     if state is None:
         state = zero_state(LSTMSpec.of(stack, merge), len(x), options)
     x, h, c = (array.astype(options.sum_dtype) for array in (x, *state))
-    stack, h, c = vary_like(x, (stack, h, c))
+    stack, h, c, watches = vary_like(x, (stack, h, c, watches))
     states = []
     for layer, directions in enumerate(stack):
         if layer and dropout and key is not None:
-            chance = jnp.float32(1 - dropout)
-            kept = jax.random.bernoulli(jax.random.fold_in(key, 2 * layer), chance, x.shape)
-            x = jnp.where(kept, x / (1 - dropout), 0)
+            x = inverted_dropout(x, dropout, jax.random.fold_in(key, 2 * layer))
         outputs = []
         for index, weights in enumerate(directions):
             row = len(states)
             zoneout_key = None if key is None else jax.random.fold_in(key, 2 * row + 1)
             first = LSTMState(h[row], c[row])
-            y, last = run(Direction(row, index == 1, weights, x, first, zoneout_key))
+            watch = None if watches is None else watches[row]
+            y, last = run(Direction(row, index == 1, weights, x, first, zoneout_key, watch))
             outputs.append(y)
             states.append(last)
         x = jnp.concatenate(outputs, axis=-1) if merge == "concat" else sum(outputs[1:], outputs[0])
@@ -105,5 +108,4 @@ def check_state_type(state: LSTMState) -> None:
 
 
 def check_dropout(dropout: float) -> None:
-    if not 0 <= dropout < 1:
-        raise ValueError(f"dropout is {dropout}, expected a probability in [0, 1).")
+    check_range("dropout", dropout, 0, 1, below=True)

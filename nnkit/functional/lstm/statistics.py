@@ -111,8 +111,7 @@ def _run_tapped(
     activations = []
 
     def run(direction: Direction) -> tuple[Array, LSTMState]:
-        row, reverse, cell, x, state, _ = direction
-        y, state, seen = run_plain(cell, x, lengths, state, None, reverse, options, taps[row])
+        y, state, seen = run_plain(direction, lengths, options, taps[direction.row])
         activations.append(seen)
         return y, state
 

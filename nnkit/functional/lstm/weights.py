@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from numbers import Integral
 from typing import Literal, get_args
 
 import jax
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
+from nnkit.functional.checks import check_range, check_size
 from nnkit.functional.lstm.cell import LSTMWeights
 
 Merge = Literal["concat", "sum"]
@@ -37,13 +37,10 @@ class LSTMSpec:
     layer_norm: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("in_features", "hidden_features", "layers", "projection"):
-            size = getattr(self, name)
-            if size is None and name == "projection":
-                continue
-            if isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
-                or_none = " or None" if name == "projection" else ""
-                raise ValueError(f"{name} is {size!r}, expected a positive integer{or_none}.")
+        for name in ("in_features", "hidden_features", "layers"):
+            check_size(name, getattr(self, name))
+        if self.projection is not None:
+            check_size("projection", self.projection)
         if self.merge not in get_args(Merge):
             raise ValueError(f"merge is {self.merge!r}, expected 'concat' or 'sum'.")
 
@@ -137,8 +134,7 @@ def init_lstm(
         dtype: The weights' type.
     """
     bound = 1 / math.sqrt(spec.hidden_features) if scale is None else scale
-    if not 0 <= bound < math.inf:
-        raise ValueError(f"The initial scale is {scale}, expected a finite number of at least 0.")
+    check_range("The initial scale", bound, 0)
     keys = iter(jax.random.split(key, spec.cells))
 
     def draw(shapes: Shapes) -> LSTMWeights:

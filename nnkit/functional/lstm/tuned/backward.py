@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from nnkit.functional.lstm.cell import CellVectors, LSTMState, activate, settle
+from nnkit.functional.lstm.cell import CellVectors, CellWatch, LSTMState, activate, settle
 from nnkit.functional.lstm.tuned.forward import Forward, StepKernels, forward_block
 from nnkit.functional.lstm.tuned.loop import Kernels, Loop, Tape, get, put, repeat, rows
+from nnkit.functional.natural_gradient import FisherSums, Watch, fisher_sums
 
 
 class _Operands(NamedTuple):
@@ -36,6 +37,7 @@ class _Blocks(NamedTuple):
     d_gate_kernel: Float[Array, "inputs gates"]
     d_projection: Float[Array, "output hidden"] | None
     d_x: Float[Array, "batch time features"]
+    sums: list[FisherSums]
 
 
 def backward(
@@ -44,8 +46,10 @@ def backward(
     saved: Forward,
     d_y: Float[Array, "batch time output"],
     d_state: LSTMState,
-) -> tuple[Kernels, Float[Array, "batch time features"], LSTMState]:
-    """Returns the gradients of the kernels, the input and the `first` state."""
+    watch: CellWatch | None,
+) -> tuple[Kernels, Float[Array, "batch time features"], LSTMState, CellWatch | None]:
+    """Returns the gradients of the kernels, the input, the `first` state and `watch`."""
+    watches, watch_structure = jax.tree.flatten(watch, lambda node: isinstance(node, Watch))
     kernels, timeline, plan = loop.kernels, loop.timeline, loop.timeline.plan
     features, outputs, matmul = loop.x.shape[-1], len(first.h), loop.options.matmul
     step_kernels = StepKernels.of(loop)
@@ -55,7 +59,7 @@ def backward(
     )
 
     def run_block(done: Array, carry: _Blocks) -> _Blocks:
-        steps, d_gate_kernel, d_projection, d_x = carry
+        steps, d_gate_kernel, d_projection, d_x, sums = carry
         block = timeline.blocks - 1 - done
         tape, offset = saved.tape, block * plan.frames
         if saved.checkpoints is not None:
@@ -73,10 +77,17 @@ def backward(
         if d_projection is not None:
             d_projection += matmul(_transpose(d_output), hidden)
         d_frames = matmul(d_products, kernels.input).reshape(plan.frames, plan.width, features)
-        return _Blocks(steps, d_gate_kernel, d_projection, timeline.write(d_x, block, d_frames))
+        d_x = timeline.write(d_x, block, d_frames)
 
-    steps, d_gate_kernel, d_projection, d_x = repeat(
-        timeline.blocks, run_block, _first_carry(loop, d_state)
+        valid = timeline.valid(block).ravel()
+        sides = zip(sums, watches, (inputs, d_products, hidden, d_output), strict=False)
+        sums = [
+            jax.tree.map(jnp.add, old, fisher_sums(side, valid, each)) for old, each, side in sides
+        ]
+        return _Blocks(steps, d_gate_kernel, d_projection, d_x, sums)
+
+    steps, d_gate_kernel, d_projection, d_x, sums = repeat(
+        timeline.blocks, run_block, _first_carry(loop, d_state, watches)
     )
     d_kernels = Kernels(
         input=d_gate_kernel[:features].T,
@@ -85,10 +96,11 @@ def backward(
         projection=d_projection,
         vectors=steps.d_vectors,
     )
-    return d_kernels, d_x, steps.d_state
+    d_watch = watch_structure.unflatten([Watch._make((total, None, None)) for total in sums])
+    return d_kernels, d_x, steps.d_state, d_watch
 
 
-def _first_carry(loop: Loop, d_state: LSTMState) -> _Blocks:
+def _first_carry(loop: Loop, d_state: LSTMState, watches: list[Watch]) -> _Blocks:
     kernels, plan = loop.kernels, loop.timeline.plan
     gates, outputs = kernels.recurrent.shape
     zeros = jax.tree.map(lambda kernel: loop.zeros(*kernel.shape), kernels)
@@ -97,7 +109,13 @@ def _first_carry(loop: Loop, d_state: LSTMState) -> _Blocks:
     operands = _Operands(*(loop.zeros(plan.frames, plan.width, width) for width in widths))
     inputs = loop.x.shape[-1] + outputs + (kernels.bias is not None)
     steps = _Steps(d_state, zeros.vectors, operands)
-    return _Blocks(steps, loop.zeros(inputs, gates), zeros.projection, loop.zeros(*loop.x.shape))
+    return _Blocks(
+        steps,
+        loop.zeros(inputs, gates),
+        zeros.projection,
+        loop.zeros(*loop.x.shape),
+        [each.sink for each in watches],
+    )
 
 
 def _backward_block(

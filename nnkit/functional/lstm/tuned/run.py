@@ -7,7 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from nnkit.functional.lstm.cell import CellVectors, LSTMOptions, LSTMState, LSTMWeights, transposed
+from nnkit.functional.lstm.cell import (
+    CellVectors,
+    CellWatch,
+    LSTMOptions,
+    LSTMState,
+    transposed,
+)
+from nnkit.functional.lstm.stack import Direction
 from nnkit.functional.lstm.tuned.backward import backward
 from nnkit.functional.lstm.tuned.forward import Forward, forward
 from nnkit.functional.lstm.tuned.loop import Kernels, Loop
@@ -16,15 +23,10 @@ from nnkit.functional.lstm.tuned.timeline import Timeline
 
 
 def run_tuned(
-    weights: LSTMWeights,
-    x: Float[Array, "batch time features"],
-    lengths: Int[Array, " batch"] | None,
-    state: LSTMState,
-    key: PRNGKeyArray | None,
-    reverse: bool,
-    options: LSTMOptions,
+    direction: Direction, lengths: Int[Array, " batch"] | None, options: LSTMOptions
 ) -> tuple[Float[Array, "batch time output"], LSTMState]:
-    """Runs one direction over a non-empty batch. `x` and `state` are in `options.sum_dtype`."""
+    """Runs one direction over a non-empty batch. Its `x` and `state` are in `options.sum_dtype`."""
+    _, reverse, weights, x, state, key, watch = direction
     batch, time, _ = x.shape
     plan = plan_loop(batch, time, options.remat)
     weights = jax.tree.map(lambda weight: weight.astype(options.sum_dtype), weights)
@@ -36,7 +38,7 @@ def run_tuned(
         weights.input_kernel, bias, weights.recurrent_kernel, weights.projection, vectors
     )
     state = jax.tree.map(lambda part: jnp.pad(part.T, ((0, 0), (0, plan.width - batch))), state)
-    result = _run(_Static(plan, reverse, options), _Inputs(kernels, x, state, lengths, key))
+    result = _run(_Static(plan, reverse, options), _Inputs(kernels, x, state, watch, lengths, key))
     y, state = cast(tuple[Array, LSTMState], result)
     return y, jax.tree.map(lambda part: part[:batch], transposed(state))
 
@@ -51,6 +53,7 @@ class _Inputs(NamedTuple):
     kernels: Kernels
     x: Array
     state: LSTMState
+    watch: CellWatch | None
     lengths: Array | None
     key: PRNGKeyArray | None
 
@@ -76,7 +79,9 @@ def _run_backward(
     static: _Static, residuals: tuple[_Inputs, Forward], cotangents: tuple[Array, LSTMState]
 ) -> tuple[_Inputs]:
     (inputs, result), (d_y, d_state) = residuals, cotangents
-    gradients = backward(_loop(static, inputs, d_y), inputs.state, result, d_y, d_state)
+    gradients = backward(
+        _loop(static, inputs, d_y), inputs.state, result, d_y, d_state, inputs.watch
+    )
     return (_Inputs(*gradients, lengths=None, key=None),)
 
 

@@ -1,0 +1,150 @@
+"""Kaldi's arithmetic on whole models, for an NNX module or any pytree of arrays.
+
+A module's parameters are its `nnx.Param`s, and a shared one counts once. A result that is a model
+is a new one. The parameters' order is that of `jax.tree.leaves`, which sorts names.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.flatten_util import ravel_pytree
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from nnkit.functional import Moments, moments
+from nnkit.functional.checks import check_range
+from nnkit.functional.intercept import sum_dtype
+from nnkit.gradients import modules_of_type
+from nnkit.layers.preconditioners import Preconditioner
+from nnkit.layers.rules import Rule, SumsRule
+from nnkit.optim import UpdateOptions
+from nnkit.optim.settings import resolve
+
+Model = TypeVar("Model")
+
+
+def scale(model: Model, factor: float) -> Model:
+    """Scales the parameters, and the sums behind self-repair. Zero clears even NaN."""
+
+    def scaled(leaf: Array) -> Array:
+        return jnp.where(factor == 0, 0, factor * leaf)
+
+    return _combine(scaled, model)
+
+
+def add(model: Model, other: Model, factor: float = 1.0) -> Model:
+    """`model + factor * other`, the sums behind self-repair included."""
+    return _combine(lambda left, right: left + factor * right, model, other)
+
+
+def dot(model: Any, other: Any) -> Float[Array, ""]:
+    """The inner product of the parameters. Either argument may be a model's gradients."""
+    products = (left.astype(sum_dtype(left.dtype)) * right for left, right in _paired(model, other))
+    return jnp.asarray(sum(product.sum() for product in products))
+
+
+def perturb(model: Model, stddev: float, key: PRNGKeyArray) -> Model:
+    """Adds normal noise to every parameter."""
+    check_range("stddev", stddev, 0)
+    vector = flatten(model)
+    return restore(model, vector + stddev * jax.random.normal(key, vector.shape, vector.dtype))
+
+
+def count(model: Any) -> int:
+    """The number of parameters."""
+    return sum(jnp.size(leaf) for leaf in jax.tree.leaves(_parameters(model)))
+
+
+def flatten(model: Any) -> Float[Array, " parameters"]:
+    return ravel_pytree(_parameters(model))[0]
+
+
+def restore(model: Model, vector: ArrayLike) -> Model:
+    """The inverse of `flatten`."""
+    old, unravel = ravel_pytree(_parameters(model))
+    vector = jnp.asarray(vector, old.dtype)
+    if vector.shape != old.shape:
+        raise ValueError(f"vector has shape {vector.shape}, expected {old.shape}.")
+    return _with_parameters(model, unravel(vector))
+
+
+def freeze_natural_gradient(model: Model, frozen: bool = True) -> Model:
+    """Keeps preconditioning, but stops, or restarts, the updates of the Fisher estimates."""
+    model = _copy(model)
+    for rule in modules_of_type(model, Preconditioner).values():
+        rule.options = dataclasses.replace(rule.options, frozen=frozen)
+    return model
+
+
+def zero_stats(model: Model) -> Model:
+    """Clears the activation statistics and clip counts, but not the Fisher estimates."""
+    model = _copy(model)
+    for rule in modules_of_type(model, SumsRule).values():
+        state = rule.state.get_value()
+        rule.state.set_value(jax.tree.map(jnp.zeros_like, state)._replace(steps=state.steps))
+    return model
+
+
+def summary(model: Any) -> dict[str, Moments]:
+    """Moments of each parameter, and of what each training rule has seen, by dotted path."""
+    arrays = {leaf.path: leaf.array for leaf in resolve(_parameters(model), 0, 0)}
+    for path, rule in modules_of_type(model, Rule).items():
+        arrays |= {f"{path}.{name}": array for name, array in rule.summary().items()}
+    return {name: moments(array) for name, array in sorted(arrays.items()) if jnp.size(array)}
+
+
+def update_options(model: nnx.Module) -> dict[str, UpdateOptions]:
+    """Each layer's `update` settings, by dotted path, for `nnkit.optim.kaldi_sgd`."""
+    stored = {leaf.path.rpartition(".")[0] for leaf in resolve(_parameters(model), 0, 0)}
+    layers = modules_of_type(model, nnx.Module).items()
+    options = {path: getattr(layer, "update", None) for path, layer in layers if path in stored}
+    return {path: each for path, each in options.items() if isinstance(each, UpdateOptions)}
+
+
+def _parameters(model: Any) -> Any:
+    return nnx.state(model, nnx.Param) if isinstance(model, nnx.Module) else model
+
+
+def _copy(model: Any) -> Any:
+    return nnx.clone(model) if isinstance(model, nnx.Module) else model
+
+
+def _with_parameters(model: Any, parameters: Any) -> Any:
+    if not isinstance(model, nnx.Module):
+        return parameters
+    model = _copy(model)
+    nnx.update(model, parameters)
+    return model
+
+
+def _paired(*models: Any) -> list[tuple[Array, ...]]:
+    """Each parameter with its counterparts in the other models."""
+    tables = [
+        {leaf.path: leaf.array for leaf in resolve(_parameters(model), 0, 0)} for model in models
+    ]
+    for path in sorted(set().union(*tables)):
+        shapes = [jnp.shape(table[path]) if path in table else "missing" for table in tables]
+        if len(set(shapes)) > 1:
+            raise ValueError(
+                f"The models differ: {path!r} is {shapes[0]} in one, {shapes[1]} in the other."
+            )
+    return [tuple(table[path] for table in tables) for path in tables[0]]
+
+
+def _combine(function: Callable[..., Array], model: Any, *others: Any) -> Any:
+    leaves = [function(*each).astype(jnp.result_type(each[0])) for each in _paired(model, *others)]
+    result = _with_parameters(model, jax.tree.structure(_parameters(model)).unflatten(leaves))
+    other_rules = [modules_of_type(other, SumsRule) for other in others]
+    for path, rule in modules_of_type(result, SumsRule).items():
+        # Gradients, for one, have no sums to add.
+        if all(path in rules for rules in other_rules):
+            state, *rest = (
+                each.state.get_value() for each in (rule, *(rules[path] for rules in other_rules))
+            )
+            sums = jax.tree.map(function, state.sums, *(each.sums for each in rest))
+            rule.state.set_value(state._replace(sums=sums))
+    return result

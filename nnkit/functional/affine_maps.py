@@ -1,0 +1,108 @@
+"""Affine maps of a row. Kernels are `[out, in]`, as in Kaldi."""
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from nnkit.functional.checks import check_divides
+from nnkit.functional.intercept import along_rows, sum_dtype
+
+Inputs = Float[Array, "*rows in_features"]
+Outputs = Float[Array, "*rows out_features"]
+LEAST_SCALE = 1e-4
+
+
+def affine(
+    x: Inputs,
+    kernel: Float[Array, "out_features in_features"],
+    bias: Float[Array, " out_features"] | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    precision: lax.PrecisionLike = None,
+) -> Outputs:
+    """`x @ kernel.T + bias`, with operands and result in `dtype`, by default their common type."""
+    if x.shape[-1] != kernel.shape[1]:
+        raise ValueError(f"x has shape {x.shape}, expected (..., {kernel.shape[1]}).")
+    return _product("...i,oi->...o", x, kernel, bias, dtype, precision)
+
+
+def repeated_affine(
+    x: Inputs,
+    kernel: Float[Array, "block_out block_in"],
+    bias: Float[Array, " block_out"] | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    precision: lax.PrecisionLike = None,
+) -> Outputs:
+    """Applies one `affine` to each consecutive block of a row."""
+    return _join(affine(blocks(x, kernel.shape[1]), kernel, bias, dtype=dtype, precision=precision))
+
+
+def block_affine(
+    x: Inputs,
+    kernel: Float[Array, "out_features block_in"],
+    bias: Float[Array, " out_features"] | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    precision: lax.PrecisionLike = None,
+) -> Outputs:
+    """A block-diagonal `affine`. `kernel` holds the blocks one below another."""
+    x = blocks(x, kernel.shape[1])
+    count = x.shape[-2]
+    check_divides("The number of blocks", count, "the kernel's rows", len(kernel))
+    kernel = kernel.reshape(count, -1, kernel.shape[1])
+    bias = None if bias is None else bias.reshape(count, -1)
+    return _join(_product("...bi,boi->...bo", x, kernel, bias, dtype, precision))
+
+
+def per_element_scale(x: Inputs, scales: Float[Array, " block"]) -> Inputs:
+    """Multiplies each row, or each consecutive block of it, by `scales`."""
+    x = blocks(x, len(scales))
+    return _join(x * along_rows(scales, x))
+
+
+def per_element_offset(x: Inputs, offsets: Float[Array, " block"]) -> Inputs:
+    """Adds `offsets` to each row, or to each consecutive block of it."""
+    x = blocks(x, len(offsets))
+    return _join(x + along_rows(offsets, x))
+
+
+def scale_and_offset(
+    x: Inputs, scales: Float[Array, " block"], offsets: Float[Array, " block"]
+) -> Inputs:
+    """Scales, then offsets. A scale below 1e-4 in magnitude acts as 1e-4, but still learns."""
+    least = jnp.where(scales < 0, -LEAST_SCALE, LEAST_SCALE).astype(scales.dtype)
+    lifted = least + (scales - lax.stop_gradient(scales))
+    scales = jnp.where(jnp.abs(scales) < LEAST_SCALE, lifted, scales)
+    return per_element_offset(per_element_scale(x, scales), offsets)
+
+
+def constant_function(x: Inputs, output: Float[Array, " out_features"]) -> Outputs:
+    """`output`, for every row."""
+    return jnp.broadcast_to(output, (*x.shape[:-1], len(output)))
+
+
+def blocks(x: Float[Array, "*rows width"], size: int) -> Float[Array, "*rows blocks size"]:
+    check_divides("The block size", size, "x's width", x.shape[-1])
+    return x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
+
+
+def _join(x: Float[Array, "*rows blocks size"]) -> Float[Array, "*rows width"]:
+    return x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
+
+
+def _product(
+    subscripts: str,
+    x: Array,
+    kernel: Array,
+    bias: Array | None,
+    dtype: DTypeLike | None,
+    precision: lax.PrecisionLike,
+) -> Array:
+    dtype = jnp.result_type(x, kernel) if dtype is None else dtype
+    operands = x.astype(dtype), kernel.astype(dtype)
+    y = jnp.einsum(
+        subscripts, *operands, precision=precision, preferred_element_type=sum_dtype(dtype)
+    )
+    return (y if bias is None else y + along_rows(bias, y)).astype(dtype)

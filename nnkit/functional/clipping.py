@@ -1,0 +1,123 @@
+"""Identity functions that change the derivative: Kaldi's NoOp and ClipGradient."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from nnkit.functional.checks import check_range
+from nnkit.functional.intercept import Mask, Valid, intercept, sum_dtype
+from nnkit.functional.self_repair import REPAIR_PROBABILITY
+
+Rows = Float[Array, "*rows width"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClipOptions:
+    """Kaldi's settings, with its defaults.
+
+    Attributes:
+        threshold: The bound. Zero blocks the derivative altogether.
+        by_norm: Bound each frame's norm, not each element. Only this mode counts and repairs.
+        repair_threshold: Self-repair starts once more than this share of frames has been clipped.
+        repair_target: Self-repair pulls the inputs' magnitudes down to this.
+        repair_scale: Its strength, relative to the derivative's norm times the share clipped.
+    """
+
+    threshold: float = 15.0
+    by_norm: bool = False
+    repair_threshold: float = 0.01
+    repair_target: float = 0.0
+    repair_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name in ("threshold", "repair_threshold", "repair_target", "repair_scale"):
+            check_range(name, getattr(self, name), 0)
+
+
+class ClipCounts(NamedTuple):
+    frames: Float[Array, ""]
+    clipped: Float[Array, ""]
+
+    @classmethod
+    def zeros(cls) -> "ClipCounts":
+        return cls(jnp.zeros((), jnp.float32), jnp.zeros((), jnp.float32))
+
+    @property
+    def proportion(self) -> Float[Array, ""]:
+        return self.clipped / jnp.where(self.frames > 0, self.frames, 1)
+
+
+def scale_gradient(x: Rows, scale: float) -> Rows:
+    """Returns `x`, and multiplies its derivative by `scale`."""
+    if scale in (0, 1):
+        return x if scale else lax.stop_gradient(x)
+    return intercept(lambda derivative, *_: (scale * derivative, None), x, None, None, None)
+
+
+def clip_gradient(
+    x: Rows,
+    options: ClipOptions,
+    mask: Mask = None,
+    *,
+    repair: ArrayLike | None = None,
+    sink: ClipCounts | None = None,
+) -> Rows:
+    """Returns `x`, zero on padding, and clips its derivative.
+
+    Args:
+        x: Frames.
+        options: How to clip.
+        mask: True on the frames that are not padding.
+        repair: The strength of self-repair, from `clip_repair_strength`.
+        sink: Zeros, whose gradient will be this call's counts.
+    """
+    context = None if repair is None or not options.by_norm else (x, repair)
+    return intercept(partial(_clip, options), x, mask, sink, context)
+
+
+def clip_repair_strength(counts: ClipCounts, fires: ArrayLike, options: ClipOptions) -> Array:
+    """`fires` should be true on a random half of minibatches, which the strength allows for."""
+    needed = (counts.proportion > options.repair_threshold) & fires
+    return jnp.where(needed, options.repair_scale * counts.proportion / REPAIR_PROBABILITY, 0)
+
+
+def _clip(
+    options: ClipOptions, derivative: Rows, valid: Valid, context: tuple[Rows, Array] | None
+) -> tuple[Rows, ClipCounts]:
+    threshold = options.threshold
+    if threshold == 0:
+        return jnp.zeros_like(derivative), ClipCounts.zeros()
+    if not options.by_norm:
+        return jnp.clip(derivative, -threshold, threshold), ClipCounts.zeros()
+    derivative = derivative.astype(sum_dtype(derivative.dtype))
+    # In large units, or the square of an exploding derivative would overflow.
+    unit = threshold * 2**24
+    norms = unit * _norms(derivative / unit)
+    counts = ClipCounts(valid.sum(), (norms > threshold).sum())
+    factors = threshold / jnp.maximum(norms, threshold)
+    if context is None:
+        return derivative * factors, counts
+    x, strength = context
+    total = (norms * factors).sum()
+
+    def repaired() -> Rows:
+        # The sign is the opposite of Kaldi's, whose derivatives are of an objective to maximise.
+        excess = jnp.sign(x) * jnp.maximum(jnp.abs(x) - options.repair_target, 0)
+        excess = jnp.where(valid, excess, 0).astype(derivative.dtype)
+        pushed = derivative * factors + excess * (strength * _ratio(total, _norms(excess).sum()))
+        return pushed * _ratio(total, _norms(pushed).sum())
+
+    return lax.cond((strength > 0) & (total > 0), repaired, lambda: derivative * factors), counts
+
+
+def _norms(rows: Rows) -> Float[Array, "*rows 1"]:
+    return jnp.sqrt(jnp.square(rows).sum(axis=-1, keepdims=True))
+
+
+def _ratio(numerator: Array, denominator: Array) -> Array:
+    return jnp.where(denominator == 0, 0, numerator / denominator)

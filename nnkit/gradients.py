@@ -1,0 +1,219 @@
+"""Gradients with Kaldi's training rules: self-repair, clip counts and natural gradient."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.core import Tracer
+from jaxtyping import Array, Bool
+
+from nnkit.layers.preconditioners import Preconditioned
+from nnkit.layers.rules import Rule, RuleState, choose
+
+Stats = dict[str, Any]
+"""Each training rule's next state, by its dotted path in the model."""
+
+MOST_PASSES = 4
+
+
+def value_and_grad(
+    loss_fn: Callable[..., Any], *, has_aux: bool = False, seed: int = 0
+) -> Callable[..., tuple[Any, nnx.State, Stats]]:
+    """Like `nnx.value_and_grad`, with every layer's training rules on.
+
+        loss, grads, stats = nnkit.value_and_grad(loss_fn)(model, batch)
+        optimiser.update(model, grads)
+        nnkit.apply_stats(model, stats)
+
+    Kaldi's clip thresholds and repair scales assume a loss that is summed over frames. A rule's
+    first minibatch is run up to four times, to start its statistics.
+
+    Args:
+        loss_fn: Takes the model first, and returns a scalar to minimise.
+        has_aux: `loss_fn` returns `(loss, aux)`, and so that pair is the first result.
+        seed: With each rule's count of steps, it decides the rule's random draws.
+
+    Returns:
+        A function that gives the loss, the gradients of the model's `nnx.Param`s, and the stats.
+    """
+
+    @functools.wraps(loss_fn)
+    def evaluate(model: nnx.Module, *args: Any, **kwargs: Any) -> tuple[Any, nnx.State, Stats]:
+        call = _Call(loss_fn, has_aux, seed, model, (args, kwargs))
+        result = call.run()
+        call.keep(result.mutated)
+        return result.value, result.grads, result.stats
+
+    return evaluate
+
+
+def apply_stats(model: nnx.Module, stats: Stats) -> None:
+    """Moves the model's training rules on by the minibatch that `stats` came from."""
+    rules = modules_of_type(model, Rule)
+    if rules.keys() != stats.keys():
+        odd = sorted(rules.keys() ^ stats.keys())
+        raise ValueError(f"stats are of another model: only one of the two has {odd[0]!r}.")
+    for name, rule in rules.items():
+        rule.state.set_value(stats[name])
+
+
+def modules_of_type(model: Any, kind: type) -> dict[str, Any]:
+    """By dotted path. A module that is shared appears once."""
+    nodes = nnx.iter_graph(model)
+    return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, kind)}
+
+
+class _Pass(NamedTuple):
+    """One run of the minibatch.
+
+    Attributes:
+        mutated: New values of what the loss changed, such as random streams and batch statistics.
+        again: Whether a rule was warming up, so that only `stats` is of use.
+    """
+
+    value: Any
+    grads: nnx.State
+    mutated: dict[int, Any]
+    stats: Stats
+    again: Bool[Array, ""]
+
+
+class _Call:
+    """A call of the loss, taken apart so that it can be repeated on fresh copies."""
+
+    def __init__(
+        self, loss_fn: Callable, has_aux: bool, seed: int, model: nnx.Module, arguments: Any
+    ):
+        if not isinstance(model, nnx.Module):
+            raise ValueError(
+                f"The first argument is a {type(model).__name__}, expected an nnx.Module."
+            )
+        self._loss_fn, self._has_aux, self._seed = loss_fn, has_aux, seed
+        self._rules = modules_of_type(model, Rule)
+        self._leaves, self._structure = jax.tree.flatten(arguments, _is_stateful)
+        others = {index: leaf for index, leaf in enumerate(self._leaves) if _is_stateful(leaf)}
+        self._objects = model, others
+        self._graph, self._params, self._rest = nnx.split(
+            self._objects, lambda path, leaf: path[0] == 0 and isinstance(leaf, nnx.Param), ...
+        )
+
+    def run(self) -> _Pass:
+        stats = {name: rule.state.get_value() for name, rule in self._rules.items()}
+        if not any(rule.can_warm_up for rule in self._rules.values()):
+            return self._pass(stats)
+        # Under `jit`, even arithmetic on constants is traced.
+        inputs = jax.tree.leaves((jnp.add(0, 0), self._params, self._rest, self._leaves))
+        if not any(isinstance(leaf, Tracer) for leaf in inputs):
+            result = self._pass(stats)
+            for _ in range(MOST_PASSES - 1):
+                result = self._pass(result.stats) if result.again else result
+            return result
+        # A loop, so that warming up adds nothing to compile. `jit` lets its body be traced once.
+        run_pass = jax.jit(self._pass)
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(run_pass, stats))
+        return lax.while_loop(
+            lambda carry: carry[1].again & (carry[0] < MOST_PASSES),
+            lambda carry: (carry[0] + 1, run_pass(carry[1].stats)),
+            (0, blank._replace(stats=stats, again=jnp.bool_(True))),
+        )[1]
+
+    def keep(self, mutated: dict[int, Any]) -> None:
+        variables = _variables(self._objects)
+        for index, value in mutated.items():
+            variables[index].set_value(value)
+
+    def _pass(self, stats: Stats) -> _Pass:
+        taps = {
+            name: self._open(index, name, stats[name]) for index, name in enumerate(self._rules)
+        }
+
+        def loss(params: nnx.State, sinks: dict[str, Any]) -> tuple[Array, tuple]:
+            model, others = objects = nnx.merge(self._graph, params, self._rest, copy=True)
+            before = [(variable, jax.tree.leaves(variable)) for variable in _variables(objects)]
+            _set_taps(model, stats, taps, sinks)
+            leaves = [others.get(index, leaf) for index, leaf in enumerate(self._leaves)]
+            args, kwargs = self._structure.unflatten(leaves)
+            value = self._loss_fn(model, *args, **kwargs)
+            mutated = {
+                index: variable.get_value()
+                for index, (variable, old) in enumerate(before)
+                if not isinstance(variable, RuleState) and _differs(jax.tree.leaves(variable), old)
+            }
+            return value[0] if self._has_aux else value, (value, mutated)
+
+        sinks = {name: tap.sink for name, tap in taps.items()}
+        (grads, sums), (value, mutated) = jax.grad(loss, (0, 1), has_aux=True)(self._params, sinks)
+
+        gradient_model, _ = nnx.merge(self._graph, grads, self._rest, copy=True)
+        _set_taps(gradient_model, stats, taps, sums)
+        _precondition(gradient_model)
+        stats, again = _advance(modules_of_type(gradient_model, Rule))
+        return _Pass(value, nnx.state(gradient_model, nnx.Param), mutated, stats, again)
+
+    def _open(self, index: int, name: str, state: Any) -> Any:
+        rule, key = self._rules[name], jax.random.fold_in(jax.random.key(self._seed), index)
+
+        def open_one(state: Any, key: Array) -> Any:
+            return rule.open(state, jax.random.fold_in(key, state.steps))
+
+        return rule.per_layer(open_one)(state, jax.random.split(key, state.steps.shape))
+
+
+def _set_taps(model: nnx.Module, stats: Stats, taps: dict[str, Any], sinks: dict[str, Any]) -> None:
+    for name, rule in modules_of_type(model, Rule).items():
+        rule.state.set_value(stats[name])
+        rule.tap = RuleState(taps[name]._replace(sink=sinks[name]))
+
+
+def _precondition(gradient_model: nnx.Module) -> None:
+    owners: dict[int, str] = {}
+    for name, layer in modules_of_type(gradient_model, Preconditioned).items():
+        before = [
+            (each, each.get_value()) for each in vars(layer).values() if isinstance(each, nnx.Param)
+        ]
+        layer.precondition()
+        for parameter, old in before:
+            if parameter.get_value() is not old and owners.setdefault(id(parameter), name) != name:
+                raise ValueError(
+                    f"{owners[id(parameter)]!r} and {name!r} share a weight, and both use natural "
+                    "gradient. Share the whole layer instead, or turn it off in one of them."
+                )
+
+
+def _advance(rules: dict[str, Rule]) -> tuple[Stats, Bool[Array, ""]]:
+    """While any rule warms up, the others wait: they will see this minibatch again."""
+
+    def warming(rule: Rule, state: Any, tap: Any) -> Array:
+        return rule.warming(state, tap) & _finite(tap.sink)
+
+    def advance(rule: Rule, state: Any, tap: Any) -> Any:
+        moves = _finite(tap.sink) & (warming(rule, state, tap) | ~again)
+        return choose(moves, rule.advance(state, tap), state)
+
+    def call(function: Callable, rule: Rule) -> Any:
+        return rule.per_layer(functools.partial(function, rule))(
+            rule.state.get_value(), rule.opened()
+        )
+
+    again = jnp.array([call(warming, rule).any() for rule in rules.values()], bool).any()
+    return {name: call(advance, rule) for name, rule in rules.items()}, again
+
+
+def _finite(tree: Any) -> Bool[Array, ""]:
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+def _is_stateful(node: Any) -> bool:
+    return isinstance(node, nnx.Pytree | nnx.Variable)
+
+
+def _variables(objects: Any) -> list[nnx.Variable]:
+    return [node for _, node in nnx.iter_graph(objects) if isinstance(node, nnx.Variable)]
+
+
+def _differs(leaves: list, old: list) -> bool:
+    return any(new is not before for new, before in zip(leaves, old, strict=True))

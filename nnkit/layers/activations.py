@@ -1,0 +1,108 @@
+"""Activations. Under `nnkit.value_and_grad`, the first five keep statistics."""
+
+from typing import ClassVar
+
+from jaxtyping import Array
+
+from nnkit.functional import activations
+from nnkit.functional.checks import check_divides
+from nnkit.functional.intercept import Mask
+from nnkit.functional.self_repair import Kind, RepairOptions, repaired_activation
+from nnkit.layers.component import Component
+from nnkit.layers.rules import SelfRepair
+
+
+class Activation(Component):
+    """See `RepairOptions` for the settings. Self-repair is off at a scale of 0."""
+
+    kind: ClassVar[Kind]
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        self_repair_scale: float = 0.0,
+        lower_threshold: float | None = None,
+        upper_threshold: float | None = None,
+        block_features: int | None = None,
+    ):
+        super().__init__(features)
+        options = RepairOptions(
+            self.kind, self_repair_scale, lower_threshold, upper_threshold, block_features
+        )
+        if block_features is not None:
+            check_divides("block_features", block_features, "features", features)
+        self.repair = SelfRepair(features, options)
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        tap = self.repair.opened()
+        if tap is None:
+            return repaired_activation(self.kind, x)
+        strengths = tap.strengths if self.repair.options.scale else None
+        return repaired_activation(
+            self.kind, x, mask, strengths=strengths, sink=tap.sink, store=tap.store
+        )
+
+
+class Sigmoid(Activation):
+    """Self-repair pulls a saturated unit's input towards zero."""
+
+    kind = "sigmoid"
+
+
+class Tanh(Activation):
+    """Self-repair pulls a saturated unit's input towards zero."""
+
+    kind = "tanh"
+
+
+class RectifiedLinear(Activation):
+    """Self-repair raises a unit that is hardly ever on, and lowers one that hardly ever is off."""
+
+    kind = "relu"
+
+
+class Softmax(Activation):
+    """Over whole rows, floored at 1e-20."""
+
+    kind = "softmax"
+
+
+class LogSoftmax(Activation):
+    """Over whole rows."""
+
+    kind = "log_softmax"
+
+
+ReLU = RectifiedLinear
+
+
+class Weightless(Component):
+    """An activation with no settings or statistics."""
+
+    def __init__(self, features: int):
+        super().__init__(features)
+
+
+class Log(Weightless):
+    """The natural logarithm, with no floor."""
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        return activations.log(x)
+
+
+class Exp(Weightless):
+    def forward(self, x: Array, mask: Mask) -> Array:
+        return activations.exp(x)
+
+
+class Cosine(Weightless):
+    def forward(self, x: Array, mask: Mask) -> Array:
+        return activations.cosine(x)
+
+
+class Hardmax(Weightless):
+    """One at each row's first maximum. Differentiating through it is an error."""
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        return activations.hardmax(x)

@@ -1,0 +1,91 @@
+"""What every component has in common: a row in, a row out, and a mask for padding."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float
+
+from nnkit.functional.checks import check_range, check_size
+from nnkit.functional.intercept import Mask
+from nnkit.optim import UpdateOptions
+
+PLAIN_UPDATE = UpdateOptions()
+
+
+class Fixed(nnx.Variable):
+    """A weight that is part of the model, but is not trained."""
+
+
+class Component(nnx.Module):
+    """A map of each frame on its own. Subclasses define `forward`."""
+
+    def __init__(self, in_features: int, out_features: int | None = None):
+        self.in_features = in_features
+        self.out_features = in_features if out_features is None else out_features
+        for name in ("in_features", "out_features"):
+            check_size(f"{type(self).__name__}'s {name}", getattr(self, name))
+
+    def __call__(
+        self, x: Float[ArrayLike, "*rows in_features"], mask: ArrayLike | None = None
+    ) -> Float[Array, "*rows out_features"]:
+        """Maps the last axis of `x`.
+
+        Args:
+            x: Frames, with any leading axes.
+            mask: True on the frames that are not padding, as from `nnkit.frame_mask`. Padding
+                gives zeros, and reaches no statistic or gradient.
+        """
+        x, mask = self.checked(x, mask)
+        return masked(self.forward(masked(x, mask), mask), mask)
+
+    def forward(
+        self, x: Float[Array, "*rows in_features"], mask: Mask
+    ) -> Float[Array, "*rows out_features"]:
+        """The map itself, given an `x` that is zero on padding."""
+        raise NotImplementedError
+
+    def checked(self, x: ArrayLike, mask: ArrayLike | None) -> tuple[Array, Mask]:
+        x, name = jnp.asarray(x), type(self).__name__
+        if x.shape[-1:] != (self.in_features,):
+            raise ValueError(f"{name}: x has shape {x.shape}, expected (..., {self.in_features}).")
+        x = x.astype(jnp.result_type(float, x))
+        if mask is None:
+            return x, None
+        mask = jnp.asarray(mask)
+        if mask.shape != x.shape[:-1] or mask.dtype != bool:
+            raise ValueError(
+                f"{name}: mask is {mask.dtype} of shape {mask.shape}, expected bool of shape "
+                f"{x.shape[:-1]}. nnkit.frame_mask(lengths, time) makes one from lengths."
+            )
+        return x, mask
+
+
+def masked(rows: Array, mask: Mask) -> Array:
+    return rows if mask is None else jnp.where(mask[..., None], rows, 0)
+
+
+def normal(
+    name: str,
+    shape: tuple[int, ...],
+    mean: float,
+    stddev: float,
+    dtype: DTypeLike,
+    rngs: nnx.Rngs | None,
+) -> Array:
+    """Initial weights. `name` is the deviation's argument, for errors."""
+    check_range(name, stddev, 0)
+    if not stddev:
+        return jnp.full(shape, mean, dtype)
+    if rngs is None:
+        raise ValueError(f"{name} is {stddev}, so the weights are random; pass rngs.")
+    return mean + stddev * jax.random.normal(rngs.params(), shape, dtype)
+
+
+def given(name: str, values: ArrayLike, ndim: int, dtype: DTypeLike) -> Array:
+    """A copy of weights that the caller supplied."""
+    values = jnp.array(values, dtype)
+    if values.ndim != ndim or not values.size:
+        expected = "a vector" if ndim == 1 else "a matrix"
+        raise ValueError(f"{name} has shape {values.shape}, expected {expected}.")
+    return values

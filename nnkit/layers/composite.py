@@ -1,0 +1,47 @@
+"""A chain of components that trades time for memory."""
+
+from itertools import pairwise
+
+from flax import nnx
+from jaxtyping import Array
+
+from nnkit.functional.checks import check_size
+from nnkit.functional.chunks import map_row_chunks
+from nnkit.functional.intercept import Mask
+from nnkit.layers.component import Component
+from nnkit.layers.dropout import RandomComponent
+
+
+class Composite(Component):
+    """Runs `components` in turn on up to `max_rows` frames at a time, or on all if it is `None`.
+
+    Nothing between them is stored: the backward pass computes it again.
+    """
+
+    def __init__(self, *components: Component, max_rows: int | None = 4096):
+        if not components:
+            raise ValueError("Composite needs at least one component.")
+        for index, part in enumerate(components):
+            if not isinstance(part, Component) or isinstance(part, Composite | RandomComponent):
+                raise ValueError(
+                    f"Composite's component {index} is a {type(part).__name__}, expected an nnkit "
+                    "component that is neither random nor a Composite."
+                )
+        for index, (before, after) in enumerate(pairwise(components), start=1):
+            if before.out_features != after.in_features:
+                raise ValueError(
+                    f"Composite's component {index}, a {type(after).__name__}, takes "
+                    f"{after.in_features} features, but gets {before.out_features}."
+                )
+        if max_rows is not None:
+            check_size("max_rows", max_rows)
+        super().__init__(components[0].in_features, components[-1].out_features)
+        self.components, self.max_rows = nnx.List(components), max_rows
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        def chain(x: Array, mask: Mask) -> Array:
+            for component in self.components:
+                x = component(x, mask)
+            return x
+
+        return map_row_chunks(chain, x, mask, max_rows=self.max_rows)

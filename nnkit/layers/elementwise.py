@@ -1,0 +1,219 @@
+"""Components with a vector of weights.
+
+The trainable ones take `update`, for `nnkit.optim.kaldi_sgd`, and `param_dtype`. Where they take
+`natural_gradient`, it is `True` for Kaldi's settings, `False`, or a `FisherOptions`.
+"""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array
+
+from nnkit.functional.affine_maps import (
+    constant_function,
+    per_element_offset,
+    per_element_scale,
+    scale_and_offset,
+)
+from nnkit.functional.checks import check_divides
+from nnkit.functional.intercept import Mask, valid_rows
+from nnkit.functional.natural_gradient import FisherOptions, watch_vector
+from nnkit.layers.component import PLAIN_UPDATE, Component, Fixed, given, normal
+from nnkit.layers.preconditioners import Preconditioned, Preconditioner
+from nnkit.optim import UpdateOptions
+
+
+class PerElementScale(Component, Preconditioned):
+    """Multiplies by `scales`, which start as given, or else normal."""
+
+    preconditions_by_default = False
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        scales: ArrayLike | None = None,
+        param_mean: float = 1.0,
+        param_stddev: float = 0.0,
+        natural_gradient: FisherOptions | bool | None = None,
+        update: UpdateOptions = PLAIN_UPDATE,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs | None = None,
+    ):
+        super().__init__(features)
+        if scales is None:
+            scales = normal(
+                "param_stddev", (features,), param_mean, param_stddev, param_dtype, rngs
+            )
+        self.scales, self.update = nnx.Param(given("scales", scales, 1, param_dtype)), update
+        if self.scales.shape != (features,):
+            raise ValueError(f"scales has shape {self.scales.shape}, expected ({features},).")
+        if natural_gradient is None:
+            natural_gradient = self.preconditions_by_default
+        self.preconditioner = _preconditioner(self.scales, natural_gradient, FisherOptions(8, 10))
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        return _watched(self.preconditioner, per_element_scale(x, self.scales[...]), mask, x)
+
+    def precondition(self) -> None:
+        _precondition(self.preconditioner, self.scales)
+
+
+class NaturalGradientPerElementScale(PerElementScale):
+    """`PerElementScale` with natural gradient on by default."""
+
+    preconditions_by_default = True
+
+
+class PerElementOffset(Component, Preconditioned):
+    """Adds `offsets` to each block of a row. They start as given, or else normal."""
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        block_features: int | None = None,
+        offsets: ArrayLike | None = None,
+        param_mean: float = 0.0,
+        param_stddev: float = 0.0,
+        natural_gradient: FisherOptions | bool = True,
+        update: UpdateOptions = PLAIN_UPDATE,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs | None = None,
+    ):
+        super().__init__(features)
+        if offsets is None:
+            shape = (_block(features, block_features),)
+            offsets = normal("param_stddev", shape, param_mean, param_stddev, param_dtype, rngs)
+        self.offsets, self.update = nnx.Param(given("offsets", offsets, 1, param_dtype)), update
+        (width,) = self.offsets.shape
+        check_divides("The length of offsets", width, "features", features)
+        if block_features not in (None, width):
+            raise ValueError(
+                f"offsets has {width} values, expected block_features, {block_features}."
+            )
+        self.preconditioner = _preconditioner(self.offsets, natural_gradient, FisherOptions(20))
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        return _watched(self.preconditioner, per_element_offset(x, self.offsets[...]), mask)
+
+    def precondition(self) -> None:
+        _precondition(self.preconditioner, self.offsets)
+
+
+class ScaleAndOffset(Component, Preconditioned):
+    """Scales and offsets each block of a row, starting as the identity."""
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        block_features: int | None = None,
+        natural_gradient: FisherOptions | bool = True,
+        update: UpdateOptions = PLAIN_UPDATE,
+        param_dtype: DTypeLike = jnp.float32,
+    ):
+        super().__init__(features)
+        width, self.update = _block(features, block_features), update
+        self.scales = nnx.Param(jnp.ones(width, param_dtype))
+        self.offsets = nnx.Param(jnp.zeros(width, param_dtype))
+        self.scale_preconditioner = _preconditioner(
+            self.scales, natural_gradient, FisherOptions(20)
+        )
+        self.offset_preconditioner = _preconditioner(
+            self.offsets, natural_gradient, FisherOptions(20)
+        )
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        y = scale_and_offset(x, self.scales[...], self.offsets[...])
+        y = _watched(self.scale_preconditioner, y, mask, x)
+        return _watched(self.offset_preconditioner, y, mask)
+
+    def precondition(self) -> None:
+        _precondition(self.scale_preconditioner, self.scales)
+        _precondition(self.offset_preconditioner, self.offsets)
+
+
+class ConstantFunction(Component, Preconditioned):
+    """Ignores its input, and gives a vector that starts normal and is trained if `updatable`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        output_mean: float = 0.0,
+        output_stddev: float = 0.0,
+        updatable: bool = True,
+        natural_gradient: FisherOptions | bool = True,
+        update: UpdateOptions = PLAIN_UPDATE,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs | None = None,
+    ):
+        super().__init__(in_features, out_features)
+        output = normal(
+            "output_stddev", (out_features,), output_mean, output_stddev, param_dtype, rngs
+        )
+        self.output = nnx.Param(output) if updatable else Fixed(output)
+        self.update = update if updatable else None
+        self.preconditioner = _preconditioner(
+            self.output, updatable and natural_gradient, FisherOptions(40, update_period=1)
+        )
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        # Tied to `x`, or under `vmap` its rows' derivatives would be added before they were seen.
+        y = jnp.where(valid_rows(x, mask), constant_function(x, self.output[...]), 0)
+        return _watched(self.preconditioner, y, mask)
+
+    def precondition(self) -> None:
+        _precondition(self.preconditioner, self.output)
+
+
+class FixedScale(Component):
+    """Multiplies by `scales`, which are not trained."""
+
+    def __init__(self, scales: ArrayLike, *, param_dtype: DTypeLike = jnp.float32):
+        self.scales = Fixed(given("scales", scales, 1, param_dtype))
+        super().__init__(self.scales.size)
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        return per_element_scale(x, self.scales[...])
+
+
+class FixedBias(Component):
+    """Adds `bias`, which is not trained."""
+
+    def __init__(self, bias: ArrayLike, *, param_dtype: DTypeLike = jnp.float32):
+        self.bias = Fixed(given("bias", bias, 1, param_dtype))
+        super().__init__(self.bias.size)
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        return per_element_offset(x, self.bias[...])
+
+
+def _block(features: int, block_features: int | None) -> int:
+    width = features if block_features is None else block_features
+    check_divides("block_features", width, "features", features)
+    return width
+
+
+def _preconditioner(
+    vector: nnx.Variable, setting: FisherOptions | bool, default: FisherOptions
+) -> Preconditioner | None:
+    if not isinstance(setting, FisherOptions | bool):
+        raise ValueError(f"natural_gradient is {setting!r}, expected a bool or a FisherOptions.")
+    if setting is False:
+        return None
+    return Preconditioner(vector.size, default if setting is True else setting, vector.dtype)
+
+
+def _watched(
+    preconditioner: Preconditioner | None, y: Array, mask: Mask, factor: Array | None = None
+) -> Array:
+    watch = preconditioner and preconditioner.opened()
+    return y if watch is None else watch_vector(y, mask, watch, factor)
+
+
+def _precondition(preconditioner: Preconditioner | None, gradient: nnx.Variable) -> None:
+    if preconditioner is not None:
+        preconditioner.apply_to_vector(gradient)

@@ -1,0 +1,59 @@
+"""A Gaussian mixture as a layer."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float
+
+from nnkit.functional.checks import check_size
+from nnkit.functional.gmm import gmm_log_likelihood
+from nnkit.layers.component import Component, masked, normal
+
+
+class GMMLogLikelihood(Component):
+    """Each frame's log-likelihood, as one feature, under a mixture of spherical Gaussians.
+
+    Its shared parameters start with equal weights, unit deviations and standard normal means.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        components: int,
+        *,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+    ):
+        super().__init__(features, 1)
+        check_size("components", components)
+        self.prior_logits = nnx.Param(jnp.zeros(components, param_dtype))
+        self.means = nnx.Param(normal("means", (components * features,), 0, 1, param_dtype, rngs))
+        self.log_stddevs = nnx.Param(jnp.zeros(components, param_dtype))
+
+    def __call__(
+        self,
+        x: Float[ArrayLike, "*rows features"],
+        mask: ArrayLike | None = None,
+        *,
+        prior_logits: Float[Array, "*rows components"] | None = None,
+        means: Float[Array, "*rows components*features"] | None = None,
+        log_stddevs: Float[Array, "*rows components"] | None = None,
+    ) -> Float[Array, "*rows 1"]:
+        """Scores `x`. A parameter that is passed, with a vector per frame, replaces the layer's."""
+        x, mask = self.checked(x, mask)
+
+        def parameter(name: str, per_frame: Array | None) -> Array:
+            shared = getattr(self, name)[...]
+            if per_frame is None:
+                return shared
+            if per_frame.shape != (expected := (*x.shape[:-1], len(shared))):
+                raise ValueError(f"{name} has shape {per_frame.shape}, expected {expected}.")
+            return masked(per_frame, mask)
+
+        scores = gmm_log_likelihood(
+            parameter("prior_logits", prior_logits),
+            parameter("means", means),
+            parameter("log_stddevs", log_stddevs),
+            masked(x, mask),
+        )
+        return masked(scores[..., None], mask)

@@ -1,0 +1,85 @@
+"""Components that combine or reorder a row's elements."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Array
+
+from nnkit.functional import activations
+from nnkit.functional.checks import check_divides, check_permutation, check_size
+from nnkit.functional.intercept import Mask
+from nnkit.layers.component import Component
+
+
+class Reduction(Component):
+    """A component whose output width divides its input width."""
+
+    def __init__(self, in_features: int, out_features: int):
+        super().__init__(in_features, out_features)
+        check_divides("out_features", out_features, "in_features", in_features)
+
+
+class Pnorm(Reduction):
+    """The 2-norm of each group of neighbours."""
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        return activations.pnorm(x, self.out_features)
+
+
+class ElementwiseProduct(Reduction):
+    """The product of a row's two or more consecutive blocks."""
+
+    def __init__(self, in_features: int, out_features: int):
+        super().__init__(in_features, out_features)
+        if in_features == out_features:
+            raise ValueError(f"out_features is {out_features}, expected less than in_features.")
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        return activations.elementwise_product(x, self.out_features)
+
+
+class SumBlock(Reduction):
+    """`scale` times the sum of a row's consecutive blocks."""
+
+    def __init__(self, in_features: int, out_features: int, *, scale: float = 1.0):
+        super().__init__(in_features, out_features)
+        self.scale = scale
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        return activations.sum_block(x, self.out_features, self.scale)
+
+
+class SumGroup(Component):
+    """The sum of each group of neighbours: of equal groups, or of groups of the given `sizes`."""
+
+    def __init__(
+        self,
+        in_features: int | None = None,
+        out_features: int | None = None,
+        *,
+        sizes: Sequence[int] | None = None,
+    ):
+        if sizes is None and in_features is not None and out_features is not None:
+            check_divides("out_features", out_features, "in_features", in_features)
+            sizes = [in_features // out_features] * out_features
+        elif sizes is None or (in_features, out_features) != (None, None):
+            raise ValueError("SumGroup takes either in_features and out_features, or sizes.")
+        self.sizes = tuple(np.asarray(sizes).tolist())
+        for size in self.sizes:
+            check_size("A group's size", size)
+        super().__init__(sum(self.sizes), len(self.sizes))
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        return activations.sum_group(x, self.sizes)
+
+
+class Permute(Component):
+    """Output `i` is input `column_map[i]`."""
+
+    def __init__(self, column_map: Sequence[int]):
+        super().__init__(len(column_map))
+        self.column_map = tuple(np.asarray(column_map).tolist())
+        check_permutation(self.column_map, self.in_features)
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        return activations.permute(x, self.column_map)

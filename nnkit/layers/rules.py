@@ -1,0 +1,198 @@
+"""The state of the training rules, and their part in `nnkit.value_and_grad`.
+
+A rule is a child module of the layer that uses it. Its `tap` is `None`, which turns it off, except
+on the copy of the model that `nnkit.value_and_grad` differentiates.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from nnkit.functional.clipping import ClipCounts, ClipOptions, clip_repair_strength
+from nnkit.functional.self_repair import (
+    REPAIR_PROBABILITY,
+    ActivationSums,
+    RepairOptions,
+    repair_strengths,
+)
+
+# Kaldi clears its sums for each training job, about this many frames. So they follow the model,
+# and stay far below 2**24, where float32 stops counting.
+HISTORY_FRAMES = 1 << 20
+STORE_PROBABILITY = 0.5
+
+
+class RuleState(nnx.Variable):
+    """A training rule's running state. It is not an `nnx.Param`, so no optimiser touches it."""
+
+
+class Rule(nnx.Module):
+    """A state machine that takes one step per minibatch. Its methods are pure.
+
+    Attributes:
+        state: A named tuple with a scalar `steps`.
+        tap: A named tuple from `open`, with a `sink`. After the backward pass, `sink` has the sums.
+    """
+
+    def __init__(self, state: Any):
+        self.state = RuleState(state)
+        self.tap: RuleState | None = nnx.data(None)
+
+    @property
+    def can_warm_up(self) -> bool:
+        return False
+
+    def open(self, state: Any, key: PRNGKeyArray) -> Any:
+        """Makes this minibatch's draws and decisions."""
+        raise NotImplementedError
+
+    def warming(self, state: Any, tap: Any) -> Bool[Array, ""]:
+        """Whether the minibatch has to be run again, once `advance` has seen it."""
+        return jnp.bool_(False)
+
+    def advance(self, state: Any, tap: Any) -> Any:
+        raise NotImplementedError
+
+    def summary(self) -> dict[str, Array]:
+        """What the rule has seen, by name."""
+        raise NotImplementedError
+
+    def opened(self) -> Any:
+        return None if self.tap is None else self.tap.get_value()
+
+    def per_layer(self, function: Callable) -> Callable:
+        """Maps `function` over any leading axes that `nnx.vmap` gave a stack of layers."""
+        for _ in self.state.get_value().steps.shape:
+            function = jax.vmap(function)
+        return function
+
+
+class SumsRule(Rule):
+    """A rule whose state has `sums` over frames, which can be scaled, added and cleared."""
+
+
+class RepairState(NamedTuple):
+    """The sums, and how much self-repair has done.
+
+    Attributes:
+        repaired: Units pushed, added up over minibatches.
+        considered: Units that the draw allowed to be pushed, likewise.
+        stored: Whether a warm-up pass has already stored the current minibatch.
+    """
+
+    sums: ActivationSums
+    repaired: Float[Array, ""]
+    considered: Float[Array, ""]
+    stored: Bool[Array, ""]
+    steps: Int[Array, ""]
+
+
+class RepairTap(NamedTuple):
+    sink: ActivationSums
+    strengths: Float[Array, " width"]
+    fires: Bool[Array, ""]
+    store: Bool[Array, ""]
+
+
+class SelfRepair(SumsRule):
+    """An activation's statistics, and the repair that they call for."""
+
+    def __init__(self, features: int, options: RepairOptions):
+        sums = ActivationSums.zeros(features)
+        super().__init__(RepairState(sums, _zero(), _zero(), jnp.bool_(False), jnp.int32(0)))
+        self.options = options
+
+    @property
+    def can_warm_up(self) -> bool:
+        return self.options.scale > 0
+
+    def open(self, state: RepairState, key: PRNGKeyArray) -> RepairTap:
+        fires, store = draw(key, REPAIR_PROBABILITY, STORE_PROBABILITY)
+        store = (state.sums.frames == 0) | (store & ~state.stored)
+        sink = jax.tree.map(jnp.zeros_like, state.sums)
+        return RepairTap(sink, repair_strengths(state.sums, fires, self.options), fires, store)
+
+    def warming(self, state: RepairState, tap: RepairTap) -> Bool[Array, ""]:
+        return self.can_warm_up & (state.sums.frames == 0) & (tap.sink.frames > 0)
+
+    def advance(self, state: RepairState, tap: RepairTap) -> RepairState:
+        stepped = RepairState(
+            _accumulate(state.sums, tap.sink),
+            state.repaired + jnp.count_nonzero(tap.strengths),
+            state.considered + tap.fires * len(tap.strengths),
+            jnp.bool_(False),
+            state.steps + 1,
+        )
+        warmed = state._replace(sums=tap.sink, stored=jnp.bool_(True))
+        return choose(self.warming(state, tap), warmed, stepped)
+
+    def summary(self) -> dict[str, Array]:
+        state = self.state.get_value()
+        frames = jnp.maximum(state.sums.frames, 1)[..., None]
+        return {
+            "frames": state.sums.frames,
+            "mean_value": state.sums.values / frames,
+            "mean_slope": state.sums.slopes / frames,
+            "derivative_rms": jnp.sqrt(state.sums.squared_derivatives / frames),
+            "repaired_proportion": state.repaired / jnp.maximum(state.considered, 1),
+        }
+
+
+class ClipState(NamedTuple):
+    """`repaired` counts the minibatches, of `steps`, on which self-repair ran."""
+
+    sums: ClipCounts
+    repaired: Float[Array, ""]
+    steps: Int[Array, ""]
+
+
+class ClipTap(NamedTuple):
+    sink: ClipCounts
+    strength: Float[Array, ""]
+
+
+class ClipCounter(SumsRule):
+    """ClipGradient's counts, and the repair that they call for."""
+
+    def __init__(self, options: ClipOptions):
+        super().__init__(ClipState(ClipCounts.zeros(), _zero(), jnp.int32(0)))
+        self.options = options
+
+    def open(self, state: ClipState, key: PRNGKeyArray) -> ClipTap:
+        (fires,) = draw(key, REPAIR_PROBABILITY)
+        return ClipTap(ClipCounts.zeros(), clip_repair_strength(state.sums, fires, self.options))
+
+    def advance(self, state: ClipState, tap: ClipTap) -> ClipState:
+        repaired = (tap.strength > 0) & (tap.sink.frames > 0)
+        return ClipState(
+            _accumulate(state.sums, tap.sink), state.repaired + repaired, state.steps + 1
+        )
+
+    def summary(self) -> dict[str, Array]:
+        state = self.state.get_value()
+        return {
+            "frames": state.sums.frames,
+            "clipped_proportion": state.sums.proportion,
+            "repaired_minibatches": state.repaired,
+        }
+
+
+def draw(key: PRNGKeyArray, *probabilities: float) -> list[Bool[Array, ""]]:
+    return list(jax.random.bernoulli(key, jnp.array(probabilities, jnp.float32)))
+
+
+def choose(condition: Array, if_true: Any, if_false: Any) -> Any:
+    return jax.tree.map(lambda left, right: jnp.where(condition, left, right), if_true, if_false)
+
+
+def _accumulate(sums: Any, increment: Any) -> Any:
+    restart = (sums.frames >= HISTORY_FRAMES) & (increment.frames > 0)
+    return choose(restart, increment, jax.tree.map(jnp.add, sums, increment))
+
+
+def _zero() -> Float[Array, ""]:
+    return jnp.zeros((), jnp.float32)

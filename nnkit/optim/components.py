@@ -1,0 +1,54 @@
+"""Learning-rate factors and l2 regularisation, by component."""
+
+from typing import Any
+
+import jax
+import optax
+
+from nnkit.optim.settings import PerComponent, check_settings, rebuild, resolve
+
+
+def scale_by_component(factors: PerComponent) -> optax.GradientTransformation:
+    """Multiplies each component's update by its factor, or by 1 if it has none."""
+    check_settings("factors", factors)
+
+    def scale(updates: optax.Updates, params: Any) -> optax.Updates:
+        return rebuild(
+            updates, [leaf.setting * leaf.array for leaf in resolve(updates, factors, 1)]
+        )
+
+    return optax.stateless(scale)
+
+
+def add_l2(
+    l2: PerComponent, sequences: float | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Adds `2 * l2 * sequences * weights` to the gradient, biases included.
+
+    As in Kaldi, the penalty grows with the minibatch, like the summed loss that it is added to.
+
+    Args:
+        l2: Each component's constant.
+        sequences: How many a minibatch has. Passing `sequences=` to `update` overrides it.
+    """
+    check_settings("l2", l2)
+    check_settings("sequences", sequences or 0)
+
+    def update(
+        updates: optax.Updates,
+        state: Any,
+        params: Any = None,
+        *,
+        sequences: Any = sequences,
+        **_: Any,
+    ) -> tuple[optax.Updates, Any]:
+        if params is None or sequences is None:
+            raise ValueError(
+                "l2 needs the parameters and the minibatch's number of sequences: pass "
+                "sequences= to the optimiser or to its update."
+            )
+        pairs = zip(jax.tree.leaves(updates), resolve(params, l2, 0), strict=True)
+        added = [gradient + 2 * leaf.setting * sequences * leaf.array for gradient, leaf in pairs]
+        return rebuild(updates, added), state
+
+    return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)

@@ -1,0 +1,82 @@
+"""Limits on a step: Kaldi's max-change, and skipping a step that is not finite."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Int
+
+from nnkit.optim.settings import PerComponent, check_settings, rebuild, resolve, squared_norm
+
+
+class SkipState(NamedTuple):
+    skipped: Int[Array, ""]
+
+
+class MaxChangeState(NamedTuple):
+    """How many steps each component's limit, and the global one, has shortened."""
+
+    component_limited: dict[str, Int[Array, ""]]
+    globally_limited: Int[Array, ""]
+
+
+def skip_non_finite() -> optax.GradientTransformation:
+    """Replaces an update whose norm is not finite with zeros, and counts it as `skipped`."""
+
+    def update(updates: optax.Updates, state: Any, params: Any = None) -> tuple[Any, SkipState]:
+        finite = jnp.isfinite(squared_norm(updates))
+        kept = jax.tree.map(lambda leaf: jnp.where(finite, leaf, 0), updates)
+        return kept, SkipState(jnp.where(finite, state.skipped, state.skipped + 1))
+
+    return optax.GradientTransformation(lambda params: SkipState(jnp.int32(0)), update)
+
+
+def max_change(
+    per_component: PerComponent = 0.0, overall: float = 0.0
+) -> optax.GradientTransformation:
+    """Shortens each component's step to its limit, then the whole step to `overall`.
+
+    It goes after the learning rate. A limit of 0 means none. It includes `skip_non_finite`.
+    """
+    check_settings("per_component", per_component)
+    check_settings("overall", overall)
+
+    def init(params: optax.Params) -> MaxChangeState:
+        counts = {leaf.component: jnp.int32(0) for leaf in resolve(params, per_component, 0)}
+        return MaxChangeState(counts, jnp.int32(0))
+
+    def update(
+        updates: optax.Updates, state: Any, params: Any = None
+    ) -> tuple[Any, MaxChangeState]:
+        leaves, members = resolve(updates, per_component, 0), defaultdict(list)
+        for leaf in leaves:
+            members[leaf.component].append(leaf)
+        factors, total = {}, 0.0
+        for name, group in members.items():
+            squared = squared_norm([leaf.array for leaf in group])
+            factors[name] = _shortening(squared, group[0].setting)
+            total += factors[name] ** 2 * squared
+        factor = _shortening(total, overall)
+        state = MaxChangeState(
+            {
+                name: _counted(count, factors[name])
+                for name, count in state.component_limited.items()
+            },
+            _counted(state.globally_limited, factor),
+        )
+        return rebuild(
+            updates, [leaf.array * (factors[leaf.component] * factor) for leaf in leaves]
+        ), state
+
+    return optax.chain(skip_non_finite(), optax.GradientTransformation(init, update))
+
+
+def _shortening(squared: Array | float, limit: float) -> Array:
+    norm = jnp.sqrt(squared)
+    return jnp.where((limit > 0) & (norm > limit), limit / norm, 1)
+
+
+def _counted(count: Array, factor: Array) -> Array:
+    return jnp.where(factor < 1, count + 1, count)

@@ -1,0 +1,51 @@
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import nnkit
+from nnkit.layers import rules
+from tests.helpers import noise
+
+
+class Chain(nnx.Module):
+    def __init__(self, *layers):
+        self.layers = nnx.List(layers)
+
+    def __call__(self, x, mask=None):
+        for layer in self.layers:
+            x = layer(x, mask)
+        return x
+
+
+class Probe(nnx.Module):
+    """A layer whose input is a parameter, so that its derivative is among the gradients."""
+
+    def __init__(self, layer, x):
+        self.layer, self.x = layer, nnx.Param(jnp.asarray(x))
+
+
+def force_draws(monkeypatch, fires, stores=True):
+    outcomes = [jnp.bool_(fires), jnp.bool_(stores)]
+    monkeypatch.setattr(rules, "draw", lambda key, *chances: outcomes[: len(chances)])
+
+
+def stepper(loss):
+    """A jitted call that applies the stats and returns the gradients."""
+
+    @nnx.jit
+    def step(model, *batch):
+        _, grads, stats = nnkit.value_and_grad(loss)(model, *batch)
+        nnkit.apply_stats(model, stats)
+        return nnx.to_pure_dict(grads)
+
+    return step
+
+
+def linear_loss(layer, x, d_y, mask=None):
+    return (layer(x, mask) * d_y).sum()
+
+
+def correlated(seed, rows, width):
+    """Rows with a spread of variances and a mean, as natural gradient meets them."""
+    mixing = noise(width, width, width) * np.geomspace(1, 0.05, width, dtype=np.float32)[:, None]
+    return noise(seed, rows, width) @ mixing + np.float32(0.5)
