@@ -24,6 +24,7 @@ lint: $(VENV)/installed-lint
 
 bench: $(VENV)/installed-peers
 	$(BIN)/python -m benchmarks.lstm
+	$(BIN)/python -m benchmarks.components
 
 # The stem is one of pyproject.toml's extras.
 $(VENV)/installed-%: pyproject.toml | $(BIN)/pip

@@ -18,13 +18,22 @@ DEPTH = 4
 START_UP_STEPS = 12
 STEPS = 4
 ROUNDS = 7
+RULES = {
+    "no rules": {},
+    "self-repair": {"repair": True},
+    "and elementwise clip": {"repair": True, "clip": {"threshold": 1.0}},
+    "and norm clip": {"repair": True, "clip": {"threshold": 1.0, "by_norm": True}},
+    "natural gradient": {"natural": True},
+}
 
 
-def stack(width: int, repair: bool, natural: bool) -> nnx.Module:
+def stack(
+    width: int, repair: bool = False, clip: dict | None = None, natural: bool = False
+) -> nnx.Module:
     rngs, parts = nnx.Rngs(0), []
     for _ in range(DEPTH):
         parts.append(layers.Affine(width, width, natural_gradient=natural, rngs=rngs))
-        parts += [layers.ClipGradient(width, threshold=1.0, by_norm=True)] if repair else []
+        parts += [layers.ClipGradient(width, **clip)] if clip else []
         parts.append(layers.ReLU(width, self_repair_scale=1e-5) if repair else jax.nn.relu)
     return nnx.Sequential(*parts)
 
@@ -70,32 +79,19 @@ def torch_trainer(width: int, frames: int) -> Callable[[], None]:
 
 
 def rules() -> None:
-    columns = [
-        "frames, width",
-        "floor",
-        "PyTorch",
-        "no rules",
-        "repair and clipping",
-        "natural gradient",
-    ]
+    columns = ["frames, width", "floor", "PyTorch", *RULES]
     print_header(f"A training step of {DEPTH} affine and ReLU layers: ms", columns)
     peak = peak_flops(jnp.float32)
     for frames, width in [(4096, 1024), (1000, 625), (256, 256)]:
         x = jax.random.normal(jax.random.key(0), (frames, width))
         calls = {"torch": torch_trainer(width, frames)}
-        for name, *settings in [
-            ("plain", False, False),
-            ("repair", True, False),
-            ("natural", False, True),
-        ]:
-            calls[name] = trainer(stack(width, *settings), lambda m, x: jnp.square(m(x)).sum(), x)
+        for name, settings in RULES.items():
+            calls[name] = trainer(stack(width, **settings), lambda m, x: jnp.square(m(x)).sum(), x)
         times = {name: seconds / STEPS * 1e3 for name, seconds in race(calls, ROUNDS).items()}
         # The first layer needs no input derivative.
         floor = (3 * DEPTH - 1) * 2 * frames * width**2 / peak * 1e3
-        cells = [f"{ms:.1f}" for ms in (floor, times["torch"], times["plain"])]
-        print_row(
-            [f"{frames}, {width}", *cells, *(_cost(times, name) for name in ("repair", "natural"))]
-        )
+        cells = [f"{ms:.1f}" for ms in (floor, times["torch"], times["no rules"])]
+        print_row([f"{frames}, {width}", *cells, *(_cost(times, name) for name in list(RULES)[1:])])
 
 
 def lstm() -> None:
@@ -109,10 +105,10 @@ def lstm() -> None:
             name: trainer(
                 build(natural_gradient=natural), lambda m, x: jnp.square(m(x)[0]).sum(), x
             )
-            for name, natural in (("plain", False), ("natural", True))
+            for name, natural in (("no rules", False), ("natural", True))
         }
         times = {name: seconds / STEPS * 1e3 for name, seconds in race(calls, ROUNDS).items()}
-        print_row([", ".join(map(str, shape)), f"{times['plain']:.1f}", _cost(times, "natural")])
+        print_row([", ".join(map(str, shape)), f"{times['no rules']:.1f}", _cost(times, "natural")])
 
 
 def gmm() -> None:
@@ -131,7 +127,7 @@ def gmm() -> None:
 
 
 def _cost(times: dict[str, float], name: str) -> str:
-    return f"{times[name]:.1f} ({times[name] / times['plain'] - 1:+.1%})"
+    return f"{times[name]:.1f} ({times[name] / times['no rules'] - 1:+.1%})"
 
 
 if __name__ == "__main__":

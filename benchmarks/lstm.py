@@ -35,6 +35,7 @@ UNPROJECTED = [
     Shape(100, 24, 80, 256, bidirectional=True),
     Shape(120, 32, 80, 256, layers=2, bidirectional=True, unequal=True),
 ]
+BFLOAT16 = UNPROJECTED[:5]
 MODES = {"forward": False, "training": True}
 STREAMING_STEPS = 200
 
@@ -52,7 +53,7 @@ def bfloat16(rounds: int) -> None:
     title = f"Unprojected in bfloat16 ({peak_flops(jnp.bfloat16) / 1e9:.0f} GFLOP/s at best)"
     print_header(f"{title}: ms, forward / training", ["shape", *columns])
     speedups = []
-    for shape in UNPROJECTED:
+    for shape in BFLOAT16:
         runs = []
         for training in MODES.values():
             calls = {
@@ -60,7 +61,7 @@ def bfloat16(rounds: int) -> None:
                 "float32": torch_lstm(shape, training),
             }
             runs.append(race(calls, rounds))
-            # Timed once: without bfloat16 instructions, PyTorch takes many seconds a call.
+            # Timed once: without bfloat16 instructions, PyTorch takes seconds a call.
             runs[-1] |= race({"bfloat16": torch_lstm(shape, training, torch.bfloat16)}, 1)
         speedups.append([run["float32"] / run["nnkit"] for run in runs])
         times = [_milliseconds(runs, name) for name in ("nnkit", "bfloat16", "float32")]

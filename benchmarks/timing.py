@@ -34,7 +34,7 @@ def peak_flops(dtype: DTypeLike) -> float:
     rates = []
     for size in (1024, 2048):
         matrix = jax.random.normal(jax.random.key(0), (size, size), dtype)
-        for _ in range(4):
+        for _ in range(15):
             rates.append(2 * size**3 / race({"": lambda a=matrix: product(a)}, 1)[""])
     return max(rates)
 

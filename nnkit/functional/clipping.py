@@ -14,6 +14,7 @@ from nnkit.functional.intercept import Mask, Valid, intercept, sum_dtype
 from nnkit.functional.self_repair import REPAIR_PROBABILITY
 
 Rows = Float[Array, "*rows width"]
+LARGE_UNIT = 2.0**64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,24 +96,36 @@ def _clip(
     if not options.by_norm:
         return jnp.clip(derivative, -threshold, threshold), ClipCounts.zeros()
     derivative = derivative.astype(sum_dtype(derivative.dtype))
-    # In large units, or the square of an exploding derivative would overflow.
-    unit = threshold * 2**24
-    norms = unit * _norms(derivative / unit)
+    norms = _norms(derivative)
+    # The square of an exploding derivative overflows; it is then measured in larger units.
+    norms = lax.cond(
+        jnp.isinf(norms).any(), lambda: LARGE_UNIT * _norms(derivative / LARGE_UNIT), lambda: norms
+    )
     counts = ClipCounts(valid.sum(), (norms > threshold).sum())
     factors = threshold / jnp.maximum(norms, threshold)
     if context is None:
         return derivative * factors, counts
     x, strength = context
-    total = (norms * factors).sum()
+    clipped_norms, target = norms * factors, options.repair_target
+    total = clipped_norms.sum()
+    repairs = (strength > 0) & (total > 0)
+    # Because it depends on the derivative, XLA computes this here and not in the forward pass.
+    x = jnp.where(valid & repairs, x, 0).astype(derivative.dtype)
+    excess = x - jnp.clip(x, -target, target) if target else x
 
-    def repaired() -> Rows:
-        # The sign is the opposite of Kaldi's, whose derivatives are of an objective to maximise.
-        excess = jnp.sign(x) * jnp.maximum(jnp.abs(x) - options.repair_target, 0)
-        excess = jnp.where(valid, excess, 0).astype(derivative.dtype)
-        pushed = derivative * factors + excess * (strength * _ratio(total, _norms(excess).sum()))
-        return pushed * _ratio(total, _norms(pushed).sum())
+    def weights() -> tuple[Array, Array]:
+        """Of the derivative and the excess, in a sum that keeps the mean row norm."""
+        excess_norms = _norms(excess)
+        weight = strength * _ratio(total, excess_norms.sum())
+        cross = factors * (derivative * excess).sum(axis=-1, keepdims=True)
+        squares = clipped_norms**2 + 2 * weight * cross + (weight * excess_norms) ** 2
+        scale = _ratio(total, jnp.sqrt(jnp.maximum(squares, 0)).sum())
+        return scale, scale * weight
 
-    return lax.cond((strength > 0) & (total > 0), repaired, lambda: derivative * factors), counts
+    unrepaired = jnp.ones((), derivative.dtype), jnp.zeros((), derivative.dtype)
+    scale, weight = lax.cond(repairs, weights, lambda: unrepaired)
+    # The sign is the opposite of Kaldi's, whose derivatives are of an objective to maximise.
+    return derivative * (scale * factors) + weight * excess, counts
 
 
 def _norms(rows: Rows) -> Float[Array, "*rows 1"]:

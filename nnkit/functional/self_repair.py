@@ -31,9 +31,7 @@ class _Activation(NamedTuple):
 _ACTIVATIONS: dict[Kind, _Activation] = {
     "sigmoid": _Activation(activations.sigmoid, lambda y: y * (1 - y), lambda y: 2 * y - 1, 0.05),
     "tanh": _Activation(activations.tanh, lambda y: 1 - y * y, lambda y: y, 0.2),
-    "relu": _Activation(
-        activations.relu, lambda y: jnp.where(y > 0, 1.0, 0.0), jnp.ones_like, 0.05
-    ),
+    "relu": _Activation(activations.relu, jnp.sign, jnp.ones_like, 0.05),
     "softmax": _Activation(activations.softmax),
     "log_softmax": _Activation(activations.log_softmax),
 }
