@@ -28,6 +28,11 @@ def test_the_lstm_page():
     assert names["vector"].size == names["blstm"].parameter_count
 
 
+def test_the_components_page():
+    losses = run_examples("docs/components.md")["losses"]
+    assert losses[-1] < losses[0] / 5
+
+
 def test_the_notebook():
     names = {}
     for cell in json.loads((ROOT / "notebooks/lstm.ipynb").read_text("utf-8"))["cells"]:
