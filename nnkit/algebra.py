@@ -98,11 +98,16 @@ def summary(model: Any) -> dict[str, Moments]:
 
 
 def update_options(model: nnx.Module) -> dict[str, UpdateOptions]:
-    """Each layer's `update` settings, by dotted path, for `nnkit.optim.kaldi_sgd`."""
-    stored = {leaf.path.rpartition(".")[0] for leaf in resolve(_parameters(model), 0, 0)}
-    layers = modules_of_type(model, nnx.Module).items()
-    options = {path: getattr(layer, "update", None) for path, layer in layers if path in stored}
-    return {path: each for path, each in options.items() if isinstance(each, UpdateOptions)}
+    """The layers' `update` settings that are not the defaults, for `nnkit.optim.kaldi_sgd`."""
+    paths = {id(each): path for path, each in modules_of_type(model, nnx.Param).items()}
+    options = {}
+    for path, layer in modules_of_type(model, nnx.Module).items():
+        update = getattr(layer, "update", None)
+        if isinstance(update, UpdateOptions) and update != UpdateOptions():
+            for stored in (paths[id(each)] for each in vars(layer).values() if id(each) in paths):
+                # A tied weight is stored under the first layer that has it.
+                options[path if stored.rpartition(".")[0] == path else stored] = update
+    return options
 
 
 def _parameters(model: Any) -> Any:
@@ -110,7 +115,12 @@ def _parameters(model: Any) -> Any:
 
 
 def _copy(model: Any) -> Any:
-    return nnx.clone(model) if isinstance(model, nnx.Module) else model
+    """With its own buffers, so that donating one model to a jitted step leaves the other whole."""
+    if not isinstance(model, nnx.Module):
+        return model
+    graph, state = nnx.split(model)
+    copied = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, jax.Array) else leaf, state)
+    return nnx.merge(graph, copied)
 
 
 def _with_parameters(model: Any, parameters: Any) -> Any:

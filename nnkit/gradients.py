@@ -46,7 +46,7 @@ def value_and_grad(
         call = _Call(loss_fn, has_aux, seed, model, (args, kwargs))
         result = call.run()
         call.keep(result.mutated)
-        return result.value, result.grads, result.stats
+        return call.value(result.arrays), result.grads, result.stats
 
     return evaluate
 
@@ -71,13 +71,14 @@ class _Pass(NamedTuple):
     """One run of the minibatch.
 
     Attributes:
+        arrays: The arrays among the leaves of what the loss returned, by position.
         mutated: New values of what the loss changed, such as random streams and batch statistics.
         again: Whether a rule was warming up, so that only `stats` is of use.
     """
 
-    value: Any
+    arrays: dict[int, Array]
     grads: nnx.State
-    mutated: dict[int, Any]
+    mutated: nnx.State
     stats: Stats
     again: Bool[Array, ""]
 
@@ -97,6 +98,7 @@ class _Call:
         self._leaves, self._structure = jax.tree.flatten(arguments, _is_stateful)
         others = {index: leaf for index, leaf in enumerate(self._leaves) if _is_stateful(leaf)}
         self._objects = model, others
+        self._returned: tuple[list, Any] = [], None
         self._graph, self._params, self._rest = nnx.split(
             self._objects, lambda path, leaf: path[0] == 0 and isinstance(leaf, nnx.Param), ...
         )
@@ -121,10 +123,13 @@ class _Call:
             (0, blank._replace(stats=stats, again=jnp.bool_(True))),
         )[1]
 
-    def keep(self, mutated: dict[int, Any]) -> None:
-        variables = _variables(self._objects)
-        for index, value in mutated.items():
-            variables[index].set_value(value)
+    def keep(self, mutated: nnx.State) -> None:
+        nnx.update(self._objects, mutated)
+
+    def value(self, arrays: dict[int, Array]) -> Any:
+        """What the loss returned. Its other leaves, such as strings, bypass the loop."""
+        leaves, structure = self._returned
+        return structure.unflatten([arrays.get(index, leaf) for index, leaf in enumerate(leaves)])
 
     def _pass(self, stats: Stats) -> _Pass:
         taps = {
@@ -133,26 +138,28 @@ class _Call:
 
         def loss(params: nnx.State, sinks: dict[str, Any]) -> tuple[Array, tuple]:
             model, others = objects = nnx.merge(self._graph, params, self._rest, copy=True)
-            before = [(variable, jax.tree.leaves(variable)) for variable in _variables(objects)]
+            before = {path: jax.tree.leaves(each) for path, each in _mutable(objects)}
             _set_taps(model, stats, taps, sinks)
             leaves = [others.get(index, leaf) for index, leaf in enumerate(self._leaves)]
             args, kwargs = self._structure.unflatten(leaves)
             value = self._loss_fn(model, *args, **kwargs)
-            mutated = {
-                index: variable.get_value()
-                for index, (variable, old) in enumerate(before)
-                if not isinstance(variable, RuleState) and _differs(jax.tree.leaves(variable), old)
-            }
-            return value[0] if self._has_aux else value, (value, mutated)
+            mutated = nnx.from_flat_state(
+                (path, each) for path, each in _mutable(objects) if _differs(each, before.get(path))
+            )
+            returned, structure = jax.tree.flatten(value)
+            arrays = {n: leaf for n, leaf in enumerate(returned) if isinstance(leaf, jax.Array)}
+            static = [None if n in arrays else leaf for n, leaf in enumerate(returned)]
+            self._returned = static, structure
+            return value[0] if self._has_aux else value, (arrays, mutated)
 
         sinks = {name: tap.sink for name, tap in taps.items()}
-        (grads, sums), (value, mutated) = jax.grad(loss, (0, 1), has_aux=True)(self._params, sinks)
+        (grads, sums), (arrays, mutated) = jax.grad(loss, (0, 1), has_aux=True)(self._params, sinks)
 
         gradient_model, _ = nnx.merge(self._graph, grads, self._rest, copy=True)
         _set_taps(gradient_model, stats, taps, sums)
         _precondition(gradient_model)
         stats, again = _advance(modules_of_type(gradient_model, Rule))
-        return _Pass(value, nnx.state(gradient_model, nnx.Param), mutated, stats, again)
+        return _Pass(arrays, nnx.state(gradient_model, nnx.Param), mutated, stats, again)
 
     def _open(self, index: int, name: str, state: Any) -> Any:
         rule, key = self._rules[name], jax.random.fold_in(jax.random.key(self._seed), index)
@@ -211,9 +218,9 @@ def _is_stateful(node: Any) -> bool:
     return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
-def _variables(objects: Any) -> list[nnx.Variable]:
-    return [node for _, node in nnx.iter_graph(objects) if isinstance(node, nnx.Variable)]
+def _mutable(objects: Any) -> list[tuple[Any, Any]]:
+    return list(nnx.to_flat_state(nnx.state(objects, nnx.Not(RuleState))))
 
 
-def _differs(leaves: list, old: list) -> bool:
-    return any(new is not before for new, before in zip(leaves, old, strict=True))
+def _differs(node: Any, old_leaves: list | None) -> bool:
+    return old_leaves is None or [*map(id, jax.tree.leaves(node))] != [*map(id, old_leaves)]

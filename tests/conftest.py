@@ -53,6 +53,15 @@ def kaldi():
     return run
 
 
+@pytest.fixture(autouse=True)
+def _compile_quickly(request):
+    """Compiling is most of the suite's time. Tests against an oracle keep LLVM's optimisations."""
+    optimised = {"torch", "kaldi", "shared", "model"} & set(request.fixturenames)
+    jax.config.update("jax_disable_most_optimizations", not optimised)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture
 def float64():
     with jax.enable_x64():

@@ -32,7 +32,7 @@ def add_l2(
         sequences: How many a minibatch has. Passing `sequences=` to `update` overrides it.
     """
     check_settings("l2", l2)
-    check_settings("sequences", sequences or 0)
+    check_settings("sequences", 0 if sequences is None else sequences)
 
     def update(
         updates: optax.Updates,

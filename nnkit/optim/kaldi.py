@@ -58,12 +58,13 @@ def kaldi_sgd(
     def each(setting: str) -> dict[str, float]:
         return {path: getattr(options, setting) for path, options in components.items()}
 
+    no_momentum = isinstance(momentum, int | float) and momentum == 0
     constrained = any(each("orthonormal_constraint").values())
     return optax.chain(
         add_l2(each("l2"), sequences) if any(each("l2").values()) else optax.identity(),
         scale_by_component(each("learning_rate_factor")),
         optax.scale_by_learning_rate(learning_rate),
-        kaldi_momentum(momentum) if momentum else optax.identity(),
+        optax.identity() if no_momentum else kaldi_momentum(momentum),
         limits.max_change(each("max_change"), max_change),
         semi_orthogonal(each("orthonormal_constraint"), seed=seed)
         if constrained

@@ -73,6 +73,17 @@ def test_gradients_pair_with_their_model():
     assert not vector(algebra.add(model, grads, -0.5)).any()
 
 
+def test_a_result_can_be_donated_and_a_tied_weight_keeps_its_settings():
+    model = Chain(
+        L.Affine(3, 3, rngs=nnx.Rngs(0)), L.Affine(3, 3, update=LIMITED, rngs=nnx.Rngs(1))
+    )
+    model.layers[1].kernel = model.layers[0].kernel
+    assert nnkit.update_options(model) == {"layers.0.kernel": LIMITED, "layers.1": LIMITED}
+    for leaf in jax.tree.leaves(nnx.state(algebra.zero_stats(model))):
+        leaf.delete()
+    assert algebra.flatten(model).shape == (15,)
+
+
 def test_a_mismatch_is_named():
     with pytest.raises(ValueError, match=r"'w' is \(2,\) in one, \(3,\) in the other"):
         algebra.add({"w": np.ones(2)}, {"w": np.ones(3)})

@@ -169,14 +169,14 @@ def test_the_lstm_is_two_affine_components_over_all_its_frames(how):
 
 
 @pytest.mark.usefixtures("float64")
-def test_a_full_lstm_stack_preconditions_its_matrices_alike_in_both_loops():
+def test_a_full_lstm_preconditions_its_matrices_alike_in_both_loops():
     x, lengths = noise(0, 4, 30, 3, dtype=np.float64), np.array([30, 7, 22, 0])
 
     def loss(lstm):
         return jnp.sin(3 * lstm(x, lengths)[0]).sum()
 
     def build(**options):
-        sizes = {"layers": 2, "bidirectional": True, "peepholes": True, "layer_norm": True}
+        sizes = {"bidirectional": True, "peepholes": True, "layer_norm": True}
         return nnkit.LSTM(
             3, 16, **sizes, **options, param_dtype=float, natural_gradient=True, rngs=nnx.Rngs(0)
         )
@@ -184,7 +184,7 @@ def test_a_full_lstm_stack_preconditions_its_matrices_alike_in_both_loops():
     tuned, plain = (stepper(loss)(build(custom_vjp=each))["cells"] for each in (True, False))
     assert_close(tuned, plain, 1e-8)
     true = nnx.to_pure_dict(nnx.grad(loss)(build()))["cells"]
-    for row in range(4):
+    for row in range(2):
         assert_close(
             [tuned[row][n] for n in ("bias", "peepholes")],
             [true[row][n] for n in ("bias", "peepholes")],

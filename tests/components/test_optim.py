@@ -81,6 +81,16 @@ def test_the_whole_update_with_a_bad_minibatch_in_the_middle():
     assert optax.tree.get(state, "component_limited") == {"a": limited["a"], "b": 0, "ab": 0}
 
 
+def test_settings_can_be_injected():
+    settings = {"components": {"a": UpdateOptions(l2=0.1)}, "momentum": 0.5, "sequences": 3.0}
+    results = [
+        jax.jit(optimiser.update)(tree(1), optimiser.init(tree(0)), tree(0))[0]
+        for build in (optim.kaldi_sgd, optax.inject_hyperparams(optim.kaldi_sgd))
+        for optimiser in [build(0.1, **settings)]
+    ]
+    assert_close(*results)
+
+
 def test_max_change_follows_adam_and_groups_by_parent_or_path():
     def step(limits):
         optimiser = optax.chain(optax.adam(1.0), optim.max_change(limits))

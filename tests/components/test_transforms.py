@@ -150,6 +150,26 @@ def test_other_state_moves_once_and_aux_comes_back():
     assert_close(run(nnkit.value_and_grad), run(nnx.value_and_grad))
 
 
+def test_counters_sown_values_and_static_aux_survive_the_warm_up():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.linear, self.calls = L.Linear(6, 5, rngs=nnx.Rngs(0)), jnp.zeros(())
+
+    def loss(model):
+        model.calls += 1
+        model.seen = nnx.Intermediate(model.linear(X))
+        return model.seen.sum(), ("name", 3)
+
+    @nnx.jit
+    def step(model):
+        assert nnkit.value_and_grad(loss, has_aux=True)(model)[0][1] == ("name", 3)
+
+    model = Model()
+    step(model)
+    step(model)
+    assert_close((model.calls, model.seen), (2, model.linear(X)))
+
+
 def test_without_rules_it_is_the_plain_gradient_and_adam_sees_only_weights():
     def loss(model):
         return jnp.square(model(X) - D_Y).mean()

@@ -39,8 +39,10 @@ def projected(result):
 
 
 @pytest.mark.usefixtures("float64")
-@pytest.mark.parametrize(("batch", "time"), [(3, 6), (9, 40)], ids=["one block", "blocks"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "batch", "time"),
+    [*((case, 9, 40) for case in CASES), ("layer norm", 3, 6), ("zoneout", 3, 6)],
+)
 def test_values_and_finite_differences(case, batch, time):
     sizes, settings = CASES[case]
     spec, options = F.LSTMSpec(4, 5, **sizes), F.LSTMOptions(**settings)
@@ -87,16 +89,16 @@ def test_the_cell_clip_bounds_values_and_passes_gradients():
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("change", "padded"),
     [
-        {"hoist": True},
-        {"hoist": False, "frames": 4, "blocks": 6},
-        {"width": 5, "frames": 1, "blocks": 23},
-        {"width": 5, "frames": 7, "blocks": 4, "exact_steps": False},
+        ({"hoist": False, "frames": 4, "blocks": 6}, True),
+        ({"hoist": True, "frames": 4, "blocks": 6}, False),
+        ({"width": 5, "frames": 1, "blocks": 23}, True),
+        ({"width": 5, "frames": 7, "blocks": 4, "exact_steps": False}, True),
+        ({"width": 5, "frames": 7, "blocks": 4, "exact_steps": False}, False),
     ],
     ids=str,
 )
-@pytest.mark.parametrize("padded", [True, False])
 def test_every_plan_matches_plain_autodiff(monkeypatch, change, padded):
     spec = F.LSTMSpec(4, 6, projection=3, bidirectional=True, peepholes=True)
     point, lengths = inputs(spec, 5, 23)

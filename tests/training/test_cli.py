@@ -107,8 +107,14 @@ def test_an_unusable_output_directory_is_named_before_training(data, capsys):
 
 
 def tiny(**settings):
-    model = {"hidden_features": 4, "bidirectional": False, "dropout": 0.2}
-    values = {"features": {"sample_rate": 8000}, "model": model, "augment": {"masks": 1}}
+    """Its frames are few enough for one bucket, and so one compilation."""
+    model = {"hidden_features": 4, "layers": 1, "bidirectional": False, "zoneout": 0.2}
+    values = {
+        "features": {"sample_rate": 8000, "frame_shift_ms": 25},
+        "tokens": "words",
+        "model": model,
+        "augment": {"masks": 1},
+    }
     return values | {"training": {"epochs": 2, **settings}}
 
 
@@ -119,7 +125,7 @@ def test_progress_and_validation_with_unknown_tokens(corpus, data, tmp_path, cap
         yaml.dump(tiny() | {"data": {"train": str(corpus / "dev"), "valid": str(data)}})
     )
     assert run("train", config, "--out", tmp_path) == 0
-    line = r"epoch 2/2  loss [\d.]+  [\d,]+ frames/s  valid loss \d\.\d+  WER [\d.]+%"
+    line = r"epoch 2/2  loss [\d.]+  [\d,]+ frames/s  valid loss \d\d?\.\d+  WER [\d.]+%"
     assert re.search(line, capsys.readouterr().err)
     assert "1 transcripts have tokens that no training transcript has" in caplog.text
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Literal, get_args
 
@@ -122,6 +123,7 @@ class LSTMSpec:
                         )
 
 
+@partial(jax.jit, static_argnames=("spec", "scale", "dtype"))
 def init_lstm(
     key: PRNGKeyArray, spec: LSTMSpec, *, scale: float | None = None, dtype: DTypeLike = jnp.float32
 ) -> LSTMStack:
