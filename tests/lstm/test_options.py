@@ -154,8 +154,9 @@ def test_dropout_is_between_layers_and_at_its_rate():
     x = noise(0, 8, 50, 3)
     whole, state = F.stacked_lstm(stack, x)
     y, dropped_state = F.stacked_lstm(stack, x, dropout=0.25, key=jax.random.key(0))
-    assert (y == 0).mean() == pytest.approx(0.25, abs=0.015)
-    assert_close(y, np.where(y == 0, 0, whole / 0.75))
+    dropped = np.abs(y) < np.abs(whole) / 2
+    assert dropped.mean() == pytest.approx(0.25, abs=0.015)
+    assert_close(y, np.where(dropped, 0, whole / 0.75))
     assert_close(dropped_state.h[0], state.h[0])
 
 
