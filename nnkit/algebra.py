@@ -91,7 +91,7 @@ def zero_stats(model: Model) -> Model:
 
 def summary(model: Any) -> dict[str, Moments]:
     """Moments of each parameter, and of what each training rule has seen, by dotted path."""
-    arrays = {leaf.path: leaf.array for leaf in resolve(_parameters(model), 0, 0)}
+    arrays = _by_path(model)
     for path, rule in modules_of_type(model, Rule).items():
         arrays |= {f"{path}.{name}": array for name, array in rule.summary().items()}
     return {name: moments(array) for name, array in sorted(arrays.items()) if jnp.size(array)}
@@ -114,6 +114,10 @@ def _parameters(model: Any) -> Any:
     return nnx.state(model, nnx.Param) if isinstance(model, nnx.Module) else model
 
 
+def _by_path(model: Any) -> dict[str, Array]:
+    return {leaf.path: leaf.array for leaf in resolve(_parameters(model), 0, 0)}
+
+
 def _copy(model: Any) -> Any:
     """With its own buffers, so that donating one model to a jitted step leaves the other whole."""
     if not isinstance(model, nnx.Module):
@@ -133,9 +137,7 @@ def _with_parameters(model: Any, parameters: Any) -> Any:
 
 def _paired(*models: Any) -> list[tuple[Array, ...]]:
     """Each parameter with its counterparts in the other models."""
-    tables = [
-        {leaf.path: leaf.array for leaf in resolve(_parameters(model), 0, 0)} for model in models
-    ]
+    tables = [_by_path(model) for model in models]
     for path in sorted(set().union(*tables)):
         shapes = [jnp.shape(table[path]) if path in table else "missing" for table in tables]
         if len(set(shapes)) > 1:

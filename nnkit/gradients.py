@@ -11,13 +11,14 @@ from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Bool
 
+from nnkit.functional.natural_gradient import WARM_UP_PASSES
 from nnkit.layers.preconditioners import Preconditioned
 from nnkit.layers.rules import Rule, RuleState, choose
 
 Stats = dict[str, Any]
 """Each training rule's next state, by its dotted path in the model."""
 
-MOST_PASSES = 4
+MOST_PASSES = WARM_UP_PASSES + 1
 
 
 def value_and_grad(

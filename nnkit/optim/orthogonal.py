@@ -9,7 +9,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from nnkit.optim.settings import PerComponent, check_settings, rebuild, resolve
+from nnkit.optim.settings import PerComponent, check_settings, rebuild, resolve, widened
 
 LEAST_TRACE = 1e-15
 
@@ -28,7 +28,7 @@ def semi_orthogonal_step(
     """
     if matrix.shape[0] > matrix.shape[1]:
         return semi_orthogonal_step(matrix.T, scale).T
-    wide = matrix.astype("float64" if matrix.dtype.itemsize > 4 else "float32")
+    wide = widened(matrix)
     gram = jnp.matmul(wide, wide.T, precision="highest")
     trace, squared_trace = jnp.trace(gram), jnp.square(gram).sum()
     target, speed = scale**2, 0.5

@@ -70,8 +70,9 @@ def check_settings(
 
 def squared_norm(tree: Any) -> Array:
     """In at least float32. Not finite if an element is not, or is large enough to overflow."""
-    wide = (
-        leaf.astype("float64" if leaf.dtype.itemsize > 4 else "float32")
-        for leaf in jax.tree.leaves(tree)
-    )
-    return jnp.asarray(sum(jnp.square(leaf).sum() for leaf in wide))
+    return jnp.asarray(sum(jnp.square(widened(leaf)).sum() for leaf in jax.tree.leaves(tree)))
+
+
+def widened(array: Array) -> Array:
+    """`array` in at least float32."""
+    return array.astype("float64" if array.dtype.itemsize > 4 else "float32")

@@ -13,6 +13,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from nnkit.functional.checks import check_range
 from nnkit.functional.intercept import sum_dtype
 from nnkit.functional.natural_gradient import AffineWatch, watch_affine
 
@@ -100,8 +101,7 @@ class LSTMOptions:
     def __post_init__(self) -> None:
         if self.cell_clip is not None and not self.cell_clip > 0:
             raise ValueError(f"cell_clip is {self.cell_clip}, expected a positive number or None.")
-        if not 0 <= self.zoneout < 1:
-            raise ValueError(f"zoneout is {self.zoneout}, expected a probability in [0, 1).")
+        check_range("zoneout", self.zoneout, 0, 1, below=True)
         if self.dtype is not None and not jnp.issubdtype(self.dtype, jnp.floating):
             raise ValueError(f"dtype is {self.dtype}, expected a floating-point type or None.")
 
