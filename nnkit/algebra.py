@@ -18,9 +18,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from nnkit.functional import Moments, moments
 from nnkit.functional.checks import check_range
 from nnkit.functional.intercept import sum_dtype
-from nnkit.gradients import modules_of_type
 from nnkit.layers.preconditioners import Preconditioner
 from nnkit.layers.rules import Rule, SumsRule
+from nnkit.modules import copy_of, modules_of_type
 from nnkit.optim import UpdateOptions
 from nnkit.optim.settings import resolve
 
@@ -110,6 +110,11 @@ def update_options(model: nnx.Module) -> dict[str, UpdateOptions]:
     return options
 
 
+def learning_rate_factors(model: nnx.Module) -> dict[str, float]:
+    """For `nnkit.optim.scale_by_component`, which goes after any other optimiser in a chain."""
+    return {path: each.learning_rate_factor for path, each in update_options(model).items()}
+
+
 def _parameters(model: Any) -> Any:
     return nnx.state(model, nnx.Param) if isinstance(model, nnx.Module) else model
 
@@ -119,12 +124,7 @@ def _by_path(model: Any) -> dict[str, Array]:
 
 
 def _copy(model: Any) -> Any:
-    """With its own buffers, so that donating one model to a jitted step leaves the other whole."""
-    if not isinstance(model, nnx.Module):
-        return model
-    graph, state = nnx.split(model)
-    copied = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, jax.Array) else leaf, state)
-    return nnx.merge(graph, copied)
+    return copy_of(model) if isinstance(model, nnx.Module) else model
 
 
 def _with_parameters(model: Any, parameters: Any) -> Any:

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool
 from nnkit.functional.natural_gradient import WARM_UP_PASSES
 from nnkit.layers.preconditioners import Preconditioned
 from nnkit.layers.rules import Rule, RuleState, choose
+from nnkit.modules import Snapshot, modules_of_type
 
 Stats = dict[str, Any]
 """Each training rule's next state, by its dotted path in the model."""
@@ -60,12 +61,6 @@ def apply_stats(model: nnx.Module, stats: Stats) -> None:
         raise ValueError(f"stats are of another model: only one of the two has {odd[0]!r}.")
     for name, rule in rules.items():
         rule.state.set_value(stats[name])
-
-
-def modules_of_type(model: Any, kind: type) -> dict[str, Any]:
-    """By dotted path. A module that is shared appears once."""
-    nodes = nnx.iter_graph(model)
-    return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, kind)}
 
 
 class _Pass(NamedTuple):
@@ -139,19 +134,16 @@ class _Call:
 
         def loss(params: nnx.State, sinks: dict[str, Any]) -> tuple[Array, tuple]:
             model, others = objects = nnx.merge(self._graph, params, self._rest, copy=True)
-            before = {path: jax.tree.leaves(each) for path, each in _mutable(objects)}
+            before = Snapshot(objects, nnx.Not(RuleState))
             _set_taps(model, stats, taps, sinks)
             leaves = [others.get(index, leaf) for index, leaf in enumerate(self._leaves)]
             args, kwargs = self._structure.unflatten(leaves)
             value = self._loss_fn(model, *args, **kwargs)
-            mutated = nnx.from_flat_state(
-                (path, each) for path, each in _mutable(objects) if _differs(each, before.get(path))
-            )
             returned, structure = jax.tree.flatten(value)
             arrays = {n: leaf for n, leaf in enumerate(returned) if isinstance(leaf, jax.Array)}
             static = [None if n in arrays else leaf for n, leaf in enumerate(returned)]
             self._returned = static, structure
-            return value[0] if self._has_aux else value, (arrays, mutated)
+            return value[0] if self._has_aux else value, (arrays, before.changes())
 
         sinks = {name: tap.sink for name, tap in taps.items()}
         (grads, sums), (arrays, mutated) = jax.grad(loss, (0, 1), has_aux=True)(self._params, sinks)
@@ -217,11 +209,3 @@ def _finite(tree: Any) -> Bool[Array, ""]:
 
 def _is_stateful(node: Any) -> bool:
     return isinstance(node, nnx.Pytree | nnx.Variable)
-
-
-def _mutable(objects: Any) -> list[tuple[Any, Any]]:
-    return list(nnx.to_flat_state(nnx.state(objects, nnx.Not(RuleState))))
-
-
-def _differs(node: Any, old_leaves: list | None) -> bool:
-    return old_leaves is None or [*map(id, jax.tree.leaves(node))] != [*map(id, old_leaves)]

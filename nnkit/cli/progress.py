@@ -8,7 +8,6 @@ from flax import nnx
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from nnkit.ctc import CTCModel
 from nnkit.training import Evaluation, Monitor
 
 
@@ -37,7 +36,7 @@ class ProgressBar(Monitor):
     def __exit__(self, *_: object) -> None:
         self._bar.stop()
 
-    def start(self, model: CTCModel, steps: int) -> None:
+    def start(self, model: nnx.Module, steps: int) -> None:
         parameters = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param)))
         self._bar.console.print(f"model: {parameters:,} parameters; {steps:,} steps")
         self._bar.update(self._task, total=steps)

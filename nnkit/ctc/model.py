@@ -15,11 +15,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from nnkit.data.tokens import BLANK
 from nnkit.functional import frame_mask
 from nnkit.functional.sequences import Lengths, checked_lengths
+from nnkit.graph.precomputing import Accumulator
 from nnkit.layers import LSTM
 from nnkit.settings import Settings
-
-# Keeps a feature that never varied in training from being amplified without bound.
-LEAST_DEVIATION = 1e-3
 
 
 class ModelConfig(Settings):
@@ -65,12 +63,9 @@ class CTCModel(nnx.Module):
 
     def fit_normalisation(self, features: Sequence[Float[np.ndarray, "frames features"]]) -> None:
         """Stores what gives `features` zero mean and unit variance."""
-        count = sum(map(len, features))
-        mean = sum(frames.sum(axis=0, dtype=np.float64) for frames in features) / count
-        variance = sum(np.square(frames - mean).sum(axis=0) for frames in features) / count
-        scale = 1 / np.maximum(np.sqrt(variance), LEAST_DEVIATION)
-        self.feature_mean.set_value(jnp.asarray(mean, jnp.float32))
-        self.feature_scale.set_value(jnp.asarray(scale, jnp.float32))
+        seen = Accumulator.of(features)
+        self.feature_mean.set_value(jnp.asarray(seen.mean, jnp.float32))
+        self.feature_scale.set_value(jnp.asarray(seen.inverse_deviation, jnp.float32))
 
     def __call__(
         self,

@@ -8,13 +8,22 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from nnkit.ctc.model import CTCModel
+from nnkit.ctc.network import NetworkModel, network_of
 from nnkit.ctc.search import beam_search, greedy_search
 from nnkit.data import Batcher, FeatureConfig, Vocabulary
 from nnkit.data.features import Features
+from nnkit.graph import Network
+from nnkit.settings import Settings
 
 BATCH_SIZE = 32
 # Padding is cheap, since the LSTM stops at a batch's longest sequence, and compiling is not.
 SHORTEST_BUCKET = 512
+METADATA_KEY = "recogniser"
+
+
+class _Metadata(Settings):
+    features: FeatureConfig
+    vocabulary: Vocabulary
 
 
 @dataclass(frozen=True)
@@ -23,7 +32,26 @@ class Recogniser:
 
     features: FeatureConfig
     vocabulary: Vocabulary
-    model: CTCModel
+    model: CTCModel | NetworkModel
+
+    @classmethod
+    def from_network(cls, network: Network) -> "Recogniser":
+        """The inverse of `as_network`."""
+        stored = network.metadata.get(METADATA_KEY)
+        if stored is None:
+            raise ValueError(
+                "The network is not a recogniser: it has no features or tokens. "
+                "`nnkit train --init` makes one of it."
+            )
+        features, vocabulary = (each for _, each in _Metadata.parse(stored, METADATA_KEY))
+        return cls(features, vocabulary, NetworkModel(network, features.dimension, vocabulary.size))
+
+    def as_network(self) -> Network:
+        """A copy of the model, with the features and tokens in its metadata."""
+        model = self.model
+        network = network_of(model) if isinstance(model, CTCModel) else model.network
+        stored = _Metadata(features=self.features, vocabulary=self.vocabulary)
+        return network.with_metadata(**{METADATA_KEY: stored.model_dump(mode="json")})
 
     def transcribe(
         self, features: Sequence[Features], beam: int | None = None
@@ -54,6 +82,8 @@ class Recogniser:
 
 @nnx.jit
 def _run(
-    model: CTCModel, features: Float[np.ndarray, "batch time features"], lengths: np.ndarray
+    model: CTCModel | NetworkModel,
+    features: Float[np.ndarray, "batch time features"],
+    lengths: np.ndarray,
 ) -> tuple[Array, Array]:
     return model(features, lengths)

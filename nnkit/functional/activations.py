@@ -44,6 +44,16 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     )
 
 
+@jax.custom_jvp
+def clip_straight_through(value: Array, bound: float) -> Array:
+    return jnp.clip(value, -bound, bound)
+
+
+@clip_straight_through.defjvp
+def _(primals: tuple[Array, float], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return clip_straight_through(*primals), tangents[0]
+
+
 def pnorm(x: Rows, out_features: int) -> Reduced:
     """The 2-norm of each group of neighbours. At zero, its derivative is zero."""
     squares = jnp.square(_split(x, out_features, neighbours=True)).sum(axis=-1)

@@ -1,6 +1,7 @@
 """Flax NNX modules. They own parameters and state, and leave the maths to `nnkit.functional`."""
 
 from nnkit.layers.activations import (
+    Clip,
     Cosine,
     Exp,
     Hardmax,
@@ -21,6 +22,7 @@ from nnkit.layers.affine import (
     NaturalGradientRepeatedAffine,
     RepeatedAffine,
 )
+from nnkit.layers.batch_norm import BatchNorm
 from nnkit.layers.clipping import ClipGradient, NoOp
 from nnkit.layers.component import Component, Fixed
 from nnkit.layers.composite import Composite
@@ -39,11 +41,14 @@ from nnkit.layers.groups import ElementwiseProduct, Permute, Pnorm, SumBlock, Su
 from nnkit.layers.lstm import LSTM
 from nnkit.layers.preconditioners import NaturalGradient
 from nnkit.layers.rules import RuleState
+from nnkit.layers.vector import Vector
 
 __all__ = [
     "LSTM",
     "Affine",
+    "BatchNorm",
     "BlockAffine",
+    "Clip",
     "ClipGradient",
     "Component",
     "Composite",
@@ -81,4 +86,18 @@ __all__ = [
     "SumBlock",
     "SumGroup",
     "Tanh",
+    "Vector",
 ]
+
+
+def builtin_layers() -> dict[str, type]:
+    """The layers that a config or a model file can name."""
+    kinds = {name: globals()[name] for name in __all__ if name != "Component"}
+    return {
+        name: kind for name, kind in kinds.items() if issubclass(kind, Component | LSTM | Vector)
+    }
+
+
+def is_builtin(module: object) -> bool:
+    children = module.components if isinstance(module, Composite) else ()
+    return globals().get(type(module).__name__) is type(module) and all(map(is_builtin, children))

@@ -5,7 +5,7 @@ from typing import ClassVar
 from jaxtyping import Array
 
 from nnkit.functional import activations
-from nnkit.functional.checks import check_divides
+from nnkit.functional.checks import check_divides, check_range
 from nnkit.functional.intercept import Mask
 from nnkit.functional.self_repair import Kind, RepairOptions, repaired_activation
 from nnkit.layers.component import Component
@@ -33,6 +33,10 @@ class Activation(Component):
         if block_features is not None:
             check_divides("block_features", block_features, "features", features)
         self.repair = SelfRepair(features, options)
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.repair.tap is None and "softmax" not in self.kind
 
     def forward(self, x: Array, mask: Mask) -> Array:
         tap = self.repair.opened()
@@ -75,6 +79,22 @@ class LogSoftmax(Activation):
 
 
 ReLU = RectifiedLinear
+
+
+class Clip(Component):
+    """Bounds each value's magnitude. Derivatives pass straight through, as in Kaldi's LSTM cell."""
+
+    def __init__(self, features: int, bound: float):
+        super().__init__(features)
+        check_range("bound", bound, 0)
+        self.bound = bound
+
+    @property
+    def is_elementwise(self) -> bool:
+        return True
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        return activations.clip_straight_through(x, self.bound)
 
 
 class Weightless(Component):

@@ -45,6 +45,11 @@ class Component(nnx.Module):
         """The map itself, given an `x` that is zero on padding."""
         raise NotImplementedError
 
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether `forward` now takes any shape, needs no mask, and keeps finite values finite."""
+        return False
+
     def checked(self, x: ArrayLike, mask: ArrayLike | None) -> tuple[Array, Mask]:
         x, name = jnp.asarray(x), type(self).__name__
         if x.shape[-1:] != (self.in_features,):

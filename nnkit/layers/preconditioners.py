@@ -62,7 +62,7 @@ class Preconditioner(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class NaturalGradient:
-    """Kaldi's settings for an affine map. See `FisherOptions` for the last three.
+    """Kaldi's settings for an affine map. See `FisherOptions` for the last four.
 
     Attributes:
         rank_in: By default 20, or half the input width if that is less.
@@ -74,6 +74,7 @@ class NaturalGradient:
     update_period: int = 4
     num_samples_history: float = 2000.0
     alpha: float = 4.0
+    frozen: bool = False
 
     @classmethod
     def of(cls, setting: "NaturalGradient | bool") -> "NaturalGradient | None":
@@ -87,7 +88,8 @@ class NaturalGradient:
 
     def side(self, rank: int | None, most: int, features: int) -> FisherOptions:
         rank = min(most, (features + 1) // 2) if rank is None else rank
-        return FisherOptions(rank, self.update_period, self.num_samples_history, self.alpha)
+        history = self.num_samples_history
+        return FisherOptions(rank, self.update_period, history, self.alpha, self.frozen)
 
 
 class AffinePreconditioner(nnx.Module):
@@ -99,6 +101,7 @@ class AffinePreconditioner(nnx.Module):
             len(kernels[0]),
             kernels[0].dtype,
         )
+        self.settings = options
         self.inputs = Preconditioner(ins + bias, options.side(options.rank_in, 20, ins), dtype)
         self.outputs = Preconditioner(outs, options.side(options.rank_out, 80, outs), dtype)
 

@@ -4,6 +4,7 @@ from nnkit.training.config import Config, read_config
 from nnkit.training.corpus import Corpus, load_corpora
 from nnkit.training.loop import Evaluation, Monitor, train
 from nnkit.training.scoring import WordErrors, word_errors
+from nnkit.training.start import config_for
 
 __all__ = [
     "Config",
@@ -11,6 +12,7 @@ __all__ = [
     "Evaluation",
     "Monitor",
     "WordErrors",
+    "config_for",
     "load_corpora",
     "read_config",
     "train",

@@ -1,19 +1,14 @@
 """The YAML config of `nnkit train`."""
 
 from pathlib import Path
-from typing import Any
 
 import pydantic
-import yaml
 
 from nnkit.ctc import ModelConfig
 from nnkit.data import FeatureConfig
 from nnkit.data.tokens import Unit
-from nnkit.errors import InputError
-from nnkit.files import read_text
 from nnkit.settings import Settings
-
-MAX_CONFIG_BYTES = 1 << 20
+from nnkit.yaml_files import read_yaml
 
 
 class DataConfig(Settings):
@@ -75,34 +70,4 @@ def read_config(path: str | Path) -> Config:
     Raises:
         InputError: Names the line that is not YAML, or each key that is unknown or has a bad value.
     """
-    path = Path(path)
-    if path.is_file() and path.stat().st_size > MAX_CONFIG_BYTES:
-        raise InputError(f"{path}: larger than {MAX_CONFIG_BYTES} bytes, so not a config.")
-    try:
-        values = yaml.load(read_text(path), _ConfigLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "; use spaces, not tabs" if r"'\t'" in str(error.problem) else ""
-        raise InputError(f"{path}{line}: not valid YAML: {error.problem}{hint}.") from error
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}.") from error
-    return Config.parse(values, path)
-
-
-class _ConfigLoader(yaml.SafeLoader):
-    """Refuses a repeated key, and leaves scalars to pydantic: YAML 1.1 reads 010 as 8."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        None, None, f"{key.value} is repeated", key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-for _tag in ("bool", "int", "float", "timestamp"):
-    _ConfigLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _ConfigLoader.construct_yaml_str)
+    return Config.parse(read_yaml(Path(path)), path)

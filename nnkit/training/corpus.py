@@ -32,16 +32,26 @@ class Corpus:
 
 
 def load_corpora(
-    config: Config, train: str | Path, valid: str | Path | None = None
+    config: Config,
+    train: str | Path,
+    valid: str | Path | None = None,
+    vocabulary: Vocabulary | None = None,
 ) -> tuple[Corpus, Corpus | None]:
     """Reads the training and validation directories. The tokens are the training transcripts'.
+
+    Args:
+        vocabulary: The tokens of a model that is to be trained further.
 
     Raises:
         InputError: Names each table line, recording or utterance that cannot be used.
     """
     training = read_data_directory(train, transcribed=True)
     validation = None if valid is None else read_data_directory(valid, transcribed=True)
-    vocabulary = Vocabulary.build((each.words or () for each in training), config.tokens)
+    transcripts = [each.words or () for each in training]
+    if vocabulary is None:
+        vocabulary = Vocabulary.build(transcripts, config.tokens)
+    elif unknown := sorted(set().union(*map(vocabulary.unknown, transcripts))):
+        raise InputError(f"{Path(train) / 'text'}: has tokens that the model lacks: {unknown[:5]}.")
     # The smaller set goes first, so that a fault in it is not reported last.
     valid_corpus = None
     if valid is not None and validation is not None:

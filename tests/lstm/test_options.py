@@ -10,8 +10,8 @@ from flax import nnx
 
 import nnkit
 from nnkit import functional as F
-from nnkit.functional.lstm.tuned import plan
-from nnkit.functional.lstm.tuned import run as tuned
+from nnkit.functional.lstm import tuned
+from nnkit.functional.recurrence import plan
 from tests.helpers import assert_close, noise
 from tests.lstm import reference
 from tests.lstm.reference import random_stack, random_state

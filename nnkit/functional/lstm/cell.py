@@ -13,9 +13,10 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from nnkit.functional.activations import clip_straight_through
 from nnkit.functional.checks import check_range
 from nnkit.functional.intercept import sum_dtype
-from nnkit.functional.natural_gradient import AffineWatch, watch_affine
+from nnkit.functional.natural_gradient import AffineWatch
 
 LAYER_NORM_EPSILON = 1e-5
 
@@ -187,7 +188,7 @@ def activate(
     candidate = probe("candidate", _tanh, gate(2, None, cell))
     cell = forget_gate * cell + input_gate * candidate
     if options.cell_clip is not None:
-        cell = _clip_straight_through(cell, options.cell_clip)
+        cell = clip_straight_through(cell, options.cell_clip)
     cell = probe("cell", _identity, cell)
     output_gate = probe("output_gate", _sigmoid, gate(3, 2, cell))
 
@@ -238,20 +239,16 @@ def settle(old: LSTMState, new: LSTMState, frame: Frame, options: LSTMOptions) -
 
 def advance(
     vectors: CellVectors,
-    projection: Float[Array, "output hidden"] | None,
+    project: Callable[[Float[Array, "hidden batch"]], Float[Array, "output batch"]] | None,
     products: Float[Array, "gates batch"],
     state: LSTMState,
     frame: Frame,
     options: LSTMOptions,
     probe: Probe = no_probe,
-    watch: AffineWatch | None = None,
 ) -> LSTMState:
     """Everything in a step that follows the gates' matrix products."""
     hidden, cell = activate(vectors, jnp.split(products, 4), state.c, options, probe)
-    output = hidden if projection is None else options.matmul(projection, hidden)
-    if watch is not None:
-        output = watch_affine(hidden.T, output.T, frame.valid, watch).T
-    output = probe("output", _identity, output)
+    output = probe("output", _identity, hidden if project is None else project(hidden))
     return settle(state, LSTMState(output, cell), frame, options)
 
 
@@ -284,13 +281,3 @@ def _sigmoid(value: Array) -> Array:
 def _standardise(value: Float[Array, "hidden batch"]) -> Float[Array, "hidden batch"]:
     centred = value - value.mean(axis=0, keepdims=True)
     return centred * lax.rsqrt(jnp.square(centred).mean(axis=0, keepdims=True) + LAYER_NORM_EPSILON)
-
-
-@jax.custom_jvp
-def _clip_straight_through(value: Array, bound: float) -> Array:
-    return jnp.clip(value, -bound, bound)
-
-
-@_clip_straight_through.defjvp
-def _(primals: tuple[Array, float], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return _clip_straight_through(*primals), tangents[0]

@@ -32,18 +32,17 @@ def plain_step(
     products += options.matmul(weights.recurrent_kernel, state.h)
     if watch is not None:
         products = watch_affine(jnp.hstack([x, state.h.T]), products.T, frame.valid, watch.gates).T
+
+    def project(hidden: Array) -> Array:
+        assert weights.projection is not None
+        output = options.matmul(weights.projection, hidden)
+        if watch is None or watch.projection is None:
+            return output
+        return watch_affine(hidden.T, output.T, frame.valid, watch.projection).T
+
     vectors = CellVectors.of(weights, len(x), options)
-    state = advance(
-        vectors,
-        weights.projection,
-        products,
-        state,
-        frame,
-        options,
-        probe,
-        watch and watch.projection,
-    )
-    return transposed(state)
+    projection = None if weights.projection is None else project
+    return transposed(advance(vectors, projection, products, state, frame, options, probe))
 
 
 def run_plain(

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 # Frames times sequences in a block. Products this wide run at full speed and stay in cache.
 BLOCK_ROWS = 512
@@ -13,7 +15,7 @@ MAX_REMAT_FRAMES = 64
 
 @dataclass(frozen=True)
 class Plan:
-    """The layout of one direction's loop.
+    """The layout of one loop.
 
     Attributes:
         frames: Steps in a block.
@@ -24,11 +26,20 @@ class Plan:
             to ask the host at every step whether to go on, so it runs whole blocks.
     """
 
+    batch: int
+    time: int
     frames: int
     blocks: int
     width: int
     hoist: bool
     exact_steps: bool
+
+    def columns(self, rows: Float[Array, "batch features"]) -> Float[Array, "features width"]:
+        """A state, in a step's layout."""
+        return jnp.pad(rows.T, ((0, 0), (0, self.width - self.batch)))
+
+    def rows(self, columns: Float[Array, "features width"]) -> Float[Array, "batch features"]:
+        return columns.T[: self.batch]
 
 
 def plan_loop(batch: int, time: int, remat: bool) -> Plan:
@@ -42,7 +53,8 @@ def plan_loop(batch: int, time: int, remat: bool) -> Plan:
     blocks = _ceil_div(time, most_frames)
     # One product over [x; h] means copying the kernels side by side: too dear for a short call.
     fuse = on_cpu and width >= VECTOR_WIDTH and time * width >= BLOCK_ROWS
-    return Plan(_ceil_div(time, blocks), blocks, width, hoist=not fuse, exact_steps=on_cpu)
+    frames = _ceil_div(time, blocks)
+    return Plan(batch, time, frames, blocks, width, hoist=not fuse, exact_steps=on_cpu)
 
 
 def _ceil_div(numerator: int, denominator: int) -> int:

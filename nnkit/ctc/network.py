@@ -1,0 +1,58 @@
+"""A network as a CTC model, and the built-in model as a network."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from nnkit import layers
+from nnkit.ctc.model import CTCModel
+from nnkit.functional.sequences import Lengths
+from nnkit.graph import Builder, Network
+from nnkit.modules import copy_of
+
+
+class NetworkModel(nnx.Module):
+    """Calls a network, whose one output scores the tokens, as a `CTCModel` is called."""
+
+    def __init__(self, network: Network, in_features: int, tokens: int):
+        outputs = network.tagged("output")
+        inputs = network.inputs_of(outputs)
+        widths = [[network.width(name) for name in names] for names in (inputs, outputs)]
+        if widths != [[in_features], [tokens]]:
+            raise ValueError(
+                f"The network's inputs {inputs} and outputs {outputs} have widths {widths[0]} and "
+                f"{widths[1]}. A recogniser needs one input of {in_features} features, and one "
+                f"output for {tokens} tokens, the blank included."
+            )
+        self.network, self._input, self._output = network, inputs[0], outputs[0]
+
+    def __call__(
+        self,
+        features: Float[Array | np.ndarray, "batch time features"],
+        lengths: Lengths,
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[Float[Array, "batch steps tokens"], Int[Array, " batch"]]:
+        result = self.network({self._input: features}, lengths, key=key)
+        return jax.nn.log_softmax(result.outputs[self._output]), result.lengths
+
+
+def network_of(model: CTCModel) -> Network:
+    g, stack = Builder(), model.config.stack_frames
+    x = g.input("input", model.feature_mean.size)
+    x = g.layer(layers.FixedBias(-model.feature_mean[...]), x, name="centred")
+    x = g.layer(layers.FixedScale(model.feature_scale[...]), x, name="normalised")
+    if stack > 1:
+        later = [g.future(x, delay, name=f"next{delay}") for delay in range(1, stack)]
+        x = g.append(x, *later, name="stacked")
+    x = g.layer(copy_of(model.lstm), x, name="lstm", stride=stack)
+    assert model.output.bias is not None
+    matrix = jnp.hstack([model.output.kernel[...].T, model.output.bias[...][:, None]])
+    x = g.layer(layers.Affine.from_matrix(matrix), x, name="logits")
+    g.layer(layers.LogSoftmax, x, name="output", tags="output")
+    network = g.build(subsampling=stack)
+    if model.lstm.deterministic:
+        network.eval()
+    return network

@@ -1,0 +1,261 @@
+"""A network in nnkit's model file: wiring and settings as JSON, and every array as a tensor."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pydantic
+from flax import nnx
+
+from nnkit import layers
+from nnkit.errors import InputError
+from nnkit.formats.arguments import checked_arguments, encoded, layer_arguments, layer_kind
+from nnkit.formats.container import NETWORK, Container, check_tensors, write_container
+from nnkit.graph import Network
+from nnkit.graph.draft import Absent, Draft, Function
+from nnkit.graph.ops import OPS
+from nnkit.graph.topology import listed
+from nnkit.layers.arguments import construct
+from nnkit.modules import copy_of, modules_of_type
+from nnkit.optim import UpdateOptions
+from nnkit.settings import Settings
+
+
+class _Node(Settings):
+    name: str
+    op: str
+    arguments: dict[str, Any]
+    inputs: list[str]
+    tags: list[str]
+    width: int
+
+
+class _Component(Settings):
+    """Has a `layer`, or else the name of the user's class or function in `custom`.
+
+    Attributes:
+        updates: By the path of each module that has them.
+    """
+
+    name: str
+    layer: dict[str, Any] | None = None
+    custom: str | None = None
+    updates: dict[str, UpdateOptions] = pydantic.Field(default_factory=dict)
+
+
+class _Stream(Settings):
+    generator: str
+    key: list[int]
+    count: int = pydantic.Field(ge=0, lt=1 << 32)
+
+
+class _Description(Settings):
+    """`ties` maps each further name of a shared variable to the one that it is stored under."""
+
+    nodes: list[_Node]
+    components: list[_Component]
+    ties: dict[str, str]
+    subsampling: int
+    custom_vjp: bool
+    rngs: _Stream
+    metadata: dict[str, Any]
+
+
+def save_network(network: Network, path: Path) -> None:
+    tensors, ties, first_names = {}, {}, {}
+    for component, module in network.components.items():
+        for name, slot in _slots(component, module):
+            if isinstance(slot, nnx.Variable) and first_names.setdefault(id(slot), name) != name:
+                ties[name] = first_names[id(slot)]
+            else:
+                tensors |= _arrays(name, slot)
+    nodes = network.topology.nodes.values()
+    for node in nodes:
+        if OPS.get(type(node.op).__name__) is not type(node.op):
+            raise ValueError(f"Node {node.name!r} has a user's own op, which cannot be saved.")
+    key = network.rngs.key[...]
+    description = {
+        "nodes": [
+            {
+                "name": name,
+                "op": type(op).__name__,
+                "arguments": encoded(op),
+                "inputs": inputs,
+                "tags": sorted(tags),
+                "width": network.topology.widths[name],
+            }
+            for name, op, inputs, tags in nodes
+        ],
+        "components": [_described(*each) for each in network.components.items()],
+        "ties": ties,
+        "subsampling": network.subsampling,
+        "custom_vjp": network.custom_vjp,
+        "rngs": {
+            "generator": str(jax.random.key_impl(key)),
+            "key": jax.random.key_data(key).tolist(),
+            "count": int(network.rngs.count[...]),
+        },
+        "metadata": network.metadata,
+    }
+    write_container(path, NETWORK, description, tensors)
+
+
+def network_from(container: Container, custom: Mapping[str, Any] | None) -> Network:
+    """With `custom=None`, a user's own components are `Absent`, so it can only be described."""
+    path = container.path
+    description = _Description.parse(container.description, path)
+    try:
+        network = _build(container, description, custom)
+    except InputError:
+        raise
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(f"{path}: {error}") from error
+    network.eval()
+    return network
+
+
+def _described(name: str, module: nnx.Module) -> dict[str, Any]:
+    updates = {
+        path: encoded(each.update)
+        for path, each in modules_of_type(module, nnx.Module).items()
+        if isinstance(getattr(each, "update", None), UpdateOptions)
+    }
+    if layers.is_builtin(module):
+        return {"name": name, "layer": encoded(module), "updates": updates}
+    function = module.function if isinstance(module, Function) else None
+    kind = getattr(function, "__name__", type(module).__name__)
+    return {"name": name, "custom": kind, "updates": updates}
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def _name(prefix: str, path: Any) -> str:
+    return prefix + jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _slots(component: str, module: nnx.Module) -> list[tuple[str, Any]]:
+    """Every variable or bare array, under each of its names."""
+    found = jax.tree.leaves_with_path(module, _is_variable)
+    return [(_name(f"{component}/", path), slot) for path, slot in found]
+
+
+def _arrays(name: str, slot: Any) -> dict[str, Any]:
+    """A component's own random streams are left out, since a network does not use them."""
+    if isinstance(slot, nnx.RngState):
+        return {}
+    value = slot.get_value() if _is_variable(slot) else slot
+    leaves = jax.tree.leaves_with_path(value)
+    return {_name(f"{name}." if path else name, path): leaf for path, leaf in leaves}
+
+
+def _build(container: Container, description: _Description, custom: Any) -> Network:
+    source, draft = str(container.path), Draft()
+    skeletons = _skeletons(container, description, custom)
+    slots = dict(pair for each in skeletons.items() for pair in _slots(*each))
+    stored = {name: slot for name, slot in slots.items() if name not in description.ties}
+    arrays = {name: _arrays(name, slot) for name, slot in stored.items()}
+    shapes = {name: jnp.shape(leaf) for each in arrays.values() for name, leaf in each.items()}
+    check_tensors(container, shapes)
+    filled = {name: _filled(slot, arrays[name], container) for name, slot in stored.items()}
+    for name, first in description.ties.items():
+        if name not in slots or first not in stored or slots[name].shape != stored[first].shape:
+            raise ValueError(f"{name!r} cannot be tied to {first!r}.")
+        filled[name] = filled[first]
+
+    for component in description.components:
+        name, skeleton = component.name, skeletons[component.name]
+        structure = jax.tree.structure(skeleton, _is_variable)
+        module = structure.unflatten([filled[slot] for slot, _ in _slots(name, skeleton)])
+        for path, each in modules_of_type(module, nnx.Module).items():
+            if path in component.updates:
+                each.update = component.updates[path]
+        draft.add_component(name, module)
+    for node in description.nodes:
+        if node.op not in OPS:
+            raise ValueError(f"node {node.name!r} has the op {node.op!r}; upgrade nnkit.")
+        arguments = checked_arguments(OPS[node.op], node.arguments, f"{source}: node {node.name!r}")
+        draft.add(node.name, OPS[node.op](**arguments), node.inputs, node.tags)
+    stream = description.rngs
+    key = jax.random.wrap_key_data(np.array(stream.key, np.uint32), impl=stream.generator)
+    rngs = nnx.RngStream(key, tag="dropout")
+    rngs.count.set_value(jnp.uint32(stream.count))
+    settings = description.model_dump(include={"subsampling", "custom_vjp", "metadata"})
+    widths = {node.name: node.width for node in description.nodes}
+    topology, components = draft.finish(widths)
+    if odd := [name for name, width in widths.items() if topology.widths[name] != width]:
+        found = topology.widths[odd[0]]
+        raise ValueError(f"node {odd[0]!r} has width {found}, but was saved with {widths[odd[0]]}.")
+    return Network(topology, components, rngs=rngs, **settings)
+
+
+def _skeletons(container: Container, description: _Description, custom: Any) -> dict[str, Any]:
+    """Abstract, so that nothing is drawn or allocated on the word of a header alone."""
+    source, components = str(container.path), description.components
+    own = {each.name: each.custom or "" for each in components if each.layer is None}
+    if custom is None:
+        custom = {name: _absent(name, kind, container, description) for name, kind in own.items()}
+    if missing := [name for name in own if name not in custom]:
+        kinds = ", ".join(f"{name!r}: <{own[name]}>" for name in missing[:12])
+        raise ValueError(f"has components of a user's own; load it with custom={{{kinds}}}.")
+    if extra := [name for name in custom if name not in own]:
+        raise ValueError(f"has no user's own component {listed(extra)}; it has [{listed(own)}].")
+    skeletons, known = {}, {}
+    for each in components:
+        if each.layer is None:
+            given = custom[each.name]
+            skeletons[each.name] = (
+                copy_of(given) if isinstance(given, nnx.Module) else Function(given)
+            )
+            continue
+        if (text := json.dumps(each.layer)) not in known:
+            known[text] = _abstract_layer(each.layer, f"{source}: component {each.name!r}")
+        skeletons[each.name] = known[text]
+    return skeletons
+
+
+def _absent(name: str, kind: str, container: Container, description: _Description) -> nnx.Module:
+    stored = [*container.tensors, *description.ties]
+    arrays = {
+        each.removeprefix(f"{name}/"): container.tensors.get(description.ties.get(each, each))
+        for each in stored
+        if each.rpartition("/")[0] == name
+    }
+    return type(kind, (Absent,), {})(arrays)
+
+
+def _abstract_layer(spec: dict[str, Any], source: str) -> nnx.Module:
+    spec = dict(spec)
+    kind = layer_kind(spec.pop("type", None), source)
+
+    def make(kind: type, arguments: dict[str, Any]) -> nnx.Module:
+        return construct(kind, arguments, nnx.Rngs(0))
+
+    try:
+        return nnx.eval_shape(lambda: make(kind, layer_arguments(kind, spec, source, make)))
+    except InputError:
+        raise
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{source}: {error}") from error
+
+
+def _filled(slot: Any, arrays: dict[str, Any], container: Container) -> Any:
+    if isinstance(slot, nnx.RngKey):
+        return slot.replace(jax.random.split(jax.random.key(0), slot.shape))
+    if isinstance(slot, nnx.RngState):
+        return slot.replace(jnp.zeros(slot.shape, slot.dtype))
+    leaves = [_array(container.tensors[name], like) for name, like in arrays.items()]
+    if not _is_variable(slot):
+        return leaves[0]
+    return slot.replace(jax.tree.structure(slot.get_value()).unflatten(leaves))
+
+
+def _array(tensor: np.ndarray, like: Any) -> jax.Array:
+    """Floating-point weights keep the precision that they were saved in."""
+    floating = all(jnp.issubdtype(jnp.result_type(each), jnp.floating) for each in (tensor, like))
+    return jax.device_put(tensor if floating else tensor.astype(jnp.result_type(like)))

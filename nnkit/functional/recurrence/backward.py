@@ -1,0 +1,194 @@
+"""The backward pass. `d_name` is the loss's derivative with respect to `name`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from nnkit.functional.natural_gradient import AffineWatch, FisherSums, Watch, fisher_sums
+from nnkit.functional.recurrence.forward import Saved, forward_block, step_kernels
+from nnkit.functional.recurrence.loop import Inputs, Loop, Tape, flipped, get, put, repeat, rows
+from nnkit.functional.recurrence.step import Product
+
+
+class _Left(NamedTuple):
+    """What a block's steps leave, each as `[frames, width, features]`."""
+
+    inner: list[Array]
+    d_products: list[Array]
+    d_frames: list[Array | None]
+
+
+class _Steps(NamedTuple):
+    """Carried from step to step."""
+
+    d_state: Any
+    d_constants: list[Array | None]
+    left: _Left
+
+
+class _Totals(NamedTuple):
+    """One product's gradients so far. `d_weights` is of `[input_kernel kernel bias]`."""
+
+    d_weights: Array
+    d_x: Float[Array, "batch time outer"] | None
+    sums: list[tuple[FisherSums, FisherSums]]
+
+
+def backward(loop: Loop, saved: Saved, d_ys: list[Array], d_state: Any) -> Inputs:
+    inputs, timeline, plan = loop.inputs, loop.timeline, loop.recurrence.plan
+    kernels = step_kernels(loop)
+    transposes = [_transpose(each.kernel.astype(each.dtype)) for each in inputs.products]
+
+    def run_block(done: Array, carry: tuple) -> tuple:
+        steps, totals, d_frames = carry
+        block = timeline.blocks - 1 - done
+        tape, offset = saved.tape, block * plan.frames
+        if saved.checkpoints is not None:
+            state, tape, offset = get(saved.checkpoints, block), loop.empty_tape(plan.frames), 0
+            *_, tape = forward_block(loop, kernels, block, state, tape, offset)
+        assert tape is not None
+        steps = _backward_block(loop, transposes, block, tape, offset, d_ys, steps)
+        each = zip(inputs.products, totals, steps.left.inner, steps.left.d_products, strict=True)
+        totals = [_add_block(loop, block, *operands) for operands in each]
+        return steps, totals, timeline.write(d_frames, block, steps.left.d_frames)
+
+    frames = _floats(inputs.frames)
+    # Only the last block can be short. It runs first, so its unused slots are still zero.
+    left = _Left(
+        [loop.block(product.kernel.shape[1]) for product in inputs.products],
+        [loop.block(len(product.kernel)) for product in inputs.products],
+        jax.tree.map(lambda each: loop.block(each.shape[-1], each.dtype), frames),
+    )
+    steps = _Steps(d_state, loop.zeros_like(_floats(inputs.constants)), left)
+    totals = [_no_totals(loop, product) for product in inputs.products]
+    steps, totals, d_frames = repeat(
+        timeline.blocks, run_block, (steps, totals, loop.zeros_like(frames))
+    )
+    d_products = [_gradient(*each) for each in zip(inputs.products, totals, strict=True)]
+    return Inputs(d_products, steps.d_constants, d_frames, steps.d_state, None)
+
+
+def _backward_block(
+    loop: Loop,
+    transposes: list[Array],
+    block: Array,
+    tape: Tape,
+    offset: Array | int,
+    d_ys: list[Array],
+    carry: _Steps,
+) -> _Steps:
+    count, products = loop.timeline.steps_in(block), loop.inputs.products
+    frames, d_outputs = loop.timeline.read((loop.inputs.frames, d_ys), block)
+
+    def step(done: Array, carry: _Steps) -> _Steps:
+        slot = count - 1 - done
+
+        def replay(constants: list, frames: list, taped: Tape) -> tuple[tuple, list]:
+            inner: list[Any] = [None] * len(products)
+
+            def multiply(index: int, h: Array) -> Any:
+                inner[index] = h
+                matmul = products[index].matmul
+                return _replayed(matmul, transposes[index], h, taped.products[index])
+
+            moment = loop.moment(block, slot, frames, multiply)
+            return loop.recurrence.step(constants, taped.old_state, moment), inner
+
+        point = loop.inputs.constants, flipped(get(frames, slot)), get(tape, offset + slot)
+        _, pull_back, inner = jax.vjp(replay, *point, has_aux=True)
+        d_constants, d_frames, d_taped = pull_back((carry.d_state, flipped(get(d_outputs, slot))))
+        return _Steps(
+            d_taped.old_state,
+            jax.tree.map(jnp.add, carry.d_constants, _floats(d_constants)),
+            put(carry.left, slot, flipped(_Left(inner, d_taped.products, _floats(d_frames)))),
+        )
+
+    return repeat(count, step, carry)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _replayed(matmul: Callable, transpose: Array, h: Array, result: Array) -> Array:
+    """A product whose `result` is on the tape."""
+    return result
+
+
+_replayed.defvjp(
+    lambda matmul, transpose, h, result: (result, transpose),
+    lambda matmul, transpose, d_result: (None, matmul(transpose, d_result), d_result),
+)
+
+
+def _no_totals(loop: Loop, product: Product) -> _Totals:
+    shape = len(product.kernel), _operand_width(product)
+    return _Totals(
+        loop.zeros(*(shape[::-1] if _expands(product) else shape)),
+        loop.zeros_like(product.x),
+        [(watch.inputs.sink, watch.outputs.sink) for watch in product.watches],
+    )
+
+
+def _add_block(
+    loop: Loop, block: Array, product: Product, totals: _Totals, inner: Array, d_block: Array
+) -> _Totals:
+    timeline = loop.timeline
+    x, counted = timeline.read((product.x, product.counted), block)
+    operand, d_rows = rows(product.operand(x, inner, axis=2)), rows(d_block)
+    narrow, wide = (operand, d_rows) if _expands(product) else (d_rows, operand)
+    d_x = totals.d_x
+    if product.input_kernel is not None:
+        d_frames = product.matmul(d_rows, product.input_kernel).reshape(x.shape)
+        d_x = timeline.write(d_x, block, d_frames)
+    valid = (timeline.valid(block) if counted is None else counted).ravel()
+    sums = [
+        (
+            fisher_sums(operand[:, : watch.inputs.basis.shape[1]], valid, watch.inputs),
+            fisher_sums(d_rows[:, start:stop], valid, watch.outputs),
+        )
+        for watch, (start, stop) in zip(product.watches, product.watched_rows, strict=True)
+    ]
+    return _Totals(
+        totals.d_weights + product.matmul(_transpose(narrow), wide),
+        d_x,
+        jax.tree.map(jnp.add, totals.sums, sums),
+    )
+
+
+def _gradient(product: Product, totals: _Totals) -> Product:
+    d_weights = totals.d_weights.T if _expands(product) else totals.d_weights
+    outer = 0 if product.x is None else product.x.shape[-1]
+    return replace(
+        product,
+        kernel=d_weights[:, outer : outer + product.kernel.shape[1]],
+        bias=None if product.bias is None else d_weights[:, -1],
+        input_kernel=d_weights[:, :outer] if outer else None,
+        x=totals.d_x,
+        watches=tuple(
+            AffineWatch(*(Watch._make((side, None, None)) for side in sums)) for sums in totals.sums
+        ),
+        counted=None,
+    )
+
+
+def _operand_width(product: Product) -> int:
+    outer = 0 if product.x is None else product.x.shape[-1]
+    return outer + product.kernel.shape[1] + (product.bias is not None)
+
+
+def _expands(product: Product) -> bool:
+    """A weight gradient needs one side transposed, so that is the narrower."""
+    return len(product.kernel) > _operand_width(product)
+
+
+def _floats(leaves: list[Array]) -> Any:
+    return [leaf if jnp.issubdtype(leaf.dtype, jnp.floating) else None for leaf in leaves]
+
+
+def _transpose(matrix: Array) -> Array:
+    # Behind a barrier, or XLA folds it into the product, which then runs several times slower.
+    return lax.optimization_barrier(matrix.T)

@@ -1,0 +1,102 @@
+"""What the forward and backward passes share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from nnkit.functional.recurrence.step import Moment, Product, Recurrence
+from nnkit.functional.recurrence.timeline import Timeline
+
+Tree = TypeVar("Tree")
+
+
+class Inputs(NamedTuple):
+    """A loop's arrays. `constants` and `frames` are flat, and may hold integers."""
+
+    products: list[Product]
+    constants: list[Array]
+    frames: list[Array]
+    state: Any
+    lengths: Int[Array, " batch"] | None
+
+
+class Tape(NamedTuple):
+    """What the backward pass needs from each step. The rest is cheaper to recompute."""
+
+    products: list[Float[Array, "*steps out width"]]
+    old_state: Any
+
+
+@dataclass(frozen=True)
+class Loop:
+    """One pass's constants.
+
+    Attributes:
+        zero: Given constant zeros, XLA fills every loop's buffers at the start of the program, and
+            by copying one another. A zero that it computes from this pass's inputs prevents both.
+    """
+
+    recurrence: Recurrence
+    inputs: Inputs
+    timeline: Timeline
+    zero: Array
+
+    @classmethod
+    def of(cls, recurrence: Recurrence, inputs: Inputs, awaited: Any) -> "Loop":
+        """`awaited` has the arrays that this pass has to wait for."""
+        kernels = [product.kernel for product in inputs.products]
+        firsts = [leaf for tree in (awaited, kernels) for leaf in jax.tree.leaves(tree)[:1]]
+        magnitude = jnp.abs(sum((leaf[(0,) * leaf.ndim] for leaf in firsts), jnp.float32(0)))
+        timeline = Timeline.of(recurrence.plan, inputs.lengths, recurrence.reverse)
+        return cls(recurrence, inputs, timeline, magnitude < -magnitude)
+
+    def zeros(self, *shape: int, dtype: DTypeLike | None = None) -> Array:
+        dtype = self.recurrence.dtype if dtype is None else dtype
+        return jnp.broadcast_to(self.zero.astype(dtype), shape)
+
+    def zeros_like(self, tree: Tree, *stack: int) -> Tree:
+        return jax.tree.map(lambda leaf: self.zeros(*stack, *leaf.shape, dtype=leaf.dtype), tree)
+
+    def block(self, features: int, dtype: DTypeLike | None = None) -> Array:
+        plan = self.recurrence.plan
+        return self.zeros(plan.frames, plan.width, features, dtype=dtype)
+
+    def empty_tape(self, steps: int) -> Tape:
+        width = self.recurrence.plan.width
+        products = [self.zeros(steps, len(each.kernel), width) for each in self.inputs.products]
+        return Tape(products, self.zeros_like(self.inputs.state, steps))
+
+    def moment(self, block: Array, slot: Array, frames: list[Array], multiply: Callable) -> Moment:
+        time = self.timeline.time_of(block, slot)
+        valid = time < self.timeline.lengths if self.timeline.padded else None
+        return Moment(frames, time, valid, multiply)
+
+
+def repeat(count: Array, body: Callable[[Array, Tree], Tree], carry: Tree) -> Tree:
+    return lax.fori_loop(jnp.int32(0), count, body, carry)
+
+
+def get(stacks: Tree, index: Array) -> Tree:
+    read = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+    return jax.tree.map(lambda stack: read(stack, index), stacks)
+
+
+def put(stacks: Tree, index: Array, values: Tree) -> Tree:
+    write = partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
+    return jax.tree.map(lambda stack, value: write(stack, value, index), stacks, values)
+
+
+def flipped(matrices: Tree) -> Tree:
+    """Converts between a block's `[width, features]` and a step's `[features, width]`."""
+    return jax.tree.map(jnp.transpose, matrices)
+
+
+def rows(block: Float[Array, "frames width features"]) -> Float[Array, "rows features"]:
+    return block.reshape(-1, block.shape[-1])

@@ -1,0 +1,88 @@
+"""What a caller tells the loop. Within a step, activations are `[features, width]`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from nnkit.functional.intercept import sum_dtype
+from nnkit.functional.natural_gradient import AffineWatch
+from nnkit.functional.recurrence.plan import Plan
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Product:
+    """`input_kernel @ x[t] + kernel @ h + bias`, where a step supplies `h`, once.
+
+    Attributes:
+        watches: Natural gradient's view of the rows in `watched_rows`. Its inputs are `[x; h]`.
+        counted: The frames that it counts, if not all that the loop runs.
+        dtype: The type of the operands. The arrays themselves are in the loop's type.
+    """
+
+    kernel: Float[Array, "out inner"]
+    bias: Float[Array, " out"] | None = None
+    input_kernel: Float[Array, "out outer"] | None = None
+    x: Float[Array, "batch time outer"] | None = None
+    watches: tuple[AffineWatch, ...] = ()
+    counted: Bool[Array, "batch time 1"] | None = None
+    watched_rows: tuple[tuple[int, int], ...] = field(default=(), metadata=_STATIC)
+    dtype: DTypeLike | None = field(default=None, metadata=_STATIC)
+    precision: lax.PrecisionLike = field(default=None, metadata=_STATIC)
+
+    def matmul(self, left: Array, right: Array) -> Array:
+        return jnp.matmul(
+            left.astype(self.dtype),
+            right.astype(self.dtype),
+            precision=self.precision,
+            preferred_element_type=sum_dtype(self.kernel.dtype),
+        )
+
+    def operand(self, x: Array | None, h: Array, axis: int) -> Array:
+        """`[x; h; 1]` along `axis`, the 1 being the bias's input."""
+        ones = None if self.bias is None else jnp.ones_like(lax.slice_in_dim(h, 0, 1, axis=axis))
+        return jnp.concatenate([part for part in (x, h, ones) if part is not None], axis)
+
+
+class Moment(NamedTuple):
+    """One step's view of the loop.
+
+    Attributes:
+        frames: This step's frame of each sequence given to the loop; zero on padding.
+        valid: False for the columns that are on padding; `None` if none is.
+        multiply: Gives the product with this index, for this `h`.
+    """
+
+    frames: Any
+    time: Int[Array, ""]
+    valid: Bool[Array, " width"] | None
+    multiply: Callable[[int, Float[Array, "inner width"]], Float[Array, "out width"]]
+
+
+class Recurrence(NamedTuple):
+    """All that is static about a loop.
+
+    Attributes:
+        step: From `(constants, state, moment)` to the next state and a list of outputs. It closes
+            over no array, and keeps the state itself wherever `moment.valid` is false.
+        out_features: The width of each output.
+        dtype: The type of the outputs, the state and the products.
+        remat: Recompute the products in the backward pass instead of storing them.
+        custom_vjp: If false, the loop is a plain scan, which JAX can differentiate in any way.
+    """
+
+    step: Callable[[Any, Any, Moment], tuple[Any, list[Array]]]
+    plan: Plan
+    out_features: tuple[int, ...]
+    dtype: DTypeLike
+    reverse: bool = False
+    remat: bool = False
+    custom_vjp: bool = True

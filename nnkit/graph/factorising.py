@@ -1,0 +1,92 @@
+"""Replacing a weight matrix by two narrower ones, from its singular value decomposition."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from nnkit.graph import ops
+from nnkit.graph.draft import Draft
+from nnkit.graph.grids import round_up
+from nnkit.graph.table import Table
+from nnkit.layers import Affine, Linear
+from nnkit.layers.arguments import arguments_of
+
+
+class Factorised(NamedTuple):
+    """What became of one matrix.
+
+    Attributes:
+        rank: `None` if factorising would have saved nothing, so that it was left alone.
+        saved: In parameters.
+        error: The Frobenius norm of the change, over that of the matrix.
+    """
+
+    component: str
+    shape: tuple[int, int]
+    rank: int | None
+    saved: int
+    error: float
+
+
+class FactorisationReport(tuple[Factorised, ...]):
+    """One entry for each matrix. It prints as a table."""
+
+    @property
+    def saved(self) -> int:
+        return sum(each.saved for each in self)
+
+    def table(self) -> Table:
+        rows = [
+            (
+                name,
+                "{} x {}".format(*shape),
+                "kept" if rank is None else rank,
+                saved,
+                f"{error:.3f}",
+            )
+            for name, shape, rank, saved, error in self
+        ]
+        columns = "component", "shape", "rank", "parameters saved", "relative error"
+        return Table(columns, rows, f"{self.saved:,} parameters saved")
+
+    def __repr__(self) -> str:
+        return str(self.table())
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()
+
+
+def factorise_component(
+    draft: Draft, name: str, energy: float | None, rank: int | None, align: int
+) -> Factorised:
+    """Puts the first factor in a new node before each that applies the component."""
+    layer: Affine = draft.components[name]
+    kernel = np.asarray(layer.kernel[...], np.float64)
+    rows, columns = kernel.shape
+    if not np.isfinite(kernel).all():
+        raise ValueError(f"Component {name!r} has weights that are NaN or infinite.")
+    left, values, right = np.linalg.svd(kernel, full_matrices=False)
+    energies = np.square(values)
+    if rank is None:
+        rank = 1 + int(np.searchsorted(np.cumsum(energies), (energy or 1) * energies.sum()))
+    rank = round_up(rank, align)
+    saved = kernel.size - rank * (rows + columns)
+    if saved <= 0:
+        return Factorised(name, (rows, columns), None, 0, 0.0)
+
+    # Each factor gets the root of the values, so that both learn at a like rate.
+    roots = np.sqrt(values[:rank])
+    second = left[:, :rank] * roots
+    if layer.bias is not None:
+        second = np.column_stack([second, np.asarray(layer.bias[...], np.float64)])
+    options = arguments_of(layer) | {"update": replace(layer.update, orthonormal_constraint=0.0)}
+    del options["in_features"], options["out_features"]
+    draft.components[name] = type(layer).from_matrix(second, **options)
+    first = Linear.from_matrix(roots[:, None] * right[:rank], **options)
+    stored = draft.add_component(draft.unused(f"{name}.svd", draft.components), first)
+    for node in [node for node in draft.nodes.values() if node.component == name]:
+        narrow = draft.add(draft.unused(f"{node.name}.svd"), ops.Layer(stored), node.inputs)
+        draft.nodes[node.name] = node._replace(inputs=(narrow,))
+    error = np.sqrt(energies[rank:].sum() / (energies.sum() or 1))
+    return Factorised(name, (rows, columns), rank, saved, float(error))

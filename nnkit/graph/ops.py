@@ -1,0 +1,516 @@
+"""What a node computes. An op is immutable, and names any component that it uses."""
+
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PRNGKeyArray
+
+from nnkit.functional.checks import check_size
+from nnkit.functional.intercept import Mask, sum_dtype
+from nnkit.layers import GMMLogLikelihood
+from nnkit.layers.component import masked
+from nnkit.layers.dropout import RandomComponent
+from nnkit.modules import copy_of
+
+MAX_SHIFT = 100_000
+Widths = Sequence[Any]
+"""The width of each input, or `None` where it is not known yet."""
+
+
+class Read(NamedTuple):
+    """Which frame of an input a node uses at time `t`: `t // period * period + shift`.
+
+    Attributes:
+        required: The node is defined only where that frame is.
+        inside: A frame outside the sequence counts as undefined, even if padding could give it.
+        fixed: The frame is `shift` itself, whatever `t` is.
+    """
+
+    shift: int = 0
+    period: int = 1
+    required: bool = True
+    inside: bool = False
+    fixed: bool = False
+
+
+class Site(NamedTuple):
+    """Where an op runs: on `[batch, time, features]`, or on a loop step's `[features, batch]`.
+
+    Attributes:
+        axis: That of the features.
+        mask: The frames that count. Like `defined` and `times`, it lacks that axis.
+        defined: For each input that is not required, where it is defined.
+        times: Each frame's time within its sequence.
+    """
+
+    axis: int
+    mask: Mask
+    defined: Sequence[Mask]
+    times: Any
+    component: Any
+    key: PRNGKeyArray | None
+
+    def where(self, condition: Any, if_true: Array, if_false: Array | float) -> Array:
+        if condition is None:
+            return if_true
+        return jnp.where(jnp.expand_dims(condition, self.axis), if_true, if_false)
+
+    def flip(self, array: Array) -> Array:
+        """Moves the features to the last axis, or back."""
+        return array if self.axis == -1 else array.T
+
+
+@dataclass(frozen=True)
+class Op:
+    """By default a map of one input, frame by frame, that keeps its width.
+
+    Attributes:
+        arity: The fewest and the most inputs.
+        timeless: The value is the same vector at all times, and reads no input.
+    """
+
+    arity: ClassVar[tuple[int, float]] = (1, 1)
+    timeless: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, name = getattr(self, field.name), f"{type(self).__name__}'s {field.name}"
+            if field.type is int and (isinstance(value, bool) or not isinstance(value, Integral)):
+                raise ValueError(f"{name} is {value!r}, expected an integer.")
+            if field.type is float and not (isinstance(value, Real) and not math.isnan(value)):
+                raise ValueError(f"{name} is {value!r}, expected a number.")
+            if field.type in (int, float):
+                object.__setattr__(self, field.name, value := field.type(value))
+            if field.name in ("features", "period", "stride"):
+                check_size(name, value)
+            if field.name in ("shift", "period", "stride", "time") and abs(value) > MAX_SHIFT:
+                raise ValueError(f"{name} is {value}, expected at most {MAX_SHIFT} frames.")
+
+    def read(self, index: int) -> Read:
+        return Read()
+
+    def width(self, inputs: Widths, component: Any) -> int | None:
+        """The output's width, or `None` if it needs one that is unknown. Raises on a mismatch."""
+        return inputs[0]
+
+    def apply(self, inputs: list[Array], site: Site) -> Array:
+        return inputs[0]
+
+
+@dataclass(frozen=True)
+class Identity(Op):
+    """Another name for its input."""
+
+
+@dataclass(frozen=True)
+class Input(Op):
+    """Frames that the caller gives or, if `per_sequence`, one vector for each sequence."""
+
+    arity = (0, 0)
+    features: int
+    per_sequence: bool = False
+
+    def width(self, inputs: Widths, component: Any) -> int:
+        return self.features
+
+
+@dataclass(frozen=True)
+class Constant(Op):
+    """`features` copies of a number."""
+
+    arity, timeless = (0, 0), True
+    value: float
+    features: int = 1
+
+    def width(self, inputs: Widths, component: Any) -> int:
+        return self.features
+
+    def apply(self, inputs: list[Array], site: Site) -> Array:
+        return jnp.full(self.features, self.value)
+
+
+@dataclass(frozen=True)
+class ComponentOp(Op):
+    component: str
+
+
+@dataclass(frozen=True)
+class Parameter(ComponentOp):
+    """A `layers.Vector`, trained or not."""
+
+    arity, timeless = (0, 0), True
+
+    def width(self, inputs: Widths, component: Any) -> int:
+        return component.features
+
+    def apply(self, inputs: list[Array], site: Site) -> Array:
+        return site.component()
+
+
+@dataclass(frozen=True)
+class Precomputed(Parameter):
+    """A statistic of its input over a data set, which `Network.precompute` makes `ready`."""
+
+    arity = (1, 1)
+    ready: bool = False
+
+    def width(self, inputs: Widths, component: Any) -> int:
+        _check_takes(component.features, inputs[0])
+        return component.features
+
+
+@dataclass(frozen=True)
+class Mean(Precomputed):
+    pass
+
+
+@dataclass(frozen=True)
+class InverseDeviation(Precomputed):
+    pass
+
+
+@dataclass(frozen=True)
+class Layer(ComponentOp):
+    """An nnkit component. A GMM may take its three parameters as more inputs."""
+
+    arity = (1, 4)
+
+    def width(self, inputs: Widths, component: Any) -> int:
+        expected = [component.in_features]
+        if isinstance(component, GMMLogLikelihood) and len(inputs) > 1:
+            expected += [getattr(component, name).size for name in _GMM_PARAMETERS]
+        if len(inputs) != len(expected):
+            raise ValueError(f"has {len(inputs)} inputs, expected {len(expected)}; append them.")
+        for takes, gets in zip(expected, inputs, strict=True):
+            _check_takes(takes, gets)
+        return component.out_features
+
+    def apply(self, inputs: list[Array], site: Site) -> Array:
+        layer, (x, *others) = site.component, inputs
+        if site.axis == 0 and layer.is_elementwise:
+            return layer.forward(x, None)
+        options: dict[str, Any] = dict(zip(_GMM_PARAMETERS, map(site.flip, others), strict=False))
+        if isinstance(layer, RandomComponent):
+            options["key"] = site.key
+        return site.flip(layer(site.flip(x), site.mask, **options))
+
+
+_GMM_PARAMETERS = "prior_logits", "means", "log_stddevs"
+
+
+@dataclass(frozen=True)
+class Custom(ComponentOp):
+    """A user's module or function of frames. If it has a `mask` argument, it gets a column."""
+
+    arity = (1, math.inf)
+    out_features: int | None = None
+
+    def width(self, inputs: Widths, component: Any) -> int | None:
+        if None in inputs:
+            return self.out_features or getattr(component, "out_features", None)
+        site = Site(-1, jnp.ones((2, 3), bool), (), None, None, None)
+        return traced_width(
+            lambda module, *xs: self.apply(list(xs), site._replace(component=module)),
+            component,
+            inputs,
+            self.out_features,
+        )
+
+    def apply(self, inputs: list[Array], site: Site) -> Array:
+        options = {}
+        if site.mask is not None and "mask" in call_parameters(site.component):
+            options["mask"] = site.mask[..., None]
+        y = site.component(*(masked(site.flip(x), site.mask) for x in inputs), **options)
+        return site.flip(masked(y, site.mask))
+
+
+@dataclass(frozen=True)
+class Recurrent(ComponentOp):
+    """An `nnkit.LSTM`, or a user's `module(x, lengths)`, over every `stride`th frame.
+
+    It sees whole sequences and nothing outside them, where it is zero.
+
+    Attributes:
+        causal: It is a forward-only LSTM, whose state can be carried.
+    """
+
+    stride: int = 1
+    causal: bool = False
+
+    def read(self, index: int) -> Read:
+        return Read(required=False, inside=True)
+
+    def width(self, inputs: Widths, component: Any) -> int | None:
+        if spec := getattr(component, "spec", None):
+            _check_takes(spec.in_features, inputs[0])
+            return spec.out_features
+        if inputs[0] is None:
+            return getattr(component, "out_features", None)
+        return traced_width(
+            lambda module, x: first_result(module(x, jnp.array([3, 2]))), component, inputs, None
+        )
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    """Combines inputs of one width. An input of width 1 stands for a whole row."""
+
+    arity = (1, math.inf)
+
+    def width(self, inputs: Widths, component: Any) -> int | None:
+        wide = set(inputs) - {None, 1}
+        if len(wide) > 1:
+            raise ValueError("needs inputs of the same width.")
+        return wide.pop() if wide else None if None in inputs else 1
+
+
+@dataclass(frozen=True)
+class Sum(Elementwise):
+    def apply(self, inputs: list[Array], site: Site) -> Array:
+        return functools.reduce(operator.add, inputs)
+
+
+@dataclass(frozen=True)
+class Product(Elementwise):
+    def apply(self, inputs: list[Array], site: Site) -> Array:
+        return functools.reduce(operator.mul, inputs)
+
+
+@dataclass(frozen=True)
+class Scale(Op):
+    factor: float
+
+    def apply(self, inputs: list[Array], site: Site) -> Array:
+        return self.factor * inputs[0]
+
+
+@dataclass(frozen=True)
+class Append(Op):
+    arity = (1, math.inf)
+
+    def width(self, inputs: Widths, component: Any) -> int | None:
+        return None if None in inputs else sum(inputs)
+
+    def apply(self, inputs: list[Array], site: Site) -> Array:
+        return jnp.concatenate(inputs, site.axis)
+
+
+@dataclass(frozen=True)
+class Slice(Op):
+    """Features `start` up to `stop`, counted as in Python."""
+
+    start: int = 0
+    stop: int | None = None
+
+    def width(self, inputs: Widths, component: Any) -> int | None:
+        (whole,), stop = inputs, self.stop
+        if whole is None:
+            return None if stop is None or (stop < 0) != (self.start < 0) else stop - self.start
+        width = len(range(whole)[self.start : stop])
+        if not width or max(abs(self.start), abs(stop or 0)) > whole:
+            raise ValueError(f"cannot take features {self.start}:{'' if stop is None else stop}.")
+        return width
+
+    def apply(self, inputs: list[Array], site: Site) -> Array:
+        return lax.slice_in_dim(inputs[0], self.start, self.stop, axis=site.axis)
+
+
+@dataclass(frozen=True)
+class Delay(Op):
+    """CNTK's past and future values: frame `t + shift`, or `fill` outside the sequence."""
+
+    shift: int
+    fill: float = 0.0
+    out_features: int | None = None
+
+    def read(self, index: int) -> Read:
+        return Read(self.shift, required=False, inside=True)
+
+    def width(self, inputs: Widths, component: Any) -> int | None:
+        _check_takes(self.out_features, inputs[0])
+        return self.out_features or inputs[0]
+
+    def apply(self, inputs: list[Array], site: Site) -> Array:
+        return site.where(site.defined[0], inputs[0], self.fill)
+
+
+def past(delay: int = 1, fill: float = 0.0, out_features: int | None = None) -> Delay:
+    check_size("delay", delay)
+    return Delay(-delay, fill, out_features)
+
+
+def future(delay: int = 1, fill: float = 0.0, out_features: int | None = None) -> Delay:
+    check_size("delay", delay)
+    return Delay(delay, fill, out_features)
+
+
+@dataclass(frozen=True)
+class Offset(Op):
+    """Kaldi's: frame `t + shift`. The network's inputs repeat their edge frames to provide it."""
+
+    shift: int
+
+    def read(self, index: int) -> Read:
+        return Read(self.shift)
+
+
+@dataclass(frozen=True)
+class IfDefined(Op):
+    """Its input where that can be computed without more padding, and zero elsewhere."""
+
+    def read(self, index: int) -> Read:
+        return Read(required=False)
+
+    def apply(self, inputs: list[Array], site: Site) -> Array:
+        return site.where(site.defined[0], inputs[0], 0.0)
+
+
+@dataclass(frozen=True)
+class Choice(Op):
+    """Takes each frame from one of its inputs."""
+
+    arity = (1, math.inf)
+
+    def width(self, inputs: Widths, component: Any) -> int | None:
+        known = set(inputs) - {None}
+        if len(known) > 1:
+            raise ValueError("needs inputs of the same width.")
+        return known.pop() if known else None
+
+
+@dataclass(frozen=True)
+class Failover(Choice):
+    """Its first input where that can be computed, and its second elsewhere."""
+
+    arity = (2, 2)
+
+    def read(self, index: int) -> Read:
+        return Read(required=False)
+
+    def apply(self, inputs: list[Array], site: Site) -> Array:
+        return site.where(site.defined[0], *inputs)
+
+
+@dataclass(frozen=True)
+class Switch(Choice):
+    """Input number `t % len(inputs)`."""
+
+    def apply(self, inputs: list[Array], site: Site) -> Array:
+        result = inputs[0]
+        for index, each in enumerate(inputs[1:], start=1):
+            result = site.where(site.times % len(inputs) == index, each, result)
+        return result
+
+
+@dataclass(frozen=True)
+class Round(Op):
+    """The frame at `t` rounded down to a multiple of `period`."""
+
+    period: int
+
+    def read(self, index: int) -> Read:
+        return Read(period=self.period)
+
+
+@dataclass(frozen=True)
+class At(Op):
+    """The frame at one `time`, at all times; zero for a sequence that has no such frame."""
+
+    time: int = 0
+
+    def read(self, index: int) -> Read:
+        return Read(self.time, required=False, fixed=True)
+
+
+@dataclass(frozen=True)
+class Criterion(Op):
+    """A loss for each frame, from labels and a prediction."""
+
+    arity = (2, 2)
+
+    def width(self, inputs: Widths, component: Any) -> int:
+        if None not in inputs and inputs[0] != inputs[1]:
+            raise ValueError("needs labels and a prediction of the same width.")
+        return 1
+
+    def apply(self, inputs: list[Array], site: Site) -> Array:
+        dtype = sum_dtype(jnp.result_type(*inputs))
+        labels, prediction = (masked(site.flip(x).astype(dtype), site.mask) for x in inputs)
+        return site.flip(self.loss(labels, prediction)[..., None])
+
+    def loss(self, labels: Array, prediction: Array) -> Array:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class CrossEntropy(Criterion):
+    """With a softmax, so the prediction is logits or log-probabilities."""
+
+    def loss(self, labels: Array, prediction: Array) -> Array:
+        log_probs = jax.nn.log_softmax(prediction)
+        impossible = (labels == 0) & jnp.isneginf(log_probs)
+        return -(labels * jnp.where(impossible, 0, log_probs)).sum(axis=-1)
+
+
+@dataclass(frozen=True)
+class SquaredError(Criterion):
+    def loss(self, labels: Array, prediction: Array) -> Array:
+        return jnp.square(labels - prediction).sum(axis=-1)
+
+
+@dataclass(frozen=True)
+class ClassificationError(Criterion):
+    """1 where the largest prediction is not at the largest label, or either has a NaN."""
+
+    def loss(self, labels: Array, prediction: Array) -> Array:
+        wrong = labels.argmax(axis=-1) != prediction.argmax(axis=-1)
+        return (wrong | jnp.isnan(labels + prediction).any(axis=-1)).astype(labels.dtype)
+
+
+def call_parameters(module: Any) -> Any:
+    try:
+        return inspect.signature(getattr(module, "function", module)).parameters
+    except ValueError:
+        return {}
+
+
+def first_result(result: Any) -> Array:
+    return result[0] if isinstance(result, tuple) else result
+
+
+def traced_width(call: Any, module: Any, inputs: Widths, declared: int | None) -> int:
+    """The width that user code gives, found without running it."""
+    frames = [jax.ShapeDtypeStruct((2, 3, width), jnp.float32) for width in inputs]
+    try:
+        shape = jax.eval_shape(lambda *xs: call(copy_of(module, buffers=False), *xs), *frames).shape
+    except Exception as error:
+        raise ValueError(f"fails on frames: {type(error).__name__}: {error}") from error
+    if len(shape) != 3 or shape[:2] != (2, 3) or declared not in (None, shape[2]):
+        expected = f"(2, 3, {declared or 'features'})"
+        raise ValueError(f"gives shape {shape} for 2 sequences of 3 frames, expected {expected}.")
+    return shape[2]
+
+
+def _check_takes(takes: int | None, gets: int | None) -> None:
+    if None not in (takes, gets) and takes != gets:
+        raise ValueError(f"takes {takes} features.")
+
+
+OPS: dict[str, type[Op]] = {
+    op.__name__: op
+    for op in (
+        *(Input, Constant, Parameter, Mean, InverseDeviation, Layer, Custom, Recurrent),
+        *(Identity, Sum, Product, Scale, Append, Slice, Delay),
+        *(Offset, IfDefined, Failover, Switch, Round, At),
+        *(CrossEntropy, SquaredError, ClassificationError),
+    )
+}

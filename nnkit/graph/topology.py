@@ -1,0 +1,108 @@
+"""A network's wiring: named nodes, frozen and hashable."""
+
+import difflib
+import fnmatch
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Literal, NamedTuple, get_args
+
+from nnkit.graph.ops import ComponentOp, Op
+
+Tag = Literal["feature", "label", "criterion", "evaluation", "output"]
+TAGS: tuple[Tag, ...] = get_args(Tag)
+
+
+class Node(NamedTuple):
+    name: str
+    op: Op
+    inputs: tuple[str, ...] = ()
+    tags: frozenset[str] = frozenset()
+
+    @property
+    def component(self) -> str | None:
+        return self.op.component if isinstance(self.op, ComponentOp) else None
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The inputs that a run computes. A precomputed node has none."""
+        return () if self.op.timeless else self.inputs
+
+
+class Topology:
+    """Nodes in the order in which they were added, with the width of each."""
+
+    def __init__(self, nodes: Iterable[Node], widths: Mapping[str, int]):
+        self.nodes = {node.name: node for node in nodes}
+        self.widths = dict(widths)
+        self._key = tuple((node, widths[name]) for name, node in self.nodes.items())
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Topology) and self._key == other._key)
+
+    def __repr__(self) -> str:
+        return f"Topology({len(self.nodes)} nodes)"
+
+    @cached_property
+    def consumers(self) -> dict[str, list[str]]:
+        return consumers_of(self.nodes)
+
+    @cached_property
+    def tagged(self) -> dict[str, tuple[str, ...]]:
+        return {
+            tag: tuple(name for name, node in self.nodes.items() if tag in node.tags)
+            for tag in TAGS
+        }
+
+
+def consumers_of(nodes: Mapping[str, Node]) -> dict[str, list[str]]:
+    consumers: dict[str, list[str]] = {name: [] for name in nodes}
+    for name, node in nodes.items():
+        for source in dict.fromkeys(node.inputs):
+            consumers[source].append(name)
+    return consumers
+
+
+def below(nodes: Mapping[str, Node], roots: Iterable[str], *, run: bool = False) -> dict[str, Node]:
+    """The `roots` and all that they depend on or, if `run`, all that a run of them computes."""
+    seen, pending = set(roots), list(roots)
+    while pending:
+        node = nodes[pending.pop()]
+        fresh = set(node.sources if run else node.inputs) - seen
+        seen |= fresh
+        pending += fresh
+    return {name: node for name, node in nodes.items() if name in seen}
+
+
+def look_up(names: Mapping[str, object], name: str, what: str = "node") -> str:
+    """The name as it is stored. Case matters only where two names differ by it."""
+    if name in names:
+        return name
+    alike = [each for each in names if each.casefold() == str(name).casefold()]
+    if len(alike) == 1:
+        return alike[0]
+    close = alike or difflib.get_close_matches(str(name), names, n=1)
+    hint = f"; did you mean {' or '.join(map(repr, close))}?" if close else "."
+    raise ValueError(f"There is no {what} {name!r}{hint}")
+
+
+def matching(names: Iterable[str], pattern: str) -> list[str]:
+    """`*` stands for any text. Every other character stands for itself."""
+    escaped = pattern.replace("[", "[[]").replace("?", "[?]")
+    return [name for name in names if fnmatch.fnmatchcase(name, escaped)]
+
+
+def checked_tags(tags: str | Iterable[str]) -> frozenset[str]:
+    tags = frozenset([tags] if isinstance(tags, str) else tags)
+    if unknown := sorted(tags.difference(TAGS)):
+        raise ValueError(f"{unknown[0]!r} is not a tag; the tags are {', '.join(TAGS)}.")
+    return tags
+
+
+def listed(names: Iterable[str], most: int = 12) -> str:
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more

@@ -1,0 +1,95 @@
+"""Batch normalisation."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from nnkit.functional.batch_norm import (
+    BatchStatistics,
+    batch_normalise,
+    batch_statistics,
+    pool_statistics,
+)
+from nnkit.functional.checks import check_divides, check_range
+from nnkit.functional.intercept import Mask
+from nnkit.layers.component import Component
+
+
+class BatchNorm(Component):
+    """Gives each feature zero mean and a deviation of `target_rms`. It has no parameters.
+
+    Until `eval()` it uses the statistics of each call's valid frames, and adds them to its own.
+
+    Args:
+        block_features: Features this far apart pool their statistics, as in a convolution.
+        time_constant: The samples after which its own statistics have decayed to 1/e.
+        blend_time_constant: In training, its own statistics count as this many more samples.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        block_features: int | None = None,
+        epsilon: float = 1e-3,
+        target_rms: float = 1.0,
+        time_constant: float = 5000.0,
+        blend_time_constant: float = 0.0,
+        param_dtype: DTypeLike = jnp.float32,
+    ):
+        super().__init__(features)
+        self.block_features = features if block_features is None else block_features
+        check_divides("block_features", self.block_features, "features", features)
+        check_range("epsilon", epsilon, 1e-30)
+        check_range("target_rms", target_rms, 1e-30)
+        self.epsilon, self.target_rms = epsilon, target_rms
+        self.set_time_constants(time_constant, blend_time_constant)
+        self.use_running_average = False
+        self.count = nnx.BatchStat(jnp.zeros((), jnp.promote_types(param_dtype, jnp.float32)))
+        self.mean = nnx.BatchStat(jnp.zeros(self.block_features, self.count.dtype))
+        self.variance = nnx.BatchStat(jnp.ones(self.block_features, self.count.dtype))
+
+    def set_time_constants(self, time_constant: float, blend_time_constant: float) -> None:
+        """Either may be infinite: to forget nothing, or to ignore the minibatch."""
+        if not (time_constant > 0 and blend_time_constant >= 0):
+            raise ValueError(
+                f"time_constant is {time_constant} and blend_time_constant {blend_time_constant}, "
+                "expected a positive number and one that is not negative."
+            )
+        self.time_constant, self.blend_time_constant = time_constant, blend_time_constant
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        used = own = BatchStatistics(self.count[...], self.mean[...], self.variance[...])
+        if not self.use_running_average:
+            batch = batch_statistics(x, mask, self.block_features)
+            if self.blend_time_constant == 0:
+                used = batch
+            elif math.isfinite(self.blend_time_constant):
+                weight = jnp.where(own.count > 0, self.blend_time_constant, 0)
+                used = pool_statistics(own._replace(count=weight), batch, 1)
+            self._add(own, lax.stop_gradient(batch))
+        return batch_normalise(x, used, self.epsilon, self.target_rms)
+
+    def set_view(self, use_running_average: bool | None = None) -> None:
+        """Lets `nnx.view` choose the mode.
+
+        Args:
+            use_running_average: Use the stored statistics, and leave them as they are.
+        """
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
+
+    def _add(self, own: BatchStatistics, batch: BatchStatistics) -> None:
+        pooled = pool_statistics(own, batch, jnp.exp(-batch.count / self.time_constant))
+        # One bad minibatch would otherwise spoil the statistics for good.
+        finite = jnp.isfinite(pooled.variance).all()
+        kept = jax.tree.map(
+            lambda new, old: jnp.where(finite, new, old).astype(old.dtype), pooled, own
+        )
+        for variable, value in zip((self.count, self.mean, self.variance), kept, strict=True):
+            variable.set_value(value)

@@ -1,0 +1,45 @@
+"""A weight that stands alone, as a parameter or constant node of a network does."""
+
+from typing import Self
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float
+
+from nnkit.functional.checks import check_size
+from nnkit.layers.component import PLAIN_UPDATE, Fixed, given, normal
+from nnkit.optim import UpdateOptions
+
+
+class Vector(nnx.Module):
+    """`features` numbers that start normal, and are trained if `updatable`."""
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        mean: float = 0.0,
+        stddev: float = 0.0,
+        updatable: bool = True,
+        update: UpdateOptions = PLAIN_UPDATE,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs | None = None,
+    ):
+        check_size("features", features)
+        self.features, self.mean, self.stddev = features, mean, stddev
+        self.updatable, self.update = updatable, update
+        values = normal("stddev", (features,), mean, stddev, param_dtype, rngs)
+        self.values = nnx.Param(values) if updatable else Fixed(values)
+
+    @classmethod
+    def from_values(
+        cls, values: ArrayLike, *, updatable: bool = True, param_dtype: DTypeLike = jnp.float32
+    ) -> Self:
+        values = given("values", values, 1, param_dtype)
+        vector = cls(len(values), updatable=updatable, param_dtype=param_dtype)
+        vector.values.set_value(values)
+        return vector
+
+    def __call__(self) -> Float[Array, " features"]:
+        return self.values[...]

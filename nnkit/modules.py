@@ -1,0 +1,44 @@
+"""Small operations on NNX modules."""
+
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+
+Objects = TypeVar("Objects")
+
+
+def modules_of_type(model: Any, kind: type) -> dict[str, Any]:
+    """By dotted path. A module that is shared appears once."""
+    nodes = nnx.iter_graph(model)
+    return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, kind)}
+
+
+def copy_of(objects: Objects, buffers: bool = True) -> Objects:
+    """With its own `buffers`, donating one copy to a jitted step leaves the other whole."""
+    graph, state = nnx.split(objects)
+    if buffers:
+        state = jax.tree.map(
+            lambda leaf: leaf.copy() if isinstance(leaf, jax.Array) else leaf, state
+        )
+    return nnx.merge(graph, state, copy=True)
+
+
+class Snapshot:
+    """Finds which of the `watched` variables a call has set."""
+
+    def __init__(self, objects: Any, watched: nnx.filterlib.Filter):
+        self._objects, self._watched = objects, watched
+        self._leaves = {path: jax.tree.leaves(each) for path, each in self._variables()}
+
+    def changes(self) -> nnx.State:
+        return nnx.from_flat_state(
+            (path, each) for path, each in self._variables() if self._differs(path, each)
+        )
+
+    def _variables(self) -> list[tuple[Any, Any]]:
+        return list(nnx.to_flat_state(nnx.state(self._objects, self._watched)))
+
+    def _differs(self, path: Any, variable: Any) -> bool:
+        old = self._leaves.get(path)
+        return old is None or [*map(id, jax.tree.leaves(variable))] != [*map(id, old)]
