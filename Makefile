@@ -25,6 +25,7 @@ lint: $(VENV)/installed-lint
 bench: $(VENV)/installed-peers
 	$(BIN)/python -m benchmarks.lstm
 	$(BIN)/python -m benchmarks.components
+	$(BIN)/python -m benchmarks.network
 
 # The stem is one of pyproject.toml's extras.
 $(VENV)/installed-%: pyproject.toml | $(BIN)/pip

@@ -74,7 +74,9 @@ def nnkit_lstm(shape: Shape, training: bool, **options: Any) -> Compiled:
         **options,
     )
     key = jax.random.key(0)
-    return _compile(lstm, lambda lstm, x, lengths: lstm(x, lengths, key=key)[0], shape, training)
+    return compile_model(
+        lstm, lambda lstm, x, lengths: lstm(x, lengths, key=key)[0], shape, training
+    )
 
 
 def flax_lstm(shape: Shape, training: bool) -> Compiled:
@@ -91,7 +93,7 @@ def flax_lstm(shape: Shape, training: bool) -> Compiled:
             x = each(x, seq_lengths=lengths)
         return x
 
-    return _compile(nnx.List(map(layer, shape.layer_inputs)), run, shape, training)
+    return compile_model(nnx.List(map(layer, shape.layer_inputs)), run, shape, training)
 
 
 def torch_lstm(
@@ -123,7 +125,7 @@ def torch_lstm(
     return call
 
 
-def _compile(model: nnx.Module, run: Callable, shape: Shape, training: bool) -> Compiled:
+def compile_model(model: nnx.Module, run: Callable, shape: Shape, training: bool) -> Compiled:
     graph, params, rest = nnx.split(model, nnx.Param, ...)
 
     def work(params: nnx.State, x: jax.Array, lengths: jax.Array | None, d_y: jax.Array) -> Any:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from nnkit import formats
     from nnkit.formats import load, save
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "LSTM",

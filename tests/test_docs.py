@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 
+from nnkit.formats import read_network_config
 from tests.conftest import ROOT
 from tests.helpers import assert_close
 
@@ -31,6 +32,28 @@ def test_the_lstm_page():
 def test_the_components_page():
     losses = run_examples("docs/components.md")["losses"]
     assert losses[-1] < losses[0] / 5
+
+
+def test_the_network_page(tmp_path):
+    names = run_examples("docs/network.md")
+    whole = names["net"](names["batch"]["input"]).outputs["output"]
+    first, last = (names[each].outputs["output"] for each in ("first", "last"))
+    assert_close(np.concatenate([first[:, :19], last[:, :31]], axis=1), whole)
+    assert_close(names["packed"].outputs["output"][0, :50], whole[0])
+    config = re.search(
+        r"```yaml\n(.*?)```", (ROOT / "docs/network.md").read_text("utf-8"), re.DOTALL
+    )
+    (tmp_path / "net.yaml").write_text(config[1])
+    assert_close(
+        read_network_config(tmp_path / "net.yaml")(names["batch"]).outputs["output"], whole
+    )
+
+
+def test_the_editing_page():
+    names = run_examples("docs/network-editing.md")
+    assert (names["adapted"].width("output"), len(names["gates"])) == (30, 3)
+    assert names["report"].saved == 256 * 104 - 16 * (256 + 104)
+    assert names["check"]
 
 
 def test_the_notebook():

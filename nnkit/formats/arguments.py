@@ -9,7 +9,7 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,8 @@ _Dtype = Annotated[
     Literal["float16", "bfloat16", "float32", "float64"],
     pydantic.AfterValidator(jax.dtypes.canonicalize_dtype),
 ]
+_OptionalDtype: TypeAlias = _Dtype | None
+_OptionalSize: TypeAlias = Size | None
 
 
 class Shape(Settings):
@@ -42,14 +44,14 @@ class Shape(Settings):
 
 
 _BY_NAME: dict[str, Any] = {
-    "dtype": _Dtype | None,
+    "dtype": _OptionalDtype,
     "param_dtype": _Dtype,
     "precision": str | tuple[str, str] | None,
     "layers": Annotated[int, pydantic.Field(le=MAX_LAYERS)],
 }
 _BY_TYPE: list[tuple[Any, Any]] = [
     (int, Size),
-    (int | None, Size | None),
+    (int | None, _OptionalSize),
     (ArrayLike, Shape | Numbers),
     (ArrayLike | None, Shape | Numbers | None),
 ]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pydantic
 from flax import nnx
 
@@ -129,7 +130,7 @@ class _Reader:
         if kind in _METHODS:
             return self._method(getattr(Builder, kind), name, inputs, values | options, source)
         if kind in _VECTORS and "values" in values:
-            numbers = _Values.parse(values, source).values
+            numbers = np.asarray(_Values.parse(values, source).values)
             if kind == "constant" and not inputs:
                 return builder.constant(numbers, name=name)
             return builder.layer(Vector.from_values(numbers), *inputs, name=name)

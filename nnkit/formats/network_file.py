@@ -1,5 +1,6 @@
 """A network in nnkit's model file: wiring and settings as JSON, and every array as a tensor."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +21,7 @@ from nnkit.graph.draft import Absent, Draft, Function
 from nnkit.graph.ops import OPS
 from nnkit.graph.topology import listed
 from nnkit.layers.arguments import construct
+from nnkit.layers.preconditioners import Preconditioner
 from nnkit.modules import copy_of, modules_of_type
 from nnkit.optim import UpdateOptions
 from nnkit.settings import Settings
@@ -39,12 +41,14 @@ class _Component(Settings):
 
     Attributes:
         updates: By the path of each module that has them.
+        frozen: The paths of the natural-gradient estimates that are.
     """
 
     name: str
     layer: dict[str, Any] | None = None
     custom: str | None = None
     updates: dict[str, UpdateOptions] = pydantic.Field(default_factory=dict)
+    frozen: list[str] = pydantic.Field(default_factory=list)
 
 
 class _Stream(Settings):
@@ -124,11 +128,14 @@ def _described(name: str, module: nnx.Module) -> dict[str, Any]:
         for path, each in modules_of_type(module, nnx.Module).items()
         if isinstance(getattr(each, "update", None), UpdateOptions)
     }
+    estimates = modules_of_type(module, Preconditioner)
+    frozen = [path for path, each in estimates.items() if each.options.frozen]
+    described = {"name": name, "updates": updates, "frozen": frozen}
     if layers.is_builtin(module):
-        return {"name": name, "layer": encoded(module), "updates": updates}
+        return described | {"layer": encoded(module)}
     function = module.function if isinstance(module, Function) else None
     kind = getattr(function, "__name__", type(module).__name__)
-    return {"name": name, "custom": kind, "updates": updates}
+    return described | {"custom": kind}
 
 
 def _is_variable(node: Any) -> bool:
@@ -175,6 +182,8 @@ def _build(container: Container, description: _Description, custom: Any) -> Netw
         for path, each in modules_of_type(module, nnx.Module).items():
             if path in component.updates:
                 each.update = component.updates[path]
+            if path in component.frozen and isinstance(each, Preconditioner):
+                each.options = dataclasses.replace(each.options, frozen=True)
         draft.add_component(name, module)
     for node in description.nodes:
         if node.op not in OPS:
@@ -182,7 +191,7 @@ def _build(container: Container, description: _Description, custom: Any) -> Netw
         arguments = checked_arguments(OPS[node.op], node.arguments, f"{source}: node {node.name!r}")
         draft.add(node.name, OPS[node.op](**arguments), node.inputs, node.tags)
     stream = description.rngs
-    key = jax.random.wrap_key_data(np.array(stream.key, np.uint32), impl=stream.generator)
+    key = jax.random.wrap_key_data(jnp.array(stream.key, jnp.uint32), impl=stream.generator)
     rngs = nnx.RngStream(key, tag="dropout")
     rngs.count.set_value(jnp.uint32(stream.count))
     settings = description.model_dump(include={"subsampling", "custom_vjp", "metadata"})

@@ -1,6 +1,7 @@
 """Pure JAX functions. They own no state and import nothing else of nnkit."""
 
 from nnkit.functional.activations import (
+    clip_straight_through,
     cosine,
     dropout,
     elementwise_product,
@@ -26,6 +27,12 @@ from nnkit.functional.affine_maps import (
     per_element_scale,
     repeated_affine,
     scale_and_offset,
+)
+from nnkit.functional.batch_norm import (
+    BatchStatistics,
+    batch_normalise,
+    batch_statistics,
+    pool_statistics,
 )
 from nnkit.functional.chunks import map_row_chunks
 from nnkit.functional.clipping import (
@@ -82,6 +89,7 @@ from nnkit.functional.sequences import frame_mask
 __all__ = [
     "ActivationSums",
     "AffineWatch",
+    "BatchStatistics",
     "ClipCounts",
     "ClipOptions",
     "Fisher",
@@ -98,11 +106,14 @@ __all__ = [
     "Watch",
     "advance_fisher",
     "affine",
+    "batch_normalise",
+    "batch_statistics",
     "bidirectional_lstm",
     "block_affine",
     "carry_state",
     "clip_gradient",
     "clip_repair_strength",
+    "clip_straight_through",
     "constant_function",
     "cosine",
     "dropout",
@@ -130,6 +141,7 @@ __all__ = [
     "per_element_scale",
     "permute",
     "pnorm",
+    "pool_statistics",
     "precondition",
     "relu",
     "repair_strengths",

@@ -122,12 +122,14 @@ class Graph(nnx.Module):
         return list(self.topology.consumers[self.node(name).name])
 
     def roots(self) -> list[str]:
-        """The outputs, criteria and evaluations, and any other node that none reads."""
-        return [
-            name
-            for name, node in self.topology.nodes.items()
-            if node.tags - {"feature", "label"} or not self.topology.consumers[name]
-        ]
+        """The outputs, criteria and evaluations, and any other node or loop that none reads."""
+        nodes, consumers = self.topology.nodes, self.topology.consumers
+        roots = {name for name, node in nodes.items() if node.tags - {"feature", "label"}}
+        for block in find_blocks(nodes):
+            members = set(block.names)
+            if members.isdisjoint(roots) and all(members.issuperset(consumers[n]) for n in members):
+                roots.add(block.names[-1])
+        return [name for name in nodes if name in roots]
 
     def inputs_of(self, outputs: Names) -> list[str]:
         """The inputs that a run of `outputs` needs."""

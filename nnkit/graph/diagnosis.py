@@ -97,7 +97,7 @@ def profile(mode: Mode, components: dict[str, Any], feed: Feed) -> Table:
             data: dict,
             vectors: dict,
             setup: tuple = (block, graph, grids),
-        ) -> tuple:
+        ) -> dict:
             block, graph, grids = setup
             execution = call.start(mode, nnx.merge(graph, weights, copy=True), feed)
             execution.values = {name: Value(data[name], grids[name]) for name in grids}

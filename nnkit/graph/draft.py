@@ -142,9 +142,10 @@ class Draft:
         first = set(map(id, self._first_components))
         return {name for name, each in self.components.items() if id(each) in first}
 
-    def redirect(self, names: Mapping[str, str]) -> None:
-        """Makes every node that reads one of `names` read its replacement."""
-        for name, node in self.nodes.items():
+    def redirect(self, names: Mapping[str, str], readers: Iterable[str] | None = None) -> None:
+        """Makes the `readers`, or every node, read the replacements of `names`."""
+        for name in self.nodes if readers is None else readers:
+            node = self.nodes[name]
             self.nodes[name] = node._replace(inputs=tuple(names.get(n, n) for n in node.inputs))
 
     def rename_components(self, names: Mapping[str, str]) -> None:

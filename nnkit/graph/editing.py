@@ -41,13 +41,28 @@ class Editable(Graph):
         return self.add(name, ops.Input(features, per_sequence), tags="feature")
 
     def insert(
-        self, after: str, name: str, what: Any, /, *, rngs: nnx.Rngs | None = None, **arguments: Any
+        self,
+        after: str,
+        name: str,
+        what: Any,
+        /,
+        *,
+        before: Names | None = None,
+        rngs: nnx.Rngs | None = None,
+        **arguments: Any,
     ) -> Self:
-        """Puts a node between `after` and all that read it. It takes over any output tags."""
+        """Puts a node between `after` and the readers `before`.
+
+        By default that is all its readers, and the new node also takes over its output tags.
+        """
         old, draft = self.node(after), self.draft(rngs)
-        draft.redirect({old.name: name})
-        draft.nodes[old.name] = draft.nodes[old.name]._replace(tags=old.tags & _INPUT_TAGS)
-        draft.add(name, self._op(draft, name, what, arguments), [old.name], old.tags - _INPUT_TAGS)
+        readers = self.parents(old.name) if before is None else self._resolved(before)
+        if strangers := [each for each in readers if old.name not in self.node(each).inputs]:
+            raise ValueError(f"{old.name!r} is not an input of {listed(strangers)}.")
+        moved = old.tags - _INPUT_TAGS if before is None else frozenset()
+        draft.nodes[old.name] = old._replace(tags=old.tags - moved)
+        draft.redirect({old.name: name}, readers)
+        draft.add(name, self._op(draft, name, what, arguments), [old.name], moved)
         return self.finished(draft)
 
     def replace(

@@ -72,6 +72,6 @@ def _look_ahead(schedule: Schedule) -> int:
         ahead |= dict.fromkeys(block.names, reach)
     look_ahead = max(0, *(ahead[name] for name in schedule.outputs))
     if schedule.drops_frames and look_ahead > schedule.right:
-        # An optional frame is dropped if no further output follows, so wait for that.
-        return max(look_ahead, schedule.subsampling)
+        # An optional frame is dropped if no further output follows, so wait to see that.
+        return look_ahead + max(schedule.subsampling - 1 - schedule.right, 0)
     return look_ahead

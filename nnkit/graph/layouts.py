@@ -176,4 +176,4 @@ def _locate(sizes: Int[Array, "batch sequences"], positions: np.ndarray) -> tupl
     """Which of a row's consecutive stretches each position is in, and how far along."""
     find = jax.vmap(lambda ends: jnp.searchsorted(ends, positions, side="right"))
     sequences = jnp.minimum(find(jnp.cumsum(sizes, axis=1)), sizes.shape[1] - 1)
-    return sequences, positions[None] - _of(_starts(sizes), sequences)
+    return sequences, jnp.asarray(positions)[None] - _of(_starts(sizes), sequences)

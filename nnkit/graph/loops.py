@@ -29,7 +29,7 @@ class Block(NamedTuple):
 class Edge(NamedTuple):
     source: str
     node: Node
-    index: int
+    slot: int
     read: Read
 
 
@@ -90,7 +90,7 @@ def _block(nodes: dict[str, Node]) -> Block:
         )
     defining_order = ordered(
         nodes,
-        lambda edge: edge.read.required or (isinstance(edge.node.op, Failover) and edge.index == 1),
+        lambda edge: edge.read.required or (isinstance(edge.node.op, Failover) and edge.slot == 1),
         "has no first frame; use a past value, or put its offset under if_defined.",
     )
     stride = math.gcd(*(edge.read.shift for edge in inner))

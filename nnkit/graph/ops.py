@@ -5,7 +5,7 @@ import inspect
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import Field, dataclass, fields
 from numbers import Integral, Real
 from typing import Any, ClassVar, NamedTuple
 
@@ -83,17 +83,10 @@ class Op:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value, name = getattr(self, field.name), f"{type(self).__name__}'s {field.name}"
-            if field.type is int and (isinstance(value, bool) or not isinstance(value, Integral)):
-                raise ValueError(f"{name} is {value!r}, expected an integer.")
-            if field.type is float and not (isinstance(value, Real) and not math.isnan(value)):
-                raise ValueError(f"{name} is {value!r}, expected a number.")
             if field.type in (int, float):
-                object.__setattr__(self, field.name, value := field.type(value))
-            if field.name in ("features", "period", "stride"):
-                check_size(name, value)
-            if field.name in ("shift", "period", "stride", "time") and abs(value) > MAX_SHIFT:
-                raise ValueError(f"{name} is {value}, expected at most {MAX_SHIFT} frames.")
+                name = f"{type(self).__name__}'s {field.name}"
+                number = _checked_number(name, field, getattr(self, field.name))
+                object.__setattr__(self, field.name, number)
 
     def read(self, index: int) -> Read:
         return Read()
@@ -230,6 +223,10 @@ class Custom(ComponentOp):
         if site.mask is not None and "mask" in call_parameters(site.component):
             options["mask"] = site.mask[..., None]
         y = site.component(*(masked(site.flip(x), site.mask) for x in inputs), **options)
+        rows = site.flip(inputs[0]).shape[:-1]
+        if not isinstance(y, jax.Array) or y.shape[:-1] != rows:
+            found = f"shape {y.shape}" if hasattr(y, "shape") else f"a {type(y).__name__}"
+            raise ValueError(f"it gives {found}, expected an array of shape {(*rows, 'features')}.")
         return site.flip(masked(y, site.mask))
 
 
@@ -498,6 +495,19 @@ def traced_width(call: Any, module: Any, inputs: Widths, declared: int | None) -
         expected = f"(2, 3, {declared or 'features'})"
         raise ValueError(f"gives shape {shape} for 2 sequences of 3 frames, expected {expected}.")
     return shape[2]
+
+
+def _checked_number(name: str, field: Field, value: Any) -> Any:
+    """As a plain number, so that equal ops hash and save alike."""
+    whole = field.type is int
+    fits = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    if not fits or math.isnan(value):
+        raise ValueError(f"{name} is {value!r}, expected {'an integer' if whole else 'a number'}.")
+    if field.name in ("features", "period", "stride"):
+        check_size(name, value)
+    if field.name in ("shift", "period", "stride", "time") and abs(value) > MAX_SHIFT:
+        raise ValueError(f"{name} is {value}, expected at most {MAX_SHIFT} frames.")
+    return int(value) if whole else float(value)
 
 
 def _check_takes(takes: int | None, gets: int | None) -> None:

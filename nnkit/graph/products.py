@@ -34,9 +34,10 @@ def find_groups(schedule: Schedule, block: Block, components: Mapping[str, Any])
     members, widths, groups = set(block.names), schedule.topology.widths, {}
     for name in block.names:
         node = schedule.nodes[name]
-        layer = components.get(node.component or "")
-        forward = getattr(type(layer), "forward", None)
-        if not isinstance(node.op, Layer) or forward not in (Affine.forward, FixedAffine.forward):
+        if not isinstance(node.op, Layer):
+            continue
+        layer = components[node.op.component]
+        if type(layer).forward not in (Affine.forward, FixedAffine.forward):
             continue
         parts, pending = [], [node.inputs[0]]
         while pending:

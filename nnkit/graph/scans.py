@@ -140,7 +140,7 @@ class LoopRun:
             )
             key = constants.keys[node.name]
             key = None if key is None else jax.random.fold_in(key, moment.time)
-            component = keyed(modules.get(node.component), key)
+            component = keyed(modules.get(node.component or ""), key)
             mask = moment.valid if mask is None else mask
             site = Site(0, mask, defined, frames.times[0], component, key)
             values[node.name] = node.op.apply([*map(read, edges(node))], site).astype(self.dtype)

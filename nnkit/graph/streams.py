@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -167,7 +167,7 @@ class Stream(Resumable):
         grid, span = self.grid(name), self.schedule.counted(name)
         if (key := (grid, span.key)) not in self._masks:
             arrived = grid.positions[None] < self.stop(name)[:, None]
-            self._masks[key] = arrived & self.within(grid, span)
+            self._masks[key] = jnp.logical_and(arrived, cast(Array, self.within(grid, span)))
         return self._masks[key]
 
     def feed(self, name: str, frames: Array) -> Value:

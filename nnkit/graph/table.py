@@ -20,7 +20,7 @@ class Table:
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         aligned = [str.rjust if right else str.ljust for right in self._numeric()]
         text = (
-            "  ".join(align(*cell) for align, *cell in zip(aligned, line, widths, strict=True))
+            "  ".join(align(cell, n) for align, cell, n in zip(aligned, line, widths, strict=True))
             for line in lines
         )
         return "\n".join([*map(str.rstrip, text), self.caption]).rstrip()

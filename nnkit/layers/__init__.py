@@ -1,5 +1,7 @@
 """Flax NNX modules. They own parameters and state, and leave the maths to `nnkit.functional`."""
 
+import functools
+
 from nnkit.layers.activations import (
     Clip,
     Cosine,
@@ -90,6 +92,7 @@ __all__ = [
 ]
 
 
+@functools.cache
 def builtin_layers() -> dict[str, type]:
     """The layers that a config or a model file can name."""
     kinds = {name: globals()[name] for name in __all__ if name != "Component"}
@@ -100,4 +103,4 @@ def builtin_layers() -> dict[str, type]:
 
 def is_builtin(module: object) -> bool:
     children = module.components if isinstance(module, Composite) else ()
-    return globals().get(type(module).__name__) is type(module) and all(map(is_builtin, children))
+    return type(module) in builtin_layers().values() and all(map(is_builtin, children))

@@ -146,10 +146,7 @@ def _(layer: LSTM) -> dict[str, Any]:
 
 
 def _affine_settings(preconditioner: AffinePreconditioner | None) -> NaturalGradient | bool:
-    if preconditioner is None:
-        return False
-    frozen = preconditioner.inputs.options.frozen
-    return dataclasses.replace(preconditioner.settings, frozen=frozen)
+    return False if preconditioner is None else preconditioner.settings
 
 
 def _vector_settings(preconditioner: Preconditioner | None) -> dict[str, Any]:

@@ -70,8 +70,8 @@ class BatchNorm(Component):
             if self.blend_time_constant == 0:
                 used = batch
             elif math.isfinite(self.blend_time_constant):
-                weight = jnp.where(own.count > 0, self.blend_time_constant, 0)
-                used = pool_statistics(own._replace(count=weight), batch, 1)
+                weight = jnp.where(own.samples > 0, self.blend_time_constant, 0)
+                used = pool_statistics(own._replace(samples=weight), batch, 1)
             self._add(own, lax.stop_gradient(batch))
         return batch_normalise(x, used, self.epsilon, self.target_rms)
 
@@ -85,7 +85,7 @@ class BatchNorm(Component):
             self.use_running_average = use_running_average
 
     def _add(self, own: BatchStatistics, batch: BatchStatistics) -> None:
-        pooled = pool_statistics(own, batch, jnp.exp(-batch.count / self.time_constant))
+        pooled = pool_statistics(own, batch, jnp.exp(-batch.samples / self.time_constant))
         # One bad minibatch would otherwise spoil the statistics for good.
         finite = jnp.isfinite(pooled.variance).all()
         kept = jax.tree.map(

@@ -62,7 +62,7 @@ class Preconditioner(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class NaturalGradient:
-    """Kaldi's settings for an affine map. See `FisherOptions` for the last four.
+    """Kaldi's settings for an affine map. See `FisherOptions` for the last three.
 
     Attributes:
         rank_in: By default 20, or half the input width if that is less.
@@ -74,7 +74,6 @@ class NaturalGradient:
     update_period: int = 4
     num_samples_history: float = 2000.0
     alpha: float = 4.0
-    frozen: bool = False
 
     @classmethod
     def of(cls, setting: "NaturalGradient | bool") -> "NaturalGradient | None":
@@ -88,8 +87,7 @@ class NaturalGradient:
 
     def side(self, rank: int | None, most: int, features: int) -> FisherOptions:
         rank = min(most, (features + 1) // 2) if rank is None else rank
-        history = self.num_samples_history
-        return FisherOptions(rank, self.update_period, history, self.alpha, self.frozen)
+        return FisherOptions(rank, self.update_period, self.num_samples_history, self.alpha)
 
 
 class AffinePreconditioner(nnx.Module):

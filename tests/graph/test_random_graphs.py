@@ -61,7 +61,8 @@ def test_values_and_gradients(seed):
         def naive(step):
             weights = {n: w + step * d_weights.get(n, 0) for n, w in weights_of(net).items()}
             moved = [
-                {n: each[n] + step * d.get(n, 0) for n in each} for each, d in zip(data, d_data)
+                {n: each[n] + step * d.get(n, 0) for n in each}
+                for each, d in zip(data, d_data, strict=True)
             ]
             return sum(
                 (y**2).sum()
@@ -71,7 +72,9 @@ def test_values_and_gradients(seed):
 
         return (naive(1e-6) - naive(-1e-6)) / 2e-6
 
-    for name, gradient in weights_of(nnx.merge(nnx.graphdef(net), nnx.state(net), d_net)).items():
+    gradients = nnx.clone(net)
+    nnx.update(gradients, d_net)
+    for name, gradient in weights_of(gradients).items():
         direction = rng.normal(size=gradient.shape)
         expected = slope({name: direction}, [{}] * len(data))
         assert np.vdot(gradient, direction) == pytest.approx(expected, rel=1e-6, abs=1e-6), name
@@ -97,9 +100,12 @@ def test_packed_sequences(seed):
     assert_rows(result.outputs, result.lengths.sum(axis=1), joined)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted({*SEEDS, 28}))
 def test_streams(seed):
-    """Each row has three sequences in turn, cut at random, with some chunks empty."""
+    """Each row has three sequences in turn, cut at random, with some chunks empty.
+
+    Graph 28 reads an optional frame that subsampling drops if it is the last.
+    """
     net, rng = random_network(2000 + seed, causal=True), np.random.default_rng(seed)
     options, chunk = {"outputs": OUTPUTS, "subsampling": 1 + seed % 3}, 2 + seed % 4
     rows = [sequences(rng, rng.integers(1, 14, size=3)) for _ in range(2)]

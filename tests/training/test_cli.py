@@ -9,6 +9,7 @@ import soundfile
 import yaml
 from flax import nnx
 
+import nnkit
 from nnkit import InputError, training
 from nnkit.cli import main
 from nnkit.data import synthesise_corpus
@@ -157,3 +158,19 @@ def test_it_learns_real_speech(shared, tmp_path, capsys, monkeypatch):
     assert run("train", DEMO, "--data", shared / "fsdd/train", "--out", tmp_path) == 0
     assert run("decode", tmp_path / "model.safetensors", "--data", shared / "fsdd/dev") == 0
     assert word_error_rate(capsys.readouterr().err) <= 6
+
+
+def test_factorising_and_fine_tuning(corpus, model, tmp_path, capsys):
+    small, config = tmp_path / "small", tmp_path / "tune.yaml"
+    config.write_text("training: {epochs: 3, batch_size: 16}")
+    assert run("factorise", model, small, "--rank", 12) == 0
+    network = nnkit.load(small).insert("lstm", "norm", nnkit.layers.BatchNorm)
+    nnkit.save(network.set_learning_rate_multiplier(0, "lstm"), small)
+    assert run("train", config, "--init", small, "--data", corpus / "train", "--out", tmp_path) == 0
+    tuned = nnkit.load(tmp_path / "model.safetensors")
+    assert_close(tuned.parameters_of("lstm"), network.parameters_of("lstm"), 0)
+    assert not np.allclose(tuned.layer("logits").kernel[...], network.layer("logits").kernel[...])
+    assert tuned.layer("norm").count[...] > 1000
+    capsys.readouterr()
+    assert run("decode", tmp_path / "model.safetensors", "--data", corpus / "test") == 0
+    assert "WER" in capsys.readouterr().err

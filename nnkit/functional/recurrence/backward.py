@@ -28,7 +28,7 @@ class _Steps(NamedTuple):
     """Carried from step to step."""
 
     d_state: Any
-    d_constants: list[Array | None]
+    d_constants: list[Any]
     left: _Left
 
 
