@@ -1,5 +1,6 @@
 """The `nnkit` command: argument parsing and printing only."""
 
-from nnkit.cli.commands import main
+from nnkit.cli import models, recognition
+from nnkit.cli.app import main
 
-__all__ = ["main"]
+__all__ = ["main", "models", "recognition"]

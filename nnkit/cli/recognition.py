@@ -1,0 +1,93 @@
+"""The commands that train and decode."""
+
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nnkit import data, formats, training
+from nnkit.cli.app import app, naming, report
+from nnkit.cli.progress import ProgressBar
+from nnkit.ctc.search import MAX_BEAM
+from nnkit.errors import InputError
+
+MODEL_FILE = "model.safetensors"
+
+
+@app.command()
+def train(
+    config: Annotated[Path, typer.Argument(help="A YAML config.")],
+    out: Annotated[Path, typer.Option(help=f"The directory to write {MODEL_FILE} to.")],
+    train_data: Annotated[
+        Path | None, typer.Option("--data", help="A Kaldi data directory to train on.")
+    ] = None,
+    valid: Annotated[Path | None, typer.Option(help="One to score after each epoch.")] = None,
+    initial: Annotated[
+        Path | None, typer.Option("--init", help="A model file to start from.")
+    ] = None,
+) -> None:
+    """Train a recogniser with CTC: a new LSTM, or any network."""
+    settings = training.read_config(config)
+    train_data = train_data or settings.data.train
+    if train_data is None:
+        raise InputError(f"No training data: pass --data, or set data.train in {config}.")
+    model_path = out / MODEL_FILE
+    if model_path.exists():
+        raise InputError(f"{model_path}: already exists; remove it, or choose another --out.")
+    start = vocabulary = None
+    if initial is not None:
+        start = formats.load(initial)
+        with naming(initial):
+            settings, vocabulary = training.config_for(settings, start)
+    valid = valid or settings.data.valid
+    corpus, validation = training.load_corpora(settings, train_data, valid, vocabulary)
+    _make_writable_directory(out)
+    report(f"train: {corpus}" + ("" if validation is None else f"; valid: {validation}"))
+    with ProgressBar(settings.training.epochs) as progress:
+        recogniser = training.train(settings, corpus, validation, progress, start)
+    formats.save_recogniser(recogniser, model_path)
+    report(f"wrote {model_path}")
+
+
+@app.command()
+def decode(
+    model: Annotated[Path, typer.Argument(help="A model file.")],
+    directory: Annotated[Path, typer.Option("--data", help="A Kaldi data directory.")],
+    beam: Annotated[
+        int | None, typer.Option(min=1, max=MAX_BEAM, help="Use prefix search, not greedy.")
+    ] = None,
+) -> None:
+    """Print "key words" lines, and the word error rate if there are transcripts."""
+    recogniser = formats.load_recogniser(model)
+    utterances = data.read_data_directory(directory)
+    hypotheses = recogniser.transcribe(data.load_features(utterances, recogniser.features), beam)
+    scored = []
+    for utterance, words in zip(utterances, hypotheses, strict=True):
+        print(utterance.key, *words)
+        if utterance.words is not None:
+            scored.append((utterance.words, words))
+    sys.stdout.flush()
+    if any(reference for reference, _ in scored):
+        unscored = len(utterances) - len(scored)
+        note = f" ({unscored} without a transcript not scored)" if unscored else ""
+        report(f"{training.word_errors(*zip(*scored, strict=True))}{note}")
+
+
+@app.command()
+def synthesise(
+    directory: Annotated[Path, typer.Argument(help="A new directory.")],
+    seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same corpus.")] = 0,
+) -> None:
+    """Write a small synthetic corpus, with train, dev and test data directories."""
+    data.synthesise_corpus(directory, seed)
+    report(f"wrote a synthetic corpus to {directory}")
+
+
+def _make_writable_directory(directory: Path) -> None:
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=directory).close()
+    except OSError as error:
+        raise InputError(f"{directory}: cannot hold the model: {error.strerror}.") from error
