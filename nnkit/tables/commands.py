@@ -1,0 +1,57 @@
+"""Shell commands in place of files. They run only when allowed, and a failure is an error."""
+
+import signal
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from nnkit.errors import InputError
+from nnkit.files import writing
+
+# A stage that feeds `head` ends this way, though nothing went wrong.
+_CLOSED_PIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
+_SECONDS_TO_EXIT = 1
+
+
+class CommandRefusedError(InputError):
+    """Not a fault of one entry, so a permissive table does not pass over it."""
+
+
+@contextmanager
+def open_command(name: str, *, write: bool = False, allowed: bool) -> Iterator[IO[bytes]]:
+    """The output of `command |`, or with `write` the input of `| command`."""
+    if not allowed:
+        raise CommandRefusedError(f"{name!r} is a command, which runs only with --allow-commands.")
+    command = name.removeprefix("|") if write else name.removesuffix("|")
+    try:
+        # Without pipefail, a failure early in a pipeline looks like an empty table.
+        process = subprocess.Popen(
+            ["bash", "-o", "pipefail", "-c", command],
+            stdin=subprocess.PIPE if write else None,
+            stdout=None if write else subprocess.PIPE,
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(f"{name!r}: the command cannot be started: {error}.") from error
+    pipe = process.stdin or process.stdout
+    assert pipe is not None
+    try:
+        yield pipe
+        with writing(name):
+            pipe.close()
+        _check_status(name, process.wait())
+    except InputError:
+        # If the command failed, that is the cause, and the broken stream only its effect.
+        with suppress(subprocess.TimeoutExpired):
+            _check_status(name, process.wait(_SECONDS_TO_EXIT))
+        raise
+    finally:
+        process.kill()
+        with suppress(OSError):
+            pipe.close()
+        process.wait()
+
+
+def _check_status(name: str, status: int) -> None:
+    if status and status not in _CLOSED_PIPE:
+        raise InputError(f"{name!r}: the command failed with exit status {status}.") from None

@@ -1,0 +1,109 @@
+"""Reading a table by key."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from nnkit.errors import InputError
+from nnkit.tables.scripts import EntryLoader, ScriptEntry, index_script
+from nnkit.tables.sequential import Entries, read_table
+from nnkit.tables.specifiers import parse_specifier
+from nnkit.tables.values import Kind
+
+
+class Lookup(ABC):
+    """Supports `key in table` and `table[key]`."""
+
+    def __init__(self, name: str):
+        self.name = name
+
+    def __contains__(self, key: str) -> bool:
+        return self._find(key) is not None
+
+    def __getitem__(self, key: str) -> Any:
+        value = self._find(key)
+        if value is None:
+            raise InputError(f"{self.name}: has no entry for {key}.")
+        # The value may be asked for again, so the caller must not be able to change it.
+        return value if isinstance(value, str) else value.copy()
+
+    @abstractmethod
+    def _find(self, key: str) -> Any:
+        """The key's value, or `None`."""
+
+
+class _ScriptLookup(Lookup):
+    def __init__(self, name: str, entries: dict[str, ScriptEntry], loader: EntryLoader):
+        super().__init__(name)
+        self._entries, self._loader = entries, loader
+        self._last: tuple[str | None, Any] = None, None
+
+    def _find(self, key: str) -> Any:
+        if key != self._last[0] and key in self._entries:
+            self._last = key, self._loader.load(self._entries[key])
+        return self._last[1] if key == self._last[0] else None
+
+
+class _ArchiveLookup(Lookup):
+    """Reads no further than it has to, and keeps what may still be asked for."""
+
+    def __init__(self, name: str, entries: Entries, options: frozenset[str]):
+        super().__init__(name)
+        self._entries, self._kept = entries, dict[str, Any]()
+        self._sorted, self._called_sorted = "s" in options, "cs" in options
+        self._last_read = self._last_asked = ""
+
+    def _find(self, key: str) -> Any:
+        if self._called_sorted and key != self._last_asked:
+            if key < self._last_asked:
+                raise InputError(
+                    f"{self.name}: {key} is needed after {self._last_asked}, but the option cs "
+                    "promises sorted order; remove it."
+                )
+            self._kept = {each: value for each, value in self._kept.items() if each >= key}
+            self._last_asked = key
+        while key not in self._kept and not (self._sorted and self._last_read > key):
+            if (entry := next(self._entries, None)) is None:
+                break
+            self._keep(*entry)
+        return self._kept.get(key)
+
+    def _keep(self, key: str, value: Any) -> None:
+        if key in self._kept or key == self._last_read:
+            raise InputError(f"{self.name}: {key} is repeated.")
+        if self._sorted and key < self._last_read:
+            raise InputError(
+                f"{self.name}: {key} comes after {self._last_read}, but the option s promises "
+                "sorted order; remove it."
+            )
+        self._last_read = key
+        if key >= self._last_asked:
+            self._kept[key] = value
+
+
+@contextmanager
+def open_lookup(
+    rspecifier: str,
+    kind: Kind = "matrix",
+    *,
+    allow_commands: bool = False,
+    search: Sequence[Path] = (),
+) -> Iterator[Lookup]:
+    """Opens a table for reading by key. Arguments are as for `read_table`.
+
+    A script's values are read on demand. An archive's stay in memory once passed, unless it has
+    the options `s,cs`, which promise that it is sorted and that keys are asked for in order.
+    """
+    archive, script, options = parse_specifier(rspecifier)
+    if script is not None:
+        loader = EntryLoader(kind, "p" in options, allow_commands, search)
+        yield _ScriptLookup(rspecifier, index_script(script, allow_commands), loader)
+        return
+    with closing(read_table(rspecifier, kind, allow_commands=allow_commands)) as entries:
+        yield _ArchiveLookup(rspecifier, entries, options)
+        # An exit status and a checksum come only at the end.
+        if str(archive).endswith(("|", ".gz")):
+            for _ in entries:
+                pass

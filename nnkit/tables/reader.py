@@ -1,0 +1,255 @@
+"""Reading the tokens, numbers and arrays that Kaldi's files are made of, binary or text."""
+
+import codecs
+import re
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from nnkit.errors import InputError
+from nnkit.tables import compression
+from nnkit.tables.source import Source, open_source
+
+BINARY_HEADER = b"\0B"
+MOST_TOKEN_BYTES = 4096
+MOST_SHOWN = 40
+_WORD = re.compile(rb"\s*(\S*)")
+_CONTROL = re.compile(rb"[\x00-\x1f\x7f]")
+_LINE_END = re.compile(rb"[\n\0]")
+_NOT_SPACE = re.compile(rb"\S")
+# Stopping at what no array holds finds a lost bracket without reading the rest of the file.
+_ARRAY_END = re.compile(rb"[\]\[<\0]")
+_FLOAT_TYPES = {"F": "<f4", "D": "<f8"}
+T = TypeVar("T")
+
+
+class TokenReader:
+    """Every method raises an `InputError` that names the file, the offset and what it expected."""
+
+    def __init__(self, source: Source):
+        self.source, self.name, self.binary = source, source.name, False
+        source.accept(codecs.BOM_UTF8)
+
+    @property
+    def offset(self) -> int:
+        return self.source.offset
+
+    def header(self) -> None:
+        """Finds out whether the next object is binary. Each entry of an archive says so itself."""
+        self.binary = self.source.accept(BINARY_HEADER)
+
+    def peek(self) -> str:
+        """The next token, which stays unread; empty at the end."""
+        return self._word()[1].decode(errors="replace")
+
+    def at_end(self) -> bool:
+        return not self._word()[1]
+
+    def token(self, expected: str = "a token") -> str:
+        return self._parse_word(_decode_token, expected)
+
+    def accept(self, token: str) -> bool:
+        """Consumes `token` if it is next."""
+        found = self.peek() == token
+        if found:
+            self.token()
+        return found
+
+    def expect(self, *alternatives: str) -> str:
+        if self.peek() not in alternatives:
+            raise self.error(" or ".join(alternatives))
+        return self.token()
+
+    def integer(self) -> int:
+        if not self.binary:
+            return self._parse_word(parse_int32, "an integer")
+        return self._unpack("<i", "an integer", marker=b"\4")[0]
+
+    def number(self) -> float:
+        if not self.binary:
+            return self._parse_word(float, "a number")
+        marker, layout = (b"\10", "<d") if self.source.look(1) == b"\10" else (b"\4", "<f")
+        return self._unpack(layout, "a number", marker)[0]
+
+    def boolean(self) -> bool:
+        if not self.binary:
+            return self.expect("T", "F") == "T"
+        if self.source.look(1) not in (b"T", b"F"):
+            raise self.error("T or F")
+        return self._unpack("c", "T or F")[0] == b"T"
+
+    def integers(self) -> list[int]:
+        what = "a list of integers"
+        if self.binary:
+            return self.source.array("<i4", (self.size(what),), what).tolist()
+        return self._parse_brackets(lambda text: list(map(parse_int32, text.split())), what)
+
+    def pairs(self) -> list[tuple[int, int]]:
+        what = "a list of integer pairs"
+        if self.binary:
+            return list(map(tuple, self.source.array("<i4", (self.size(what), 2), what).tolist()))
+        return self._parse_brackets(lambda text: list(map(_parse_pair, text.split())), what)
+
+    def vector(self) -> np.ndarray:
+        """Float32, unless it is stored as binary doubles."""
+        if not self.binary:
+            return self._parse_brackets(_parse_vector, "a vector on one line")
+        dtype = _FLOAT_TYPES[self._form(("FV", "DV"), "a vector")[0]]
+        size = self.size("a vector")
+        return self.source.array(dtype, (size,), f"a vector of {size}")
+
+    def matrix(self) -> np.ndarray:
+        """Float32, unless it is stored as binary doubles."""
+        if not self.binary:
+            return self._parse_brackets(_parse_matrix, "a matrix with rows of one length")
+        form = self._form(("FM", "DM", *compression.FORMS), "a matrix")
+        start, least, span = self.offset, 0.0, 0.0
+        if form in compression.FORMS:
+            least, span, rows, columns = self._unpack(compression.HEADER.format, "a matrix header")
+        else:
+            rows, columns = self.size("a matrix"), self.size("a matrix")
+        if min(rows, columns) < 0 or (rows and not columns):
+            raise self.error("the size of a matrix", f"{rows} x {columns}", start)
+        if form not in compression.FORMS:
+            what = f"a {rows} x {columns} matrix"
+            return self.source.array(_FLOAT_TYPES[form[0]], (rows, columns), what)
+        if not columns:
+            # Kaldi writes four bytes too many after an empty compressed matrix.
+            self.source.accept(bytes(4))
+        return compression.decompress(self.source, form, least, span, rows, columns)
+
+    def size(self, what: str) -> int:
+        """A binary count of the items in `what`."""
+        start, expected = self.offset, f"the size of {what}"
+        (size,) = self._unpack("<i", expected, marker=b"\4")
+        if size < 0:
+            raise self.error(expected, str(size), start)
+        return size
+
+    def line(self, *, ended: bool = False) -> str:
+        """The rest of the line, without its ending, which the last may lack unless `ended`."""
+        start = self.offset
+        if not self.source.look(1):
+            raise self.error("a line")
+        content = self.source.until(_LINE_END)
+        if not self.source.accept(b"\n") and (ended or self.source.look(1)):
+            raise self.error("the end of a line of text")
+        try:
+            return content.removesuffix(b"\r").decode()
+        except UnicodeDecodeError as error:
+            found = _describe(content[error.start :])
+            raise self.error("UTF-8 text", found, start + error.start) from None
+
+    def error(
+        self, expected: str, found: str | None = None, offset: int | None = None
+    ) -> InputError:
+        """An error about what comes next, unless `found` and `offset` point to something else."""
+        if found is None:
+            word = self._word()
+            found, offset = _describe(word[1]), self.offset + word.start(1) - word.start()
+        offset = self.offset if offset is None else offset
+        return InputError(f"{self.name}: at byte {offset}, expected {expected}, found {found}.")
+
+    def _word(self) -> re.Match[bytes]:
+        while True:
+            word = self.source.match(_WORD, 2 * MOST_TOKEN_BYTES)
+            spaces = word.start(1) - word.start()
+            if spaces < MOST_TOKEN_BYTES:
+                return word
+            self.source.skip(spaces)
+
+    def _parse_word(self, parse: Callable[[bytes], T], expected: str) -> T:
+        word = self._word()
+        try:
+            value = parse(word[1])
+        except ValueError:
+            raise self.error(expected) from None
+        self.source.skip(len(word[0]))
+        # One space belongs to the word, but the end of a line is left for `line`.
+        if self.source.look(1) in (b" ", b"\t"):
+            self.source.skip(1)
+        return value
+
+    def _form(self, forms: tuple[str, ...], what: str) -> str:
+        if self.peek() not in forms:
+            raise self.error(f"{what} ({', '.join(forms)})")
+        return self.token()
+
+    def _unpack(self, layout: str, expected: str, marker: bytes = b"") -> tuple[Any, ...]:
+        count = len(marker) + struct.calcsize(layout)
+        content = self.source.look(count)
+        if not content.startswith(marker):
+            raise self.error(expected)
+        if len(content) < count:
+            raise self.error(expected, _describe(b""))
+        self.source.skip(count)
+        return struct.unpack_from(layout, content, len(marker))
+
+    def _parse_brackets(self, parse: Callable[[bytes], T], what: str) -> T:
+        self.source.until(_NOT_SPACE)
+        start = self.offset
+        if not self.source.accept(b"["):
+            raise self.error(f"[ to open {what}")
+        text = self.source.until(_ARRAY_END)
+        if not self.source.accept(b"]"):
+            raise self.error(f"] to close {what}")
+        try:
+            return parse(text)
+        except ValueError:
+            for word in re.finditer(rb"[^\s,;]+", text):
+                try:
+                    float(word[0])
+                except ValueError:
+                    found, offset = _describe(word[0]), start + 1 + word.start()
+                    raise self.error("a number", found, offset) from None
+            raise self.error(what, _describe(b"[" + text + b"]"), start) from None
+
+
+@contextmanager
+def open_input(name: str | Path, *, allow_commands: bool = False) -> Iterator[TokenReader]:
+    """Opens `path`, `path:offset`, `-` or `command |`, gzipped or not, and reads its header."""
+    with open_source(name, allow_commands=allow_commands) as source:
+        reader = TokenReader(source)
+        reader.header()
+        yield reader
+
+
+def parse_int32(word: bytes | str) -> int:
+    value = int(word)
+    if not -(1 << 31) <= value < 1 << 31:
+        raise ValueError(word)
+    return value
+
+
+def _decode_token(word: bytes) -> str:
+    if not 0 < len(word) < MOST_TOKEN_BYTES or _CONTROL.search(word):
+        raise ValueError(word)
+    return word.decode()
+
+
+def _parse_pair(word: bytes) -> tuple[int, int]:
+    first, second = map(parse_int32, word.split(b","))
+    return first, second
+
+
+def _parse_matrix(text: bytes) -> np.ndarray:
+    rows = [row for row in text.replace(b";", b"\n").decode("ascii").splitlines() if row.strip()]
+    if not rows:
+        return np.zeros((0, 0), np.float32)
+    return np.loadtxt(rows, np.float32, comments=None, ndmin=2)
+
+
+def _parse_vector(text: bytes) -> np.ndarray:
+    if b"\n" in text or b";" in text:
+        raise ValueError("a matrix")
+    return _parse_matrix(text).flatten()
+
+
+def _describe(content: bytes) -> str:
+    if not content:
+        return "the end of the file"
+    return repr(content[:MOST_SHOWN])[1:] + ("..." if len(content) > MOST_SHOWN else "")

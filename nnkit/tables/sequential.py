@@ -1,0 +1,62 @@
+"""Reading a table from start to end, one entry in memory at a time."""
+
+import logging
+from collections.abc import Generator, Sequence
+from pathlib import Path
+from typing import Any
+
+from nnkit.errors import InputError
+from nnkit.tables.reader import TokenReader
+from nnkit.tables.scripts import EntryLoader, read_script
+from nnkit.tables.source import open_source
+from nnkit.tables.specifiers import parse_specifier
+from nnkit.tables.values import Kind, read_value
+
+logger = logging.getLogger(__name__)
+
+Entries = Generator[tuple[str, Any], None, None]
+
+
+def read_table(
+    rspecifier: str,
+    kind: Kind = "matrix",
+    *,
+    allow_commands: bool = False,
+    search: Sequence[Path] = (),
+) -> Entries:
+    """Yields each key with its array, or with a `str` if the kind is "token".
+
+    Args:
+        search: Where to try a script's relative paths that the working directory does not have.
+    """
+    archive, script, options = parse_specifier(rspecifier)
+    if script is not None:
+        return _script_entries(script, EntryLoader(kind, "p" in options, allow_commands, search))
+    assert archive is not None
+    return _archive_entries(archive, kind, "p" in options, allow_commands)
+
+
+def _script_entries(name: str, loader: EntryLoader) -> Entries:
+    for entry in read_script(name, loader.allow_commands):
+        if (value := loader.load(entry)) is not None:
+            yield entry.key, value
+
+
+def _archive_entries(name: str, kind: Kind, permissive: bool, allow_commands: bool) -> Entries:
+    with open_source(name, allow_commands=allow_commands) as source:
+        reader = TokenReader(source)
+        try:
+            while not reader.at_end():
+                yield _read_entry(reader, kind)
+        except InputError as error:
+            if not permissive:
+                raise
+            logger.warning(f"{error} The rest of the archive is left out.")
+
+
+def _read_entry(reader: TokenReader, kind: Kind) -> tuple[str, Any]:
+    key = reader.token("a key").removeprefix("\ufeff")
+    try:
+        return key, read_value(reader, kind)
+    except InputError as error:
+        raise InputError(f"{error} The key is {key}.") from error

@@ -1,0 +1,182 @@
+"""Buffered bytes from whatever a Kaldi file name stands for."""
+
+import gzip
+import io
+import math
+import os
+import re
+import stat
+import sys
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nnkit.errors import InputError
+from nnkit.tables.commands import open_command
+
+CHUNK_BYTES = 1 << 16
+_GZIP_MAGIC = b"\x1f\x8b"
+_WITH_OFFSET = re.compile(r"(.+):([0-9]{1,18})")
+_READ_ERRORS = (OSError, EOFError, zlib.error)
+
+
+class Source:
+    """A stream that can be looked into before it is consumed.
+
+    Attributes:
+        offset: Of the next byte; in a gzip file, after decompression.
+    """
+
+    def __init__(self, stream: Any, name: str, offset: int = 0, size: int | None = None):
+        self.name, self.offset = name, offset
+        self._stream, self._size = stream, size
+        self._buffer, self._position = b"", 0
+
+    def look(self, count: int) -> bytes:
+        """The next `count` bytes, or all that are left."""
+        while len(self._buffer) - self._position < count and self._fill():
+            pass
+        return self._buffer[self._position : self._position + count]
+
+    def match(self, pattern: re.Pattern[bytes], limit: int) -> re.Match[bytes]:
+        """Matches a pattern that cannot fail, reading no further ahead than it has to."""
+        while True:
+            end = self._position + limit
+            found = pattern.match(self._buffer, self._position, end)
+            assert found is not None
+            if found.end() < len(self._buffer) or found.end() == end or not self._fill():
+                return found
+
+    def skip(self, count: int) -> None:
+        """Consumes bytes that have been looked at."""
+        self._position += count
+        self.offset += count
+
+    def accept(self, prefix: bytes) -> bool:
+        found = self.look(1) == prefix[:1] and self.look(len(prefix)) == prefix
+        if found:
+            self.skip(len(prefix))
+        return found
+
+    def until(self, stop: re.Pattern[bytes]) -> bytes:
+        """Consumes the bytes before the first that `stop` matches, or all that are left."""
+        parts = []
+        while True:
+            found = stop.search(self._buffer, self._position)
+            parts.append(self._buffer[self._position : found.start() if found else None])
+            self.skip(len(parts[-1]))
+            if found or not self._fill():
+                return b"".join(parts)
+
+    def array(self, dtype: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
+        """Consumes a new array, whose shape comes from the file and so may be absurd."""
+        start, count = self.offset, np.dtype(dtype).itemsize * math.prod(shape)
+        if self._size is None:
+            content = bytearray()
+            while len(content) < count and (part := self._take(count - len(content))):
+                content += part
+            found = len(content)
+            if found == count:
+                return np.frombuffer(content, dtype).reshape(shape)
+        elif (found := self._size - start) >= count:
+            array = np.empty(shape, dtype)
+            if (found := self._read_into(memoryview(array.reshape(-1).view(np.uint8)))) == count:
+                return array
+        raise InputError(
+            f"{self.name}: at byte {start}, expected {count:,} bytes of {what}, "
+            f"found {found:,} before the end of the file."
+        )
+
+    def drain(self) -> None:
+        while self._take(CHUNK_BYTES):
+            pass
+
+    def _take(self, most: int) -> bytes:
+        self.look(1)
+        part = self._buffer[self._position : self._position + most]
+        self.skip(len(part))
+        return part
+
+    def _read_into(self, target: memoryview) -> int:
+        count = len(part := self._take(len(target)))
+        target[:count] = part
+        if count < len(target):
+            rest = self._read(self._stream.readinto, target[count:])
+            self.offset += rest
+            count += rest
+        return count
+
+    def _fill(self) -> bool:
+        chunk = self._read(self._stream.read1, CHUNK_BYTES)
+        if chunk:
+            self._buffer, self._position = self._buffer[self._position :] + chunk, 0
+        return bool(chunk)
+
+    def _read(self, method: Any, argument: object) -> Any:
+        try:
+            return method(argument)
+        except _READ_ERRORS as error:
+            raise InputError(
+                f"{self.name}: cannot be read after byte {self.offset}: {error}."
+            ) from error
+
+
+@contextmanager
+def open_source(
+    name: str | Path, *, allow_commands: bool = False, search: Sequence[Path] = ()
+) -> Iterator[Source]:
+    """Opens `path`, `path:offset`, `-` or `command |`. A `Path` is only ever a file.
+
+    Args:
+        search: Where to try a relative path that the working directory does not have.
+    """
+    with ExitStack() as stack:
+        offset, is_command = 0, isinstance(name, str) and name.rstrip().endswith("|")
+        if is_command:
+            stream = stack.enter_context(open_command(str(name).strip(), allowed=allow_commands))
+        elif name == "-":
+            name, stream = "standard input", sys.stdin.buffer
+        else:
+            if isinstance(name, str) and (parts := _WITH_OFFSET.fullmatch(name)):
+                name, offset = parts[1], int(parts[2])
+            name = locate(Path(name), search)
+            stream = stack.enter_context(_open_file(name))
+        size = _file_size(stream) if isinstance(name, Path) else None
+        try:
+            zipped = isinstance(stream, io.BufferedReader) and stream.peek(2)[:2] == _GZIP_MAGIC
+            if zipped:
+                stream, size = stack.enter_context(gzip.GzipFile(fileobj=stream)), None
+            if size is not None and offset > size:
+                raise InputError(f"{name}: has {size:,} bytes, so it has no offset {offset}.")
+            if offset:
+                stream.seek(offset)
+        except _READ_ERRORS as error:
+            raise InputError(f"{name}: cannot be read at byte {offset}: {error}.") from error
+        source = Source(stream, str(name), offset, size)
+        yield source
+        # An exit status and a checksum come only at the end.
+        if is_command or (zipped and not offset):
+            source.drain()
+
+
+def locate(path: Path, search: Sequence[Path]) -> Path:
+    """`path` itself if it exists, else the first that does under a folder of `search`."""
+    return next(filter(os.path.exists, (folder / path for folder in (Path(), *search))), path)
+
+
+def _open_file(path: Path) -> io.BufferedReader:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise InputError(f"{str(path)!r}: not a file name.") from error
+
+
+def _file_size(file: Any) -> int | None:
+    status = os.fstat(file.fileno())
+    return status.st_size if stat.S_ISREG(status.st_mode) else None

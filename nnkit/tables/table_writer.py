@@ -1,0 +1,110 @@
+"""Writing a table, one entry at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from nnkit.errors import InputError
+from nnkit.tables.compression import Form
+from nnkit.tables.scripts import ScriptEntry, index_script
+from nnkit.tables.specifiers import parse_specifier
+from nnkit.tables.values import Kind, write_value
+from nnkit.tables.writer import TokenWriter, is_file_name, open_writer
+
+_Open = Callable[[str], AbstractContextManager[TokenWriter]]
+_Store = Callable[[TokenWriter, Any], None]
+
+
+class TableWriter(ABC):
+    def __init__(self, name: str, store: _Store):
+        self.name, self._store = name, store
+
+    def write(self, key: str, value: Any) -> None:
+        """Adds an entry. Float64 arrays are stored as doubles, and all others as floats."""
+        try:
+            self._write(key, value)
+        except InputError:
+            raise
+        except ValueError as error:
+            raise InputError(f"{self.name}: cannot hold {key}: {error}") from error
+
+    @abstractmethod
+    def _write(self, key: str, value: Any) -> None: ...
+
+
+class _ArchiveWriter(TableWriter):
+    def __init__(
+        self,
+        name: str,
+        store: _Store,
+        archive: TokenWriter,
+        script: TokenWriter | None,
+        flush: bool,
+    ):
+        super().__init__(name, store)
+        self._archive, self._script, self._flush = archive, script, flush
+
+    def _write(self, key: str, value: Any) -> None:
+        self._archive.token(key)
+        offset = self._archive.offset
+        self._store(self._archive, value)
+        if self._script is not None:
+            self._script.text(f"{key} {self._archive.name}:{offset}\n")
+        if self._flush:
+            for writer in filter(None, (self._archive, self._script)):
+                writer.flush()
+
+
+class _ScatteringWriter(TableWriter):
+    """Writes each value to the file that an existing script gives for its key."""
+
+    def __init__(
+        self, name: str, store: _Store, entries: dict[str, ScriptEntry], open: _Open, skip: bool
+    ):
+        super().__init__(name, store)
+        self._entries, self._open, self._skip_unlisted = entries, open, skip
+
+    def _write(self, key: str, value: Any) -> None:
+        if key in self._entries:
+            with self._open(self._entries[key].location) as writer:
+                self._store(writer, value)
+        elif not self._skip_unlisted:
+            raise InputError(f"{self.name}: does not say where to write {key}.")
+
+
+@contextmanager
+def open_table(
+    wspecifier: str,
+    kind: Kind = "matrix",
+    *,
+    compress: bool | Form = False,
+    allow_commands: bool = False,
+) -> Iterator[TableWriter]:
+    """Opens a table for writing. Its files appear only if the block succeeds.
+
+    Args:
+        compress: Store matrices in the lossy form that Kaldi would choose, or in the one named.
+    """
+    archive, script, options = parse_specifier(wspecifier, write=True)
+    open_file = partial(open_writer, binary="t" not in options, allow_commands=allow_commands)
+
+    def store(writer: TokenWriter, value: Any) -> None:
+        write_value(writer, kind, value, compress)
+
+    if archive is None:
+        assert script is not None
+        entries = index_script(script, allow_commands)
+        yield _ScatteringWriter(wspecifier, store, entries, open_file, skip="p" in options)
+        return
+    if script is not None and (not is_file_name(archive) or archive.endswith(".gz")):
+        raise InputError(f"{wspecifier}: a script can point only into an uncompressed file.")
+    if script is not None and Path(script).absolute() == Path(archive).absolute():
+        raise InputError(f"{wspecifier}: the archive and the script are the same file.")
+    with ExitStack() as stack:
+        # The script is finished last, so that it never points into an archive that is not there.
+        index = None if script is None else stack.enter_context(open_file(script))
+        content = stack.enter_context(open_file(archive))
+        yield _ArchiveWriter(wspecifier, store, content, index, flush="f" in options)
