@@ -133,6 +133,6 @@ def _model(function: Callable, supplied: tuple[str, ...]) -> type[Settings]:
     fields: dict[str, Any] = {
         name: (_BY_NAME.get(name, next((new for old, new in _BY_TYPE if old == hint), hint)), None)
         for name, hint in hints.items()
-        if name not in ("self", "rngs", *supplied)
+        if name not in ("self", "rngs", "window", *supplied)
     }
     return pydantic.create_model("Arguments", __base__=_Arguments, **fields)

@@ -87,7 +87,7 @@ def save_network(network: Network, path: Path) -> None:
             {
                 "name": name,
                 "op": type(op).__name__,
-                "arguments": encoded(op),
+                "arguments": encoded(op.arguments),
                 "inputs": inputs,
                 "tags": sorted(tags),
                 "width": network.topology.widths[name],

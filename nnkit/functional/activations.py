@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from nnkit.functional.checks import check_divides, check_permutation, check_range, check_size
+from nnkit.functional.intercept import sum_dtype
 
 Rows = Float[Array, "*rows width"]
 Reduced = Float[Array, "*rows out_features"]
@@ -58,6 +59,14 @@ def pnorm(x: Rows, out_features: int) -> Reduced:
     """The 2-norm of each group of neighbours. At zero, its derivative is zero."""
     squares = jnp.square(_split(x, out_features, neighbours=True)).sum(axis=-1)
     return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+
+
+def normalise(x: Rows, target_rms: float = 1.0, add_log_stddev: bool = False) -> Array:
+    """Scales each row to `target_rms`, and may append the log of the root mean square that it had."""
+    squares = jnp.square(x.astype(sum_dtype(x.dtype))).mean(axis=-1, keepdims=True)
+    scales = lax.rsqrt(jnp.maximum(squares / target_rms**2, 2.0**-66))
+    parts = [x * scales, *([jnp.log(target_rms / scales)] if add_log_stddev else [])]
+    return jnp.concatenate(parts, axis=-1).astype(x.dtype)
 
 
 def elementwise_product(x: Rows, out_features: int) -> Reduced:

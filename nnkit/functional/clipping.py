@@ -134,3 +134,22 @@ def _norms(rows: Rows) -> Float[Array, "*rows 1"]:
 
 def _ratio(numerator: Array, denominator: Array) -> Array:
     return jnp.where(denominator == 0, 0, numerator / denominator)
+
+
+def truncate_gradient(
+    x: Array, boundary: Array, clipping_threshold: float, zeroing_threshold: float, axis: int = -1
+) -> Array:
+    """Returns `x`, and bounds the norm of each frame's derivative, whose features are on `axis`.
+
+    On a `boundary`, a derivative above `zeroing_threshold` is dropped. A threshold of 0 is none.
+    """
+
+    def truncate(derivative: Array, valid: Valid, boundary: Array) -> tuple[Array, None]:
+        norms = jnp.sqrt(
+            jnp.square(derivative.astype(sum_dtype(derivative.dtype))).sum(axis, keepdims=True)
+        )
+        factors = jnp.minimum((clipping_threshold or 1e10) / norms, 1)
+        dropped = jnp.expand_dims(boundary, axis) & (norms > (zeroing_threshold or 1e10))
+        return derivative * jnp.where(dropped, 0, factors), None
+
+    return intercept(truncate, x, None, None, boundary)

@@ -37,6 +37,7 @@ class FisherOptions:
         num_samples_history: How many rows it takes to forget all but 1/e of the estimate.
         alpha: How much of the mean variance is added to the estimate before it is inverted.
         frozen: Keep the estimate as it is after its warm-up.
+        num_minibatches_history: If not 0, each update forgets one part in this many instead.
     """
 
     rank: int
@@ -44,12 +45,14 @@ class FisherOptions:
     num_samples_history: float = 2000.0
     alpha: float = 4.0
     frozen: bool = False
+    num_minibatches_history: float = 0.0
 
     def __post_init__(self) -> None:
         check_size("rank", self.rank)
         check_size("update_period", self.update_period)
         check_range("num_samples_history", self.num_samples_history, 1e-6, 1e6)
         check_range("alpha", self.alpha, 0)
+        check_range("num_minibatches_history", self.num_minibatches_history or 2, 1 + 1e-6)
 
 
 class Fisher(NamedTuple):
@@ -155,6 +158,14 @@ def precondition(
     gradient: Float[Array, "n dimension"], fisher: Fisher, sums: FisherSums, options: FisherOptions
 ) -> Float[Array, "n dimension"]:
     """Gives any linear combinations of the rows behind `sums` what Kaldi would give the rows."""
+    shrunk, scale = shrink(gradient, fisher, sums, options)
+    return (scale * shrunk).astype(gradient.dtype)
+
+
+def shrink(
+    gradient: Float[Array, "n dimension"], fisher: Fisher, sums: FisherSums, options: FisherOptions
+) -> tuple[Float[Array, "n dimension"], Float[Array, ""]]:
+    """`precondition` in two parts: the shrunken rows, and the scale that restores their norm."""
     dimension = fisher.basis.shape[1]
     smoothed = (
         fisher.floor * (1 + options.alpha) + options.alpha * fisher.variances.sum() / dimension
@@ -166,7 +177,7 @@ def precondition(
     rows = gradient.astype(fisher.basis.dtype)
     removed = _matmul(_matmul(rows, fisher.basis.T) * (1 - kept)[None], fisher.basis)
     # With no rows, the gradient came from elsewhere, such as a penalty on the weights.
-    return jnp.where(sums.rows > 0, scale * (rows - removed), rows).astype(gradient.dtype)
+    return jnp.where(sums.rows > 0, rows - removed, rows), scale
 
 
 def needs_warm_up(fisher: Fisher, sums: FisherSums) -> Bool[Array, ""]:
@@ -190,11 +201,26 @@ def advance_fisher(fisher: Fisher, sums: FisherSums, options: FisherOptions) -> 
     )
 
 
+def warmed_up(fisher: Fisher, rows: Float[Array, "n dimension"], options: FisherOptions) -> Fisher:
+    """Takes any warm-up passes that are due, for rows that are at hand."""
+
+    def summed(fisher: Fisher) -> tuple[Fisher, FisherSums]:
+        return fisher, fisher_sums(rows, None, watch(fisher, options))
+
+    return lax.while_loop(
+        lambda each: needs_warm_up(*each),
+        lambda each: summed(advance_fisher(*each, options)),
+        summed(fisher),
+    )[0]
+
+
 def _update(fisher: Fisher, sums: FisherSums, options: FisherOptions) -> Fisher:
     """One step of subspace iteration on the blend of the estimate with the rows' covariance."""
     basis, variances, floor = fisher[:3]
     rank, dimension = basis.shape
     forgetting = jnp.minimum(-jnp.expm1(-sums.rows / options.num_samples_history), MOST_FORGETTING)
+    if options.num_minibatches_history:
+        forgetting = 1 / options.num_minibatches_history
     new, old = forgetting / sums.rows, 1 - forgetting
     image = new * sums.product + old * (variances + floor)[:, None] * basis
     # Kaldi takes eigenvectors of image @ image.T, then repairs the orthogonality that this loses.

@@ -77,7 +77,7 @@ class Graph(nnx.Module):
     def kind(self, name: str) -> str:
         """The name of a node's layer or function, or else of its op."""
         op = self.node(name).op
-        if not isinstance(op, ops.Layer | ops.Custom | ops.Recurrent):
+        if not isinstance(op, ops.Layer | ops.Windowed | ops.Custom | ops.Recurrent):
             return type(op).__name__
         module = self.components[op.component]
         function = module.function if isinstance(module, Function) else None

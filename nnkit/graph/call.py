@@ -92,6 +92,8 @@ def prepare(
     if not time and lengths is None:
         lengths = jnp.zeros(batch, jnp.int32)
     streaming = state is not None or final is not None
+    if schedule.supplied and (streaming or packed):
+        raise ValueError("context is for whole sequences, one to a row.")
     if streaming:
         _check_stream(schedule, state, batch, packed)
     starting = streaming and lags_for(schedule).start < 0 and _may_start(state)
@@ -138,6 +140,8 @@ def _hold_frozen(components: Any) -> None:
 
 
 def _why_ended(schedule: Schedule) -> str | None:
+    if schedule.supplied:
+        return "it was given its own context"
     if name := unbounded_node(schedule):
         return f"node {name!r} needs whole sequences"
     if lags_for(schedule).look_ahead or schedule.modulus > 1:
@@ -186,6 +190,12 @@ def _shape(
         ops = {name: schedule.topology.nodes[name].op for name in given}
         framed = (name for name, op in ops.items() if not getattr(op, "per_sequence", False))
         shapes = {name: jnp.shape(given[name])[:2] for name in framed}
+    if schedule.supplied:
+        for name, (batch, time) in shapes.items():
+            labels = "label" in schedule.topology.nodes[name].tags
+            shapes[name] = batch, time - (0 if labels else schedule.left + schedule.right)
+            if shapes[name][1] < 1:
+                raise ValueError(f"Input {name!r} has {time} frames, no more than its context.")
     if len(set(shapes.values())) != 1:
         raise ValueError(f"The inputs must have one (batch, time) between them, and have {shapes}.")
     batch, time = next(iter(shapes.values()))

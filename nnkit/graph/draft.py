@@ -14,6 +14,7 @@ from nnkit.graph.topology import Node, Topology, checked_tags, listed, look_up
 from nnkit.graph.widths import infer_widths
 from nnkit.layers import LSTM, Component, Vector
 from nnkit.layers.arguments import construct
+from nnkit.layers.windows import WindowComponent
 
 _WIDTH_ARGUMENTS = "features", "in_features", "num_features"
 
@@ -125,6 +126,8 @@ class Draft:
             return ops.Recurrent(stored, stride)
         if stride != 1:
             raise ValueError(f"Node {name!r} has a stride, which only a sequence layer takes.")
+        if issubclass(kind, WindowComponent):
+            return ops.Windowed(stored)
         if issubclass(kind, Vector):
             return ops.Parameter(stored)
         return ops.Layer(stored) if issubclass(kind, Component) else ops.Custom(stored, declared)
@@ -216,6 +219,9 @@ class Draft:
         return node.op.width(inputs, component)
 
     def _settled(self, node: Node) -> Node:
+        if isinstance(node.op, ops.Windowed):
+            window = self.components[node.op.component].window
+            return node._replace(op=replace(node.op, window=window))
         if not isinstance(node.op, ops.Recurrent):
             return node
         module = self.components[node.op.component]
@@ -229,6 +235,10 @@ def check_name(name: str) -> None:
 
 
 def _check_suits(op: ops.Op, component: Any) -> None:
-    for kind, expected in ((ops.Layer, Component), (ops.Parameter, Vector)):
+    for kind, expected in (
+        (ops.Layer, Component),
+        (ops.Windowed, WindowComponent),
+        (ops.Parameter, Vector),
+    ):
         if isinstance(op, kind) and not isinstance(component, expected):
             raise ValueError(f"has a {type(component).__name__}, expected a {expected.__name__}.")

@@ -9,14 +9,16 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from nnkit.functional.intercept import Mask
+from nnkit.functional.windows import Frames
 from nnkit.graph.grids import Grid, Value
 from nnkit.graph.layouts import Layout, zeroed
 from nnkit.graph.loops import Block, Edge, edges
-from nnkit.graph.ops import Input, Recurrent, Site
+from nnkit.graph.ops import Input, Recurrent, Site, Windowed
 from nnkit.graph.randomness import keyed
 from nnkit.graph.scans import LoopRun
 from nnkit.graph.sequence_layers import run_recurrent
 from nnkit.graph.topology import Node
+from nnkit.layers.component import Place
 
 
 class Execution:
@@ -103,7 +105,7 @@ class Execution:
     def defined(self, node: Node, grid: Grid) -> list[Mask]:
         return [
             None
-            if edge.read.required or edge.read.fixed
+            if edge.read.required or edge.read.fixed or isinstance(node.op, Windowed)
             else self.layout.within(grid, self.schedule.available(edge), edge.read.shift)
             for edge in edges(node)
         ]
@@ -119,11 +121,29 @@ class Execution:
             -1,
             self.layout.mask(node.name),
             self.defined(node, grid),
-            self.layout.clock(grid).times,
+            Place(self.layout.clock(grid).times, np.arange(self.layout.batch)[:, None]),
             keyed(self.components.get(node.component or ""), key),
             key,
         )
-        return Value(node.op.apply([self.read(edge, grid) for edge in edges(node)], site), grid)
+        read = self._frames if isinstance(node.op, Windowed) else self.read
+        inputs: list[Any] = [read(edge, grid) for edge in edges(node)]
+        return Value(node.op.apply(inputs, site), grid)
+
+    def _frames(self, edge: Edge, grid: Grid) -> Frames:
+        window, span = edge.read, self.schedule.available(edge)
+        times, lengths, _ = self.layout.clock(grid)
+        data, own = self.value(edge.source)
+        origins, starts = (
+            grid.positions[None] - times,
+            grid.positions // window.period * window.period,
+        )
+        first, stop = 0, own.size
+        if np.isfinite(span.first):
+            first = own.rank(origins + int(span.first))
+        if np.isfinite(span.last).all():
+            stop = own.rank(origins + span.stop(lengths))
+        first, stop = jnp.maximum(first, 0), jnp.minimum(stop, own.size)
+        return Frames(data, window, lambda shift: own.rank(starts + shift), first, stop)
 
     def _input(self, name: str, op: Input) -> Value:
         given = self.inputs[name]

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int
 
+from nnkit.functional.windows import gather, take
 from nnkit.graph.spans import table
 
 
@@ -53,26 +53,6 @@ class Value(NamedTuple):
         """The frames at static `positions`, or at traced ones that differ by row."""
         index = self.grid.rank(positions)
         return take(self.data, index) if isinstance(index, np.ndarray) else gather(self.data, index)
-
-
-def take(data: Array, index: Int[np.ndarray, " taken"]) -> Array:
-    """Frames at ascending indices, with zeros for those out of range."""
-    before, after = int((index < 0).sum()), int((index >= data.shape[1]).sum())
-    found = index[before : len(index) - after]
-    steps = set(np.diff(found).tolist()) or {1}
-    if not len(found):
-        frames = data[:, :0]
-    elif len(steps) == 1 and 0 not in steps:
-        frames = lax.slice_in_dim(data, int(found[0]), int(found[-1]) + 1, steps.pop(), axis=1)
-    else:
-        frames = jnp.take(data, found, axis=1, mode="clip")
-    return jnp.pad(frames, ((0, 0), (before, after), (0, 0))) if before or after else frames
-
-
-def gather(data: Array, index: Int[Array, "batch taken"]) -> Array:
-    """Each row's own frames, or the nearest for those out of range."""
-    index = jnp.clip(index, 0, data.shape[1] - 1)
-    return jnp.take_along_axis(data, index[..., None], axis=1, mode="promise_in_bounds")
 
 
 def fold(data: Array, lanes: int) -> Array:

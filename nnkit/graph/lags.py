@@ -44,7 +44,7 @@ def lags_for(schedule: Schedule) -> Lags:
         frontier = max(frontiers[name] for name in block.names if name in frontiers)
         frontiers |= dict.fromkeys(block.names, frontier)
         for source, _, _, read in schedule.outer_edges(block):
-            latest, first = frontier + read.shift, frontier + read.shift - read.period + 1
+            latest, first = frontier + read.shifts[-1], frontier + read.shift - read.period + 1
             frontiers[source] = max(latest, frontiers.get(source, latest))
             earliest[source] = min(first, earliest.get(source, first))
     histories = {
@@ -65,7 +65,7 @@ def _look_ahead(schedule: Schedule) -> int:
     for block in schedule.blocks:
         # Only input up to a time shows that the time is inside the sequence.
         reaches = [
-            (max(ahead[source], 0) if read.inside else ahead[source]) + read.shift
+            (max(ahead[source], 0) if read.inside else ahead[source]) + read.shifts[-1]
             for source, _, _, read in schedule.outer_edges(block)
         ]
         reach = max([*reaches, 0] if block.stride else reaches or [0])

@@ -12,7 +12,8 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from nnkit.functional.intercept import Mask
-from nnkit.graph.grids import Grid, Value, ceil_div, gather, round_up, take
+from nnkit.functional.windows import gather, take
+from nnkit.graph.grids import Grid, Value, ceil_div, round_up
 from nnkit.graph.schedule import Schedule
 from nnkit.graph.spans import Span
 
@@ -80,9 +81,11 @@ class Layout:
         return self.within(self.grid(name), self.schedule.counted(name))
 
     def feed(self, name: str, frames: Array) -> Value:
-        """An input on its grid, with its edge frames repeated."""
+        """An input on its grid, with its edge frames repeated unless it has its own context."""
         grid, span = self.grid(name), self.schedule.spans[name]
-        if self.lengths is None or span.beyond.max() <= 0:
+        if frames.shape[1] > self.time:
+            frames = take(frames, grid.positions + self.schedule.left)
+        elif self.lengths is None or span.beyond.max() <= 0:
             frames = take(frames, np.clip(grid.positions, 0, self.time - 1))
         else:
             frames = gather(frames, jnp.minimum(grid.positions[None], self.lengths[:, None] - 1))

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import networkx as nx
 
-from nnkit.graph.ops import Failover, Read, Recurrent
+from nnkit.functional.windows import Window
+from nnkit.graph.ops import Failover, Recurrent, Windowed
 from nnkit.graph.topology import Node, listed
 
 
@@ -30,7 +31,7 @@ class Edge(NamedTuple):
     source: str
     node: Node
     slot: int
-    read: Read
+    read: Window
 
 
 def edges(node: Node) -> Iterator[Edge]:
@@ -75,7 +76,11 @@ def _block(nodes: dict[str, Node]) -> Block:
         stride = node.op.stride if isinstance(node.op, Recurrent) else 0
         return Block((node.name,), 0, stride, (node.name,))
     for edge in inner:
-        if isinstance(edge.node.op, Recurrent) or edge.read.fixed or edge.read.period > 1:
+        if (
+            isinstance(edge.node.op, Recurrent | Windowed)
+            or edge.read.fixed
+            or edge.read.period > 1
+        ):
             raise ValueError(
                 f"Node {edge.node.name!r} reads more than one time's frame of a sequence, so it "
                 f"cannot be in the loop of {listed(nodes)}."
@@ -90,7 +95,9 @@ def _block(nodes: dict[str, Node]) -> Block:
         )
     defining_order = ordered(
         nodes,
-        lambda edge: edge.read.required or (isinstance(edge.node.op, Failover) and edge.slot == 1),
+        lambda edge: (
+            bool(edge.read.required) or (isinstance(edge.node.op, Failover) and edge.slot == 1)
+        ),
         "has no first frame; use a past value, or put its offset under if_defined.",
     )
     stride = math.gcd(*(edge.read.shift for edge in inner))

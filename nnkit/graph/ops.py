@@ -5,7 +5,7 @@ import inspect
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import Field, dataclass, fields
+from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,30 +16,14 @@ from jaxtyping import Array, PRNGKeyArray
 
 from nnkit.functional.checks import check_size
 from nnkit.functional.intercept import Mask, sum_dtype
+from nnkit.functional.windows import MAX_SHIFT, Window
 from nnkit.layers import GMMLogLikelihood
-from nnkit.layers.component import masked
+from nnkit.layers.component import Place, masked
 from nnkit.layers.dropout import RandomComponent
 from nnkit.modules import copy_of
 
-MAX_SHIFT = 100_000
 Widths = Sequence[Any]
 """The width of each input, or `None` where it is not known yet."""
-
-
-class Read(NamedTuple):
-    """Which frame of an input a node uses at time `t`: `t // period * period + shift`.
-
-    Attributes:
-        required: The node is defined only where that frame is.
-        inside: A frame outside the sequence counts as undefined, even if padding could give it.
-        fixed: The frame is `shift` itself, whatever `t` is.
-    """
-
-    shift: int = 0
-    period: int = 1
-    required: bool = True
-    inside: bool = False
-    fixed: bool = False
 
 
 class Site(NamedTuple):
@@ -47,15 +31,14 @@ class Site(NamedTuple):
 
     Attributes:
         axis: That of the features.
-        mask: The frames that count. Like `defined` and `times`, it lacks that axis.
+        mask: The frames that count. Like `defined` and `place`, it lacks that axis.
         defined: For each input that is not required, where it is defined.
-        times: Each frame's time within its sequence.
     """
 
     axis: int
     mask: Mask
     defined: Sequence[Mask]
-    times: Any
+    place: Any
     component: Any
     key: PRNGKeyArray | None
 
@@ -82,14 +65,19 @@ class Op:
     timeless: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            if field.type in (int, float):
-                name = f"{type(self).__name__}'s {field.name}"
-                number = _checked_number(name, field, getattr(self, field.name))
-                object.__setattr__(self, field.name, number)
+        for each in fields(self):
+            if each.type in (int, float):
+                name = f"{type(self).__name__}'s {each.name}"
+                number = _checked_number(name, each, getattr(self, each.name))
+                object.__setattr__(self, each.name, number)
 
-    def read(self, index: int) -> Read:
-        return Read()
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Its fields, but for those that the builder takes from its component."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if "derived" not in f.metadata}
+
+    def read(self, index: int) -> Window:
+        return Window()
 
     def width(self, inputs: Widths, component: Any) -> int | None:
         """The output's width, or `None` if it needs one that is unknown. Raises on a mismatch."""
@@ -189,15 +177,36 @@ class Layer(ComponentOp):
 
     def apply(self, inputs: list[Array], site: Site) -> Array:
         layer, (x, *others) = site.component, inputs
-        if site.axis == 0 and layer.is_elementwise:
-            return layer.forward(x, None)
+        place: Place = site.place
+        if site.axis == 0 and not others and not isinstance(layer, RandomComponent):
+            return layer.on_columns(x, site.mask, place)
         options: dict[str, Any] = dict(zip(_GMM_PARAMETERS, map(site.flip, others), strict=False))
         if isinstance(layer, RandomComponent):
             options["key"] = site.key
+        if layer.placed:
+            options["place"] = place
         return site.flip(layer(site.flip(x), site.mask, **options))
 
 
 _GMM_PARAMETERS = "prior_logits", "means", "log_stddevs"
+
+
+@dataclass(frozen=True)
+class Windowed(ComponentOp):
+    """An nnkit component that reads several frames. The builder copies its `window`."""
+
+    window: Window = field(default=Window((0, 1)), metadata={"derived": True})
+
+    def read(self, index: int) -> Window:
+        return self.window
+
+    def width(self, inputs: Widths, component: Any) -> int:
+        _check_takes(component.in_features, inputs[0])
+        return component.out_features
+
+    def apply(self, inputs: list[Any], site: Site) -> Array:
+        """Its one input is a `Frames`."""
+        return masked(site.component.on_frames(inputs[0], site.mask), site.mask)
 
 
 @dataclass(frozen=True)
@@ -243,8 +252,8 @@ class Recurrent(ComponentOp):
     stride: int = 1
     causal: bool = False
 
-    def read(self, index: int) -> Read:
-        return Read(required=False, inside=True)
+    def read(self, index: int) -> Window:
+        return Window(required=None, inside=True)
 
     def width(self, inputs: Widths, component: Any) -> int | None:
         if spec := getattr(component, "spec", None):
@@ -329,8 +338,8 @@ class Delay(Op):
     fill: float = 0.0
     out_features: int | None = None
 
-    def read(self, index: int) -> Read:
-        return Read(self.shift, required=False, inside=True)
+    def read(self, index: int) -> Window:
+        return Window((self.shift,), None, inside=True)
 
     def width(self, inputs: Widths, component: Any) -> int | None:
         _check_takes(self.out_features, inputs[0])
@@ -356,16 +365,16 @@ class Offset(Op):
 
     shift: int
 
-    def read(self, index: int) -> Read:
-        return Read(self.shift)
+    def read(self, index: int) -> Window:
+        return Window.whole([self.shift])
 
 
 @dataclass(frozen=True)
 class IfDefined(Op):
     """Its input where that can be computed without more padding, and zero elsewhere."""
 
-    def read(self, index: int) -> Read:
-        return Read(required=False)
+    def read(self, index: int) -> Window:
+        return Window(required=None)
 
     def apply(self, inputs: list[Array], site: Site) -> Array:
         return site.where(site.defined[0], inputs[0], 0.0)
@@ -390,8 +399,8 @@ class Failover(Choice):
 
     arity = (2, 2)
 
-    def read(self, index: int) -> Read:
-        return Read(required=False)
+    def read(self, index: int) -> Window:
+        return Window(required=None)
 
     def apply(self, inputs: list[Array], site: Site) -> Array:
         return site.where(site.defined[0], *inputs)
@@ -404,7 +413,7 @@ class Switch(Choice):
     def apply(self, inputs: list[Array], site: Site) -> Array:
         result = inputs[0]
         for index, each in enumerate(inputs[1:], start=1):
-            result = site.where(site.times % len(inputs) == index, each, result)
+            result = site.where(site.place.times % len(inputs) == index, each, result)
         return result
 
 
@@ -414,8 +423,8 @@ class Round(Op):
 
     period: int
 
-    def read(self, index: int) -> Read:
-        return Read(period=self.period)
+    def read(self, index: int) -> Window:
+        return Window(period=self.period)
 
 
 @dataclass(frozen=True)
@@ -424,8 +433,8 @@ class At(Op):
 
     time: int = 0
 
-    def read(self, index: int) -> Read:
-        return Read(self.time, required=False, fixed=True)
+    def read(self, index: int) -> Window:
+        return Window((self.time,), None, fixed=True)
 
 
 @dataclass(frozen=True)
@@ -518,7 +527,7 @@ def _check_takes(takes: int | None, gets: int | None) -> None:
 OPS: dict[str, type[Op]] = {
     op.__name__: op
     for op in (
-        *(Input, Constant, Parameter, Mean, InverseDeviation, Layer, Custom, Recurrent),
+        *(Input, Constant, Parameter, Mean, InverseDeviation, Layer, Windowed, Custom, Recurrent),
         *(Identity, Sum, Product, Scale, Append, Slice, Delay),
         *(Offset, IfDefined, Failover, Switch, Round, At),
         *(CrossEntropy, SquaredError, ClassificationError),

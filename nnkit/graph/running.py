@@ -34,6 +34,7 @@ class Runnable(Graph):
         subsampling: int | None = None,
         *,
         final: Any = None,
+        context: tuple[int, int] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Result:
         """Computes what the outputs need, and nothing else.
@@ -48,10 +49,12 @@ class Runnable(Graph):
             subsampling: Gives only every so many output frames.
             final: `False` makes this a chunk of a stream. `True`, or a bool per row, ends the
                 stream, so that it gives the frames that it owes and then starts afresh.
+            context: The features have this many real frames before and after each sequence, to
+                use instead of padding. `lengths` and the labels do not include them.
             key: Seeds the random components in training mode, instead of the network's stream.
         """
         mode, components, feed = self._prepare(
-            inputs, lengths, outputs, state, subsampling, final, key
+            inputs, lengths, outputs, state, subsampling, final, key, context
         )
         result, changes = call.run(mode, *nnx.split(components), feed)
         nnx.update(components, changes)
@@ -89,7 +92,11 @@ class Runnable(Graph):
         return None if unbounded_node(schedule) else lags_for(schedule).look_ahead
 
     def _schedule(
-        self, outputs: Names | None, given: Names = (), subsampling: int | None = None
+        self,
+        outputs: Names | None,
+        given: Names = (),
+        subsampling: int | None = None,
+        context: tuple[int, int] | None = None,
     ) -> Schedule:
         subsampling = self.subsampling if subsampling is None else subsampling
         check_size("subsampling", subsampling)
@@ -98,7 +105,8 @@ class Runnable(Graph):
         if not names:
             raise ValueError("There is nothing to compute: tag a node 'output', or pass outputs.")
         cut = frozenset(name for name in given if not isinstance(self.node(name).op, Input))
-        return schedule_for(self.topology, names, cut, int(subsampling))
+        context = None if context is None else (int(context[0]), int(context[1]))
+        return schedule_for(self.topology, names, cut, int(subsampling), context)
 
     def _named(self, inputs: Inputs) -> dict[str, Any]:
         if isinstance(inputs, Mapping):
@@ -117,9 +125,10 @@ class Runnable(Graph):
         subsampling: int | None = None,
         final: Any = None,
         key: PRNGKeyArray | None = None,
+        context: tuple[int, int] | None = None,
     ) -> tuple[Mode, dict[str, Any], Feed]:
         given = self._named(inputs)
-        schedule = self._schedule(outputs, given, subsampling)
+        schedule = self._schedule(outputs, given, subsampling, context)
         mode, feed = call.prepare(schedule, given, lengths, state, final, self.custom_vjp)
         components = {name: self.components[name] for name in schedule.components}
         if any(map(is_random, components.values())):

@@ -11,13 +11,15 @@ from jaxtyping import Array, PRNGKeyArray
 
 from nnkit.functional.intercept import sum_dtype
 from nnkit.functional.recurrence import Moment, Product, Recurrence, plan_loop, recur
+from nnkit.functional.windows import Window
 from nnkit.graph.grids import Value, ceil_div, fold, unfold
 from nnkit.graph.loops import Block, Edge, edges
-from nnkit.graph.ops import Read, Site
+from nnkit.graph.ops import Site
 from nnkit.graph.products import Group, find_groups, product_of
 from nnkit.graph.randomness import keyed
 from nnkit.graph.streams import Resumable
 from nnkit.graph.topology import Node
+from nnkit.layers.component import Place
 from nnkit.modules import Snapshot
 
 if TYPE_CHECKING:
@@ -122,6 +124,7 @@ class LoopRun:
         before = Snapshot(modules, nnx.Not(nnx.Any(nnx.BatchStat, nnx.RngState)))
         frames: _Frames = moment.frames
         values = constants.vectors | frames.values
+        place = Place(frames.times[0], np.arange(self.plan.width) // self.lanes)
 
         def read(edge: Edge) -> Array:
             if not edge.read.shift:
@@ -139,10 +142,12 @@ class LoopRun:
                 for number in self.mask_numbers[node.name]
             )
             key = constants.keys[node.name]
-            key = None if key is None else jax.random.fold_in(key, moment.time)
-            component = keyed(modules.get(node.component or ""), key)
+            component = modules.get(node.component or "")
+            # A layer that is told the time decides for itself how its draws change with it.
+            if key is not None and not getattr(component, "placed", False):
+                key = jax.random.fold_in(key, moment.time)
             mask = moment.valid if mask is None else mask
-            site = Site(0, mask, defined, frames.times[0], component, key)
+            site = Site(0, mask, defined, place, keyed(component, key), key)
             values[node.name] = node.op.apply([*map(read, edges(node))], site).astype(self.dtype)
 
         if changed := nnx.to_flat_state(before.changes()):
@@ -205,7 +210,7 @@ class LoopRun:
 
     def _outer_frames(self, names: list[str]) -> Array:
         parts = [
-            self.execution.read(Edge(name, self.nodes[0], 0, Read()), self.grid) for name in names
+            self.execution.read(Edge(name, self.nodes[0], 0, Window()), self.grid) for name in names
         ]
         return fold(jnp.concatenate(parts, axis=-1).astype(self.dtype), self.lanes)
 

@@ -21,6 +21,7 @@ class Schedule:
     Attributes:
         nodes: Those that the outputs need. A given one has become an input.
         left: The frames of padding before each input, and likewise `right`.
+        supplied: The inputs come with those frames.
         modulus: The period of all rounding and subsampling.
         extents: Where each node can be computed.
         spans: Where it is computed. The nodes of a loop share one.
@@ -28,7 +29,12 @@ class Schedule:
     """
 
     def __init__(
-        self, topology: Topology, outputs: tuple[str, ...], given: frozenset[str], subsampling: int
+        self,
+        topology: Topology,
+        outputs: tuple[str, ...],
+        given: frozenset[str],
+        subsampling: int,
+        context: tuple[int, int] | None = None,
     ):
         self.topology, self.outputs, self.subsampling = topology, outputs, subsampling
         cut = {name: _cut(topology, node, given) for name, node in topology.nodes.items()}
@@ -40,7 +46,10 @@ class Schedule:
         self.blocks = [block for block in self._all_blocks if block.names[0] in self.nodes]
         self.modulus = math.lcm(subsampling, *_periods(self.nodes.values()))
         whole = [edge.source for edge in self._edges(self._all) if edge.read.inside]
-        self.left, self.right = self._context([*roots, *whole])
+        least, self.supplied = self._context([*roots, *whole]), context is not None
+        self.left, self.right = context or least
+        if self.left < least[0] or self.right < least[1]:
+            raise ValueError(f"context is {context}, expected at least {least}.")
 
         lengths = np.arange(self.modulus)
         self.requested = Span(0.0, (lengths - 1.0) // subsampling * subsampling)
@@ -127,8 +136,9 @@ class Schedule:
                 used = span.meet(self.extents[node.name]).read_by(read)
                 spans[source] = used.hull(spans.get(source, used))
                 times = [0] if read.fixed else [t // read.period * read.period for t in own]
+                shifts = {shift % self.modulus for shift in read.shifts}
                 wanted.setdefault(source, set()).update(
-                    (time + read.shift) % self.modulus for time in times
+                    (time + shift) % self.modulus for time in times for shift in shifts
                 )
         return spans, residues
 

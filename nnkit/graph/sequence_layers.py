@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from nnkit.graph.grids import Value, fold, gather, unfold
+from nnkit.functional.windows import gather
+from nnkit.graph.grids import Value, fold, unfold
 from nnkit.graph.layouts import Packed, zeroed
 from nnkit.graph.loops import edges
 from nnkit.graph.ops import Recurrent, first_result

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnkit.graph.ops import Read
+from nnkit.functional.windows import Window
 
 
 class Span(NamedTuple):
@@ -33,17 +33,21 @@ class Span(NamedTuple):
     def hull(self, other: "Span") -> "Span":
         return Span(np.minimum(self.first, other.first), np.maximum(self.last, other.last))
 
-    def read_by(self, read: Read) -> "Span":
+    def read_by(self, read: Window) -> "Span":
         """The frames that `read` uses at these times."""
         modulus = len(self.last)
         if read.fixed:
             return Span(read.shift, np.arange(modulus) + float(max(read.shift, 0)))
-        used = Span(*(np.floor(end / read.period) * read.period + read.shift for end in self))
+        first, last = (np.floor(end / read.period) * read.period for end in self)
+        used = Span(first + read.shifts[0], last + read.shifts[-1])
         return used.meet(Span.sequence(modulus)) if read.inside else used
 
-    def readable(self, read: Read) -> "Span":
-        """The times at which `read` uses one of these frames."""
-        first, last = ((end - read.shift) / read.period for end in self)
+    def readable(self, read: Window) -> "Span":
+        """The times at which these frames are enough for `read`."""
+        assert read.required is not None
+        first, last = (
+            (end - shift) / read.period for end, shift in zip(self, read.required, strict=True)
+        )
         return Span(np.ceil(first) * read.period, (np.floor(last) + 1) * read.period - 1)
 
     @property

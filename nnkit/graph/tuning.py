@@ -23,6 +23,8 @@ from nnkit.optim import UpdateOptions
 
 _RATES = {
     layers.Dropout: "proportion",
+    layers.GeneralDropout: "proportion",
+    layers.DropoutMask: "proportion",
     layers.InvertedDropout: "rate",
     layers.LSTM: "dropout",
     nnx.Dropout: "rate",

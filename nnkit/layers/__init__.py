@@ -2,6 +2,7 @@
 
 import functools
 
+from nnkit.layers import nnet1
 from nnkit.layers.activations import (
     Clip,
     Cosine,
@@ -25,10 +26,16 @@ from nnkit.layers.affine import (
     RepeatedAffine,
 )
 from nnkit.layers.batch_norm import BatchNorm
-from nnkit.layers.clipping import ClipGradient, NoOp
+from nnkit.layers.clipping import BackpropTruncation, ClipGradient, NoOp
 from nnkit.layers.component import Component, Fixed
 from nnkit.layers.composite import Composite
-from nnkit.layers.dropout import Dropout, InvertedDropout
+from nnkit.layers.dropout import (
+    Dropout,
+    DropoutMask,
+    GeneralDropout,
+    InvertedDropout,
+    SpecAugmentTimeMask,
+)
 from nnkit.layers.elementwise import (
     ConstantFunction,
     FixedBias,
@@ -38,16 +45,26 @@ from nnkit.layers.elementwise import (
     PerElementScale,
     ScaleAndOffset,
 )
+from nnkit.layers.gates import GruNonlinearity, LstmNonlinearity, OutputGruNonlinearity
 from nnkit.layers.gmm import GMMLogLikelihood
-from nnkit.layers.groups import ElementwiseProduct, Permute, Pnorm, SumBlock, SumGroup
+from nnkit.layers.groups import ElementwiseProduct, Normalize, Permute, Pnorm, SumBlock, SumGroup
 from nnkit.layers.lstm import LSTM
 from nnkit.layers.preconditioners import NaturalGradient
 from nnkit.layers.rules import RuleState
 from nnkit.layers.vector import Vector
+from nnkit.layers.windows import (
+    RestrictedAttention,
+    Splice,
+    StatisticsExtraction,
+    StatisticsPooling,
+    Tdnn,
+    TimeHeightConvolution,
+)
 
 __all__ = [
     "LSTM",
     "Affine",
+    "BackpropTruncation",
     "BatchNorm",
     "BlockAffine",
     "Clip",
@@ -57,6 +74,7 @@ __all__ = [
     "ConstantFunction",
     "Cosine",
     "Dropout",
+    "DropoutMask",
     "ElementwiseProduct",
     "Exp",
     "Fixed",
@@ -64,16 +82,21 @@ __all__ = [
     "FixedBias",
     "FixedScale",
     "GMMLogLikelihood",
+    "GeneralDropout",
+    "GruNonlinearity",
     "Hardmax",
     "InvertedDropout",
     "Linear",
     "Log",
     "LogSoftmax",
+    "LstmNonlinearity",
     "NaturalGradient",
     "NaturalGradientAffine",
     "NaturalGradientPerElementScale",
     "NaturalGradientRepeatedAffine",
     "NoOp",
+    "Normalize",
+    "OutputGruNonlinearity",
     "PerElementOffset",
     "PerElementScale",
     "Permute",
@@ -81,13 +104,20 @@ __all__ = [
     "ReLU",
     "RectifiedLinear",
     "RepeatedAffine",
+    "RestrictedAttention",
     "RuleState",
     "ScaleAndOffset",
     "Sigmoid",
     "Softmax",
+    "SpecAugmentTimeMask",
+    "Splice",
+    "StatisticsExtraction",
+    "StatisticsPooling",
     "SumBlock",
     "SumGroup",
     "Tanh",
+    "Tdnn",
+    "TimeHeightConvolution",
     "Vector",
 ]
 
@@ -96,6 +126,7 @@ __all__ = [
 def builtin_layers() -> dict[str, type]:
     """The layers that a config or a model file can name."""
     kinds = {name: globals()[name] for name in __all__ if name != "Component"}
+    kinds |= {name: getattr(nnet1, name) for name in nnet1.__all__}
     return {
         name: kind for name, kind in kinds.items() if issubclass(kind, Component | LSTM | Vector)
     }

@@ -7,8 +7,8 @@ from jaxtyping import Array
 from nnkit.functional import activations
 from nnkit.functional.checks import check_divides, check_range
 from nnkit.functional.intercept import Mask
-from nnkit.functional.self_repair import Kind, RepairOptions, repaired_activation
-from nnkit.layers.component import Component
+from nnkit.functional.self_repair import Kind, RepairOptions
+from nnkit.layers.component import Component, Place
 from nnkit.layers.rules import SelfRepair
 
 
@@ -34,18 +34,13 @@ class Activation(Component):
             check_divides("block_features", block_features, "features", features)
         self.repair = SelfRepair(features, options)
 
-    @property
-    def is_elementwise(self) -> bool:
-        return self.repair.tap is None and "softmax" not in self.kind
-
     def forward(self, x: Array, mask: Mask) -> Array:
-        tap = self.repair.opened()
-        if tap is None:
-            return repaired_activation(self.kind, x)
-        strengths = tap.strengths if self.repair.options.scale else None
-        return repaired_activation(
-            self.kind, x, mask, strengths=strengths, sink=tap.sink, store=tap.store
-        )
+        return self.repair.activate(x, mask)
+
+    def on_columns(self, x: Array, mask: Mask, place: Place) -> Array:
+        if "softmax" in self.kind:
+            return super().on_columns(x, mask, place)
+        return self.repair.activate_columns(x, mask)
 
 
 class Sigmoid(Activation):
@@ -89,9 +84,8 @@ class Clip(Component):
         check_range("bound", bound, 0)
         self.bound = bound
 
-    @property
-    def is_elementwise(self) -> bool:
-        return True
+    def on_columns(self, x: Array, mask: Mask, place: Place) -> Array:
+        return self.forward(x, None)
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return activations.clip_straight_through(x, self.bound)

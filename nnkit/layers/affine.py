@@ -220,9 +220,8 @@ class NaturalGradientRepeatedAffine(RepeatedAffine, Preconditioned):
         self.preconditioner = Preconditioner(width + 1, fisher, self.kernel.dtype)
 
     def precondition(self) -> None:
-        gradient = side_by_side([self.kernel], self.bias)
-        self.preconditioner.observe(gradient)
-        set_side_by_side([self.kernel], self.bias, self.preconditioner.apply(gradient))
+        gradient = self.preconditioner.apply_to_own_rows(side_by_side([self.kernel], self.bias))
+        set_side_by_side([self.kernel], self.bias, gradient)
 
 
 def _check_parts(layer: Component, name: str, parts: int) -> None:

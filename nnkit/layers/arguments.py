@@ -24,6 +24,7 @@ from nnkit.layers.elementwise import (
     PerElementScale,
     ScaleAndOffset,
 )
+from nnkit.layers.gates import GruNonlinearity, LstmNonlinearity, OutputGruNonlinearity
 from nnkit.layers.gmm import GMMLogLikelihood
 from nnkit.layers.groups import SumGroup
 from nnkit.layers.lstm import LSTM
@@ -34,6 +35,7 @@ from nnkit.layers.preconditioners import (
     side_by_side,
 )
 from nnkit.layers.rules import RuleState
+from nnkit.layers.windows import Tdnn, TimeHeightConvolution
 
 
 def arguments_of(layer: nnx.Module) -> dict[str, Any]:
@@ -77,7 +79,7 @@ def _(layer: Activation) -> dict[str, Any]:
 
 
 @_special.register
-def _(layer: Affine) -> dict[str, Any]:
+def _(layer: Affine | Tdnn | TimeHeightConvolution | GruNonlinearity) -> dict[str, Any]:
     return {"natural_gradient": _affine_settings(layer.preconditioner)}
 
 
@@ -103,7 +105,7 @@ def _(layer: Composite) -> dict[str, Any]:
 
 
 @_special.register
-def _(layer: PerElementScale) -> dict[str, Any]:
+def _(layer: PerElementScale | LstmNonlinearity | OutputGruNonlinearity) -> dict[str, Any]:
     return _vector_settings(layer.preconditioner)
 
 

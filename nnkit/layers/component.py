@@ -1,7 +1,10 @@
 """What every component has in common: a row in, a row out, and a mask for padding."""
 
+from typing import Any, ClassVar, NamedTuple
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
@@ -17,8 +20,27 @@ class Fixed(nnx.Variable):
     """A weight that is part of the model, but is not trained."""
 
 
+class Place(NamedTuple):
+    """Each frame's time, and the number of its sequence. Both broadcast against the rows."""
+
+    times: Any
+    sequences: Any
+
+    @classmethod
+    def of(cls, x: Float[Array, "*rows features"]) -> "Place":
+        """Takes `x` to be `[batch, time, features]`, or one frame of each sequence."""
+        sequences, *later = np.indices(x.shape[:-1] or (1,), sparse=True)
+        return cls(later[-1] if later else np.zeros_like(sequences), sequences)
+
+
 class Component(nnx.Module):
-    """A map of each frame on its own. Subclasses define `forward`."""
+    """A map of each frame on its own. Subclasses define `forward`.
+
+    Attributes:
+        placed: A call also takes `place`.
+    """
+
+    placed: ClassVar[bool] = False
 
     def __init__(self, in_features: int, out_features: int | None = None):
         self.in_features = in_features
@@ -45,10 +67,11 @@ class Component(nnx.Module):
         """The map itself, given an `x` that is zero on padding."""
         raise NotImplementedError
 
-    @property
-    def is_elementwise(self) -> bool:
-        """Whether `forward` now takes any shape, needs no mask, and keeps finite values finite."""
-        return False
+    def on_columns(
+        self, x: Float[Array, "in_features batch"], mask: Mask, place: Place
+    ) -> Float[Array, "out_features batch"]:
+        """The map in the layout of a loop's step. On padding it may give anything finite."""
+        return self(x.T, mask).T
 
     def checked(self, x: ArrayLike, mask: ArrayLike | None) -> tuple[Array, Mask]:
         x, name = jnp.asarray(x), type(self).__name__

@@ -8,8 +8,13 @@ from jaxtyping import Array
 from nnkit.functional.checks import check_size
 from nnkit.functional.chunks import map_row_chunks
 from nnkit.functional.intercept import Mask
+from nnkit.layers.batch_norm import BatchNorm
+from nnkit.layers.clipping import BackpropTruncation
 from nnkit.layers.component import Component
 from nnkit.layers.dropout import RandomComponent
+from nnkit.layers.windows import WindowComponent
+
+_NOT_CHILDREN = RandomComponent | BatchNorm | BackpropTruncation | WindowComponent
 
 
 class Composite(Component):
@@ -22,10 +27,10 @@ class Composite(Component):
         if not components:
             raise ValueError("Composite needs at least one component.")
         for index, part in enumerate(components):
-            if not isinstance(part, Component) or isinstance(part, Composite | RandomComponent):
+            if not isinstance(part, Component) or isinstance(part, Composite | _NOT_CHILDREN):
                 raise ValueError(
                     f"Composite's component {index} is a {type(part).__name__}, expected an nnkit "
-                    "component that is neither random nor a Composite."
+                    "component that is neither random nor a Composite, and maps each frame alone."
                 )
         for index, (before, after) in enumerate(pairwise(components), start=1):
             if before.out_features != after.in_features:

@@ -1,24 +1,31 @@
-"""Kaldi's dropout and CNTK's, which differ in when they rescale."""
+"""Kaldi's and CNTK's dropout, which differ in when they rescale, and Kaldi's other masks."""
 
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 
-from nnkit.functional import activations
-from nnkit.functional.checks import check_range
-from nnkit.layers.component import Component, masked
+from nnkit.functional import activations, masks
+from nnkit.functional.affine_maps import blocks
+from nnkit.functional.checks import check_divides, check_range, check_size
+from nnkit.layers.component import Component, Place, masked
 
 
 class RandomComponent(Component):
     """Random until `eval()`. It draws on the `dropout` stream of `rngs`, or on a call's `key`."""
 
-    def __init__(self, features: int, rngs: nnx.Rngs | None):
-        super().__init__(features)
+    def __init__(self, features: int, rngs: nnx.Rngs | None, out_features: int | None = None):
+        super().__init__(features, out_features)
         self.deterministic = False
         self.rngs = None if rngs is None else rngs.dropout.fork()
 
     def __call__(
-        self, x: ArrayLike, mask: ArrayLike | None = None, *, key: PRNGKeyArray | None = None
+        self,
+        x: ArrayLike,
+        mask: ArrayLike | None = None,
+        *,
+        key: PRNGKeyArray | None = None,
+        place: Place | None = None,
     ) -> Array:
         x, mask = self.checked(x, mask)
         if self.deterministic:
@@ -27,9 +34,9 @@ class RandomComponent(Component):
             raise ValueError(f"{type(self).__name__} is training, but has no rngs and got no key.")
         elif key is None and self.rngs is not None:
             key = self.rngs()
-        return self.drop(masked(x, mask), key)
+        return masked(self.drop(masked(x, mask), key, place or Place.of(x)), mask)
 
-    def drop(self, x: Array, key: PRNGKeyArray | None) -> Array:
+    def drop(self, x: Array, key: PRNGKeyArray | None, place: Place) -> Array:
         raise NotImplementedError
 
     def set_view(self, deterministic: bool | None = None) -> None:
@@ -57,7 +64,7 @@ class Dropout(RandomComponent):
         check_range("proportion", proportion, 0, 1)
         self.proportion, self.per_frame = proportion, per_frame
 
-    def drop(self, x: Array, key: PRNGKeyArray | None) -> Array:
+    def drop(self, x: Array, key: PRNGKeyArray | None, place: Place) -> Array:
         return activations.dropout(x, self.proportion, key, per_frame=self.per_frame)
 
 
@@ -69,5 +76,110 @@ class InvertedDropout(RandomComponent):
         check_range("rate", rate, 0, 1, below=True)
         self.rate = rate
 
-    def drop(self, x: Array, key: PRNGKeyArray | None) -> Array:
+    def drop(self, x: Array, key: PRNGKeyArray | None, place: Place) -> Array:
         return activations.inverted_dropout(x, self.rate, key)
+
+
+class GeneralDropout(RandomComponent):
+    """Dropout that keeps one mask for a whole sequence. It does nothing at inference.
+
+    Args:
+        block_features: Features this far apart share a draw.
+        time_period: If not 0, a mask lasts this many frames instead.
+        continuous: Scale by a factor within `2 * proportion` of 1, rather than drop.
+        specaugment_max_proportion: If not 0, zero a band of up to this share of a block instead.
+        specaugment_max_regions: The most pieces that the band is then in.
+    """
+
+    placed = True
+
+    def __init__(
+        self,
+        features: int,
+        proportion: float = 0.5,
+        *,
+        block_features: int | None = None,
+        time_period: int = 0,
+        continuous: bool = False,
+        specaugment_max_proportion: float = 0.0,
+        specaugment_max_regions: int = 1,
+        rngs: nnx.Rngs | None = None,
+    ):
+        super().__init__(features, rngs)
+        self.block_features = features if block_features is None else block_features
+        check_divides("block_features", self.block_features, "features", features)
+        check_range("proportion", proportion, 0, 1, below=True)
+        check_range("time_period", time_period, 0)
+        check_range("specaugment_max_proportion", specaugment_max_proportion, 0, 1)
+        check_range("specaugment_max_regions", specaugment_max_regions, 1, 64)
+        self.proportion, self.time_period, self.continuous = proportion, time_period, continuous
+        self.specaugment_max_proportion = specaugment_max_proportion
+        self.specaugment_max_regions = specaugment_max_regions
+
+    def drop(self, x: Array, key: PRNGKeyArray | None, place: Place) -> Array:
+        band = self.specaugment_max_proportion, self.specaugment_max_regions
+        if key is None or not (band[0] or masks.may_be_nonzero(self.proportion)):
+            return x
+
+        def draw(key: PRNGKeyArray) -> Array:
+            if band[0]:
+                return masks.band_mask(key, self.block_features, *band)
+            return masks.scaled_mask(key, (self.block_features,), self.proportion, self.continuous)
+
+        periods = place.times // self.time_period if self.time_period else 0
+        drawn = masks.for_each(draw, key, place.sequences, periods).astype(x.dtype)
+        x_blocks = blocks(x, self.block_features)
+        return (x_blocks * drawn.reshape(*drawn.shape[: x.ndim - 1], 1, -1)).reshape(x.shape)
+
+
+class DropoutMask(RandomComponent):
+    """Ignores its input, and gives a mask for each frame, as `LstmNonlinearity` takes."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        proportion: float = 0.5,
+        *,
+        continuous: bool = False,
+        rngs: nnx.Rngs | None = None,
+    ):
+        super().__init__(in_features, rngs, out_features)
+        check_range("proportion", proportion, 0, 1)
+        self.proportion, self.continuous = proportion, continuous
+
+    def drop(self, x: Array, key: PRNGKeyArray | None, place: Place) -> Array:
+        shape = (*x.shape[:-1], self.out_features)
+        if key is None:
+            return jnp.full(shape, 1 if self.continuous else 1 - self.proportion, x.dtype)
+        if self.continuous:
+            return masks.scaled_mask(key, shape, self.proportion, True).astype(x.dtype)
+        return masks.gate_mask(key, shape, self.proportion).astype(x.dtype)
+
+
+class SpecAugmentTimeMask(RandomComponent):
+    """In training, zeroes runs of up to `max_frames` that cover about `zeroed_proportion`."""
+
+    def __init__(
+        self,
+        features: int,
+        zeroed_proportion: float = 0.25,
+        *,
+        max_frames: int = 10,
+        rngs: nnx.Rngs | None = None,
+    ):
+        super().__init__(features, rngs)
+        check_range("zeroed_proportion", zeroed_proportion, 0, 1, below=True)
+        check_size("max_frames", max_frames)
+        self.zeroed_proportion, self.max_frames = zeroed_proportion, max_frames
+
+    def drop(self, x: Array, key: PRNGKeyArray | None, place: Place) -> Array:
+        if key is None or not self.zeroed_proportion:
+            return x
+        if x.ndim != 3:
+            raise ValueError(f"x has shape {x.shape}, expected (batch, time, features).")
+
+        def draw(key: PRNGKeyArray) -> Array:
+            return masks.time_mask(key, x.shape[1], self.zeroed_proportion, self.max_frames)
+
+        return masked(x, masks.for_each(draw, key, jnp.arange(len(x)), 0))

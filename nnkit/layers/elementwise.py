@@ -17,9 +17,14 @@ from nnkit.functional.affine_maps import (
 )
 from nnkit.functional.checks import check_divides
 from nnkit.functional.intercept import Mask, valid_rows
-from nnkit.functional.natural_gradient import FisherOptions, watch_vector
+from nnkit.functional.natural_gradient import FisherOptions
 from nnkit.layers.component import PLAIN_UPDATE, Component, Fixed, given, normal
-from nnkit.layers.preconditioners import Preconditioned, Preconditioner
+from nnkit.layers.preconditioners import (
+    Preconditioned,
+    precondition_vector,
+    vector_preconditioner,
+    watched,
+)
 from nnkit.optim import UpdateOptions
 
 
@@ -50,13 +55,15 @@ class PerElementScale(Component, Preconditioned):
             raise ValueError(f"scales has shape {self.scales.shape}, expected ({features},).")
         if natural_gradient is None:
             natural_gradient = self.preconditions_by_default
-        self.preconditioner = _preconditioner(self.scales, natural_gradient, FisherOptions(8, 10))
+        self.preconditioner = vector_preconditioner(
+            self.scales, natural_gradient, FisherOptions(8, 10)
+        )
 
     def forward(self, x: Array, mask: Mask) -> Array:
-        return _watched(self.preconditioner, per_element_scale(x, self.scales[...]), mask, x)
+        return watched(self.preconditioner, per_element_scale(x, self.scales[...]), mask, x)
 
     def precondition(self) -> None:
-        _precondition(self.preconditioner, self.scales)
+        precondition_vector(self.preconditioner, self.scales)
 
 
 class NaturalGradientPerElementScale(PerElementScale):
@@ -92,13 +99,15 @@ class PerElementOffset(Component, Preconditioned):
             raise ValueError(
                 f"offsets has {width} values, expected block_features, {block_features}."
             )
-        self.preconditioner = _preconditioner(self.offsets, natural_gradient, FisherOptions(20))
+        self.preconditioner = vector_preconditioner(
+            self.offsets, natural_gradient, FisherOptions(20)
+        )
 
     def forward(self, x: Array, mask: Mask) -> Array:
-        return _watched(self.preconditioner, per_element_offset(x, self.offsets[...]), mask)
+        return watched(self.preconditioner, per_element_offset(x, self.offsets[...]), mask)
 
     def precondition(self) -> None:
-        _precondition(self.preconditioner, self.offsets)
+        precondition_vector(self.preconditioner, self.offsets)
 
 
 class ScaleAndOffset(Component, Preconditioned):
@@ -117,21 +126,21 @@ class ScaleAndOffset(Component, Preconditioned):
         width, self.update = _block(features, block_features), update
         self.scales = nnx.Param(jnp.ones(width, param_dtype))
         self.offsets = nnx.Param(jnp.zeros(width, param_dtype))
-        self.scale_preconditioner = _preconditioner(
+        self.scale_preconditioner = vector_preconditioner(
             self.scales, natural_gradient, FisherOptions(20)
         )
-        self.offset_preconditioner = _preconditioner(
+        self.offset_preconditioner = vector_preconditioner(
             self.offsets, natural_gradient, FisherOptions(20)
         )
 
     def forward(self, x: Array, mask: Mask) -> Array:
         y = scale_and_offset(x, self.scales[...], self.offsets[...])
-        y = _watched(self.scale_preconditioner, y, mask, x)
-        return _watched(self.offset_preconditioner, y, mask)
+        y = watched(self.scale_preconditioner, y, mask, x)
+        return watched(self.offset_preconditioner, y, mask)
 
     def precondition(self) -> None:
-        _precondition(self.scale_preconditioner, self.scales)
-        _precondition(self.offset_preconditioner, self.offsets)
+        precondition_vector(self.scale_preconditioner, self.scales)
+        precondition_vector(self.offset_preconditioner, self.offsets)
 
 
 class ConstantFunction(Component, Preconditioned):
@@ -156,17 +165,17 @@ class ConstantFunction(Component, Preconditioned):
         )
         self.output = nnx.Param(output) if updatable else Fixed(output)
         self.update = update if updatable else None
-        self.preconditioner = _preconditioner(
+        self.preconditioner = vector_preconditioner(
             self.output, updatable and natural_gradient, FisherOptions(40, update_period=1)
         )
 
     def forward(self, x: Array, mask: Mask) -> Array:
         # Tied to `x`, or under `vmap` its rows' derivatives would be added before they were seen.
         y = jnp.where(valid_rows(x, mask), constant_function(x, self.output[...]), 0)
-        return _watched(self.preconditioner, y, mask)
+        return watched(self.preconditioner, y, mask)
 
     def precondition(self) -> None:
-        _precondition(self.preconditioner, self.output)
+        precondition_vector(self.preconditioner, self.output)
 
 
 class FixedScale(Component):
@@ -195,25 +204,3 @@ def _block(features: int, block_features: int | None) -> int:
     width = features if block_features is None else block_features
     check_divides("block_features", width, "features", features)
     return width
-
-
-def _preconditioner(
-    vector: nnx.Variable, setting: FisherOptions | bool, default: FisherOptions
-) -> Preconditioner | None:
-    if not isinstance(setting, FisherOptions | bool):
-        raise ValueError(f"natural_gradient is {setting!r}, expected a bool or a FisherOptions.")
-    if setting is False:
-        return None
-    return Preconditioner(vector.size, default if setting is True else setting, vector.dtype)
-
-
-def _watched(
-    preconditioner: Preconditioner | None, y: Array, mask: Mask, factor: Array | None = None
-) -> Array:
-    watch = preconditioner and preconditioner.opened()
-    return y if watch is None else watch_vector(y, mask, watch, factor)
-
-
-def _precondition(preconditioner: Preconditioner | None, gradient: nnx.Variable) -> None:
-    if preconditioner is not None:
-        preconditioner.apply_to_vector(gradient)

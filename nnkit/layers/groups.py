@@ -6,7 +6,8 @@ import numpy as np
 from jaxtyping import Array
 
 from nnkit.functional import activations
-from nnkit.functional.checks import check_divides, check_permutation, check_size
+from nnkit.functional.affine_maps import blocks
+from nnkit.functional.checks import check_divides, check_permutation, check_range, check_size
 from nnkit.functional.intercept import Mask
 from nnkit.layers.component import Component
 
@@ -71,6 +72,30 @@ class SumGroup(Component):
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return activations.sum_group(x, self.sizes)
+
+
+class Normalize(Component):
+    """Scales each block of a row to `target_rms`. See `functional.normalise`."""
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        block_features: int | None = None,
+        target_rms: float = 1.0,
+        add_log_stddev: bool = False,
+    ):
+        self.block_features = features if block_features is None else block_features
+        check_divides("block_features", self.block_features, "features", features)
+        check_range("target_rms", target_rms, 1e-30)
+        super().__init__(features, features + add_log_stddev * features // self.block_features)
+        self.target_rms, self.add_log_stddev = target_rms, add_log_stddev
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        y = activations.normalise(
+            blocks(x, self.block_features), self.target_rms, self.add_log_stddev
+        )
+        return y.reshape(*x.shape[:-1], self.out_features)
 
 
 class Permute(Component):

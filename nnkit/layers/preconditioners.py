@@ -1,7 +1,7 @@
 """Natural gradient as training rules: for one side of a weight, and for a whole affine map."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax.numpy as jnp
@@ -10,8 +10,15 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from nnkit.functional import natural_gradient
-from nnkit.functional.natural_gradient import AffineWatch, Fisher, FisherOptions, Watch
-from nnkit.layers.rules import Rule
+from nnkit.functional.intercept import Mask
+from nnkit.functional.natural_gradient import (
+    AffineWatch,
+    Fisher,
+    FisherOptions,
+    Watch,
+    watch_vector,
+)
+from nnkit.layers.rules import Rule, RuleState
 
 
 class Preconditioned:
@@ -53,20 +60,33 @@ class Preconditioner(Rule):
     def apply_to_vector(self, gradient: nnx.Variable) -> None:
         gradient.set_value(self.apply(gradient[..., None, :])[..., 0, :])
 
-    def observe(self, rows: Float[Array, "... n dimension"]) -> None:
-        """Takes the sums from `rows`, for an estimate that is of the gradient's own rows."""
-        assert self.tap is not None
-        sums = self.per_layer(natural_gradient.fisher_sums)(rows, None, self.opened())
-        self.tap.set_value(self.opened()._replace(sink=sums))
+    def shrink_own_rows(self, rows: Float[Array, "... n dimension"]) -> tuple[Array, Array]:
+        """For an estimate that is of a gradient's own rows: those shrunk, and their scale."""
+
+        def shrink(rows: Array, fisher: Fisher) -> tuple:
+            fisher = natural_gradient.warmed_up(fisher, rows, self.options)
+            watch = natural_gradient.watch(fisher, self.options)
+            sums = natural_gradient.fisher_sums(rows, None, watch)
+            shrunk, scale = natural_gradient.shrink(rows, fisher, sums, self.options)
+            return fisher, watch._replace(sink=sums), shrunk, scale[None, None]
+
+        fisher, tap, shrunk, scale = self.per_layer(shrink)(rows, self.state.get_value())
+        self.state.set_value(fisher)
+        self.tap = RuleState(tap)
+        return shrunk.astype(rows.dtype), scale.astype(rows.dtype)
+
+    def apply_to_own_rows(self, rows: Float[Array, "... n dimension"]) -> Array:
+        return jnp.multiply(*self.shrink_own_rows(rows))
 
 
 @dataclass(frozen=True, kw_only=True)
 class NaturalGradient:
-    """Kaldi's settings for an affine map. See `FisherOptions` for the last three.
+    """Kaldi's settings for an affine map. See `FisherOptions` for the others.
 
     Attributes:
         rank_in: By default 20, or half the input width if that is less.
         rank_out: By default 80, or half the output width if that is less.
+        alpha_out: For the output side, if not `alpha`.
     """
 
     rank_in: int | None = None
@@ -74,6 +94,8 @@ class NaturalGradient:
     update_period: int = 4
     num_samples_history: float = 2000.0
     alpha: float = 4.0
+    alpha_out: float | None = None
+    num_minibatches_history: float = 0.0
 
     @classmethod
     def of(cls, setting: "NaturalGradient | bool") -> "NaturalGradient | None":
@@ -85,9 +107,17 @@ class NaturalGradient:
             )
         return setting
 
-    def side(self, rank: int | None, most: int, features: int) -> FisherOptions:
-        rank = min(most, (features + 1) // 2) if rank is None else rank
-        return FisherOptions(rank, self.update_period, self.num_samples_history, self.alpha)
+    def sides(self, ins: int, outs: int) -> tuple[FisherOptions, FisherOptions]:
+        inputs = FisherOptions(
+            min(20, (ins + 1) // 2) if self.rank_in is None else self.rank_in,
+            self.update_period,
+            self.num_samples_history,
+            self.alpha,
+            num_minibatches_history=self.num_minibatches_history,
+        )
+        rank = min(80, (outs + 1) // 2) if self.rank_out is None else self.rank_out
+        alpha = self.alpha if self.alpha_out is None else self.alpha_out
+        return inputs, replace(inputs, rank=rank, alpha=alpha)
 
 
 class AffinePreconditioner(nnx.Module):
@@ -100,8 +130,9 @@ class AffinePreconditioner(nnx.Module):
             kernels[0].dtype,
         )
         self.settings = options
-        self.inputs = Preconditioner(ins + bias, options.side(options.rank_in, 20, ins), dtype)
-        self.outputs = Preconditioner(outs, options.side(options.rank_out, 80, outs), dtype)
+        inputs, outputs = options.sides(ins, outs)
+        self.inputs = Preconditioner(ins + bias, inputs, dtype)
+        self.outputs = Preconditioner(outs, outputs, dtype)
 
     def opened(self) -> AffineWatch | None:
         if self.inputs.tap is None:
@@ -127,3 +158,25 @@ def set_side_by_side(
         kernel.set_value(part)
     if bias is not None:
         bias.set_value(matrix[..., 0])
+
+
+def vector_preconditioner(
+    vector: nnx.Variable, setting: FisherOptions | bool, default: FisherOptions
+) -> Preconditioner | None:
+    if not isinstance(setting, FisherOptions | bool):
+        raise ValueError(f"natural_gradient is {setting!r}, expected a bool or a FisherOptions.")
+    if setting is False:
+        return None
+    return Preconditioner(vector.shape[-1], default if setting is True else setting, vector.dtype)
+
+
+def watched(
+    preconditioner: Preconditioner | None, y: Array, mask: Mask, factor: Array | None = None
+) -> Array:
+    watch = preconditioner and preconditioner.opened()
+    return y if watch is None else watch_vector(y, mask, watch, factor)
+
+
+def precondition_vector(preconditioner: Preconditioner | None, gradient: nnx.Variable) -> None:
+    if preconditioner is not None:
+        preconditioner.apply_to_vector(gradient)

@@ -13,11 +13,13 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from nnkit.functional.clipping import ClipCounts, ClipOptions, clip_repair_strength
+from nnkit.functional.intercept import Mask
 from nnkit.functional.self_repair import (
     REPAIR_PROBABILITY,
     ActivationSums,
     RepairOptions,
     repair_strengths,
+    repaired_activation,
 )
 
 # Kaldi clears its sums for each training job, about this many frames. So they follow the model,
@@ -109,6 +111,20 @@ class SelfRepair(SumsRule):
     @property
     def can_warm_up(self) -> bool:
         return self.options.scale > 0
+
+    def activate(self, x: Float[Array, "*rows width"], mask: Mask) -> Float[Array, "*rows width"]:
+        """The activation, with its statistics and repair if the rule is on."""
+        tap, kind = self.opened(), self.options.kind
+        if tap is None:
+            return repaired_activation(kind, x)
+        strengths = tap.strengths if self.options.scale else None
+        return repaired_activation(
+            kind, x, mask, strengths=strengths, sink=tap.sink, store=tap.store
+        )
+
+    def activate_columns(self, x: Float[Array, "width batch"], mask: Mask) -> Array:
+        """Likewise, for one that is elementwise."""
+        return self.activate(x, None) if self.tap is None else self.activate(x.T, mask).T
 
     def open(self, state: RepairState, key: PRNGKeyArray) -> RepairTap:
         fires, store = draw(key, REPAIR_PROBABILITY, STORE_PROBABILITY)

@@ -163,7 +163,7 @@ def activate(
     options: LSTMOptions,
     probe: Probe = no_probe,
 ) -> tuple[Float[Array, "hidden batch"], Float[Array, "hidden batch"]]:
-    """Turns the four gates' matrix products and the old cell into the gated output and new cell."""
+    """`gated`, laid out for speed."""
     shape = cell.shape
     # XLA vectorises a flat array twice as well as one whose rows are only a batch long,
     # unless layer norm makes it broadcast along those rows.
@@ -172,6 +172,14 @@ def activate(
         lambda part: part.reshape(layout), (vectors, products, cell)
     )
     products, cell = lax.optimization_barrier((products, cell))
+    hidden, cell = lax.optimization_barrier(gated(vectors, products, cell, options, probe))
+    return hidden.reshape(shape), cell.reshape(shape)
+
+
+def gated(
+    vectors: CellVectors, products: Sequence[Array], cell: Array, options: LSTMOptions, probe: Probe
+) -> tuple[Array, Array]:
+    """Turns the four gates' matrix products and the old cell into the gated output and new cell."""
 
     def gate(index: int, peephole: int | None, cell: Array) -> Array:
         total = products[index]
@@ -197,9 +205,7 @@ def activate(
         exposed = _standardise(cell) * vectors.norm_scales[4]
     if vectors.norm_offset is not None:
         exposed += vectors.norm_offset[0]
-    hidden = probe("hidden", _identity, output_gate * probe("cell_tanh", _tanh, exposed))
-    hidden, cell = lax.optimization_barrier((hidden, cell))
-    return hidden.reshape(shape), cell.reshape(shape)
+    return probe("hidden", _identity, output_gate * probe("cell_tanh", _tanh, exposed)), cell
 
 
 class Frame(NamedTuple):

@@ -1,0 +1,189 @@
+"""The gated cores of Kaldi's LSTM and GRU layers. A network supplies the products and the delays."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from nnkit.functional.affine_maps import affine, per_element_scale
+from nnkit.functional.checks import check_range, check_size
+from nnkit.functional.intercept import Mask
+from nnkit.functional.lstm.cell import CellVectors, LSTMOptions, gated
+from nnkit.functional.natural_gradient import FisherOptions, watch_affine
+from nnkit.functional.self_repair import RepairOptions
+from nnkit.layers.component import PLAIN_UPDATE, Component, Place, normal
+from nnkit.layers.preconditioners import (
+    AffinePreconditioner,
+    NaturalGradient,
+    Preconditioned,
+    precondition_vector,
+    vector_preconditioner,
+    watched,
+)
+from nnkit.layers.rules import SelfRepair
+from nnkit.optim import UpdateOptions
+
+LSTM_ACTIVATIONS = "input_gate", "forget_gate", "candidate", "output_gate", "cell_tanh"
+_SCALED_GATES = "input_gate", "forget_gate", "output_gate"
+
+
+class LstmNonlinearity(Component, Preconditioned):
+    """From the four gates' products and the old cell, to the new cell and the gated output.
+
+    With `use_dropout`, three more inputs scale the input, forget and output gates.
+    """
+
+    def __init__(
+        self,
+        cell_features: int,
+        *,
+        use_dropout: bool = False,
+        param_stddev: float = 1.0,
+        sigmoid_threshold: float = 0.05,
+        tanh_threshold: float = 0.2,
+        self_repair_scale: float = 1e-5,
+        natural_gradient: FisherOptions | bool = True,
+        update: UpdateOptions = PLAIN_UPDATE,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs | None = None,
+    ):
+        check_size("cell_features", cell_features)
+        super().__init__(5 * cell_features + 3 * use_dropout, 2 * cell_features)
+        self.cell_features, self.use_dropout, self.update = cell_features, use_dropout, update
+        self.sigmoid_threshold, self.tanh_threshold = sigmoid_threshold, tanh_threshold
+        self.self_repair_scale = self_repair_scale
+        self.peepholes = nnx.Param(
+            normal("param_stddev", (3, cell_features), 0.0, param_stddev, param_dtype, rngs)
+        )
+        sigmoid = RepairOptions("sigmoid", self_repair_scale, sigmoid_threshold)
+        tanh = RepairOptions("tanh", self_repair_scale, tanh_threshold)
+        self.repairs = nnx.List(
+            SelfRepair(cell_features, sigmoid if name in _SCALED_GATES else tanh)
+            for name in LSTM_ACTIVATIONS
+        )
+        self.preconditioner = vector_preconditioner(
+            self.peepholes, natural_gradient, FisherOptions(20, 2, 1000.0)
+        )
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        columns, mask = x.reshape(-1, self.in_features).T, None if mask is None else mask.ravel()
+        return self.on_columns(columns, mask, None).T.reshape(*x.shape[:-1], self.out_features)
+
+    def on_columns(self, x: Array, mask: Mask, place: Place | None) -> Array:
+        *products, cell, scales = jnp.split(x, self.cell_features * np.arange(1, 6))
+
+        def probe(name: str, function: Callable[[Array], Array], value: Array) -> Array:
+            repair = (
+                self.repairs[LSTM_ACTIVATIONS.index(name)] if name in LSTM_ACTIVATIONS else None
+            )
+            if repair is None or repair.tap is None:
+                value = function(value)
+            else:
+                value = repair.activate_columns(value, mask)
+            if self.use_dropout and name in _SCALED_GATES:
+                value *= scales[_SCALED_GATES.index(name)][None]
+            return value
+
+        vectors = CellVectors(None, list(self.peepholes[...][..., None]), None, None)
+        hidden, cell = gated(vectors, products, cell, LSTMOptions(), probe)
+        return jnp.concatenate([cell, hidden])
+
+    def precondition(self) -> None:
+        if self.preconditioner is not None:
+            self.peepholes.set_value(self.preconditioner.apply_to_own_rows(self.peepholes[...]))
+
+
+class _Gru(Component, Preconditioned):
+    """Gives the candidate `h`, and the new cell `(1 - z) * h + z * c`."""
+
+    def __init__(self, in_features: int, cell: int, threshold: float, scale: float):
+        super().__init__(in_features, 2 * cell)
+        self.cell_features, self.self_repair_threshold = cell, threshold
+        self.self_repair_scale = scale
+        self.repair = SelfRepair(cell, RepairOptions("tanh", scale, threshold))
+
+    def mixed(self, total: Array, z: Array, cell: Array, mask: Mask) -> Array:
+        h = self.repair.activate(total, mask)
+        return jnp.concatenate([h, h + z * (cell - h)], axis=-1)
+
+
+class GruNonlinearity(_Gru):
+    """Takes `z, r, h_part, c, s`, and has `h = tanh(h_part + kernel @ (r * s))`.
+
+    `s` is the projected cell, of width `recurrent_features`. By default that is `c` again.
+    """
+
+    def __init__(
+        self,
+        cell_features: int,
+        *,
+        recurrent_features: int | None = None,
+        param_stddev: float | None = None,
+        self_repair_threshold: float = 0.2,
+        self_repair_scale: float = 1e-5,
+        natural_gradient: NaturalGradient | bool = True,
+        update: UpdateOptions = PLAIN_UPDATE,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs | None = None,
+    ):
+        check_size("cell_features", cell := cell_features)
+        width = cell if recurrent_features is None else recurrent_features
+        check_range("recurrent_features", width, 1, cell)
+        ins = 3 * cell + width + (width if width < cell else 0)
+        super().__init__(ins, cell, self_repair_threshold, self_repair_scale)
+        self.recurrent_features, self.update = width, update
+        stddev = cell**-0.5 if param_stddev is None else param_stddev
+        self.kernel = nnx.Param(normal("param_stddev", (cell, width), 0, stddev, param_dtype, rngs))
+        if natural_gradient is True:
+            natural_gradient = NaturalGradient(rank_in=20, rank_out=80)
+        settings = NaturalGradient.of(natural_gradient)
+        self.preconditioner = settings and AffinePreconditioner([self.kernel[...]], False, settings)
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        cell, width = self.cell_features, self.recurrent_features
+        z, r, h_part, c, _ = jnp.split(x, np.cumsum([cell, width, cell, cell]), axis=-1)
+        reset = r * x[..., -width:]
+        product = affine(reset, self.kernel[...])
+        if watch := self.preconditioner and self.preconditioner.opened():
+            product = watch_affine(reset, product, mask, watch)
+        return self.mixed(h_part + product, z, c, mask)
+
+    def precondition(self) -> None:
+        if self.preconditioner is not None:
+            self.preconditioner.apply([self.kernel], None)
+
+
+class OutputGruNonlinearity(_Gru):
+    """Takes `z, h_part, c`, and has `h = tanh(h_part + scales * c)`."""
+
+    def __init__(
+        self,
+        cell_features: int,
+        *,
+        param_mean: float = 0.0,
+        param_stddev: float = 1.0,
+        self_repair_threshold: float = 0.2,
+        self_repair_scale: float = 1e-5,
+        natural_gradient: FisherOptions | bool = True,
+        update: UpdateOptions = PLAIN_UPDATE,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs | None = None,
+    ):
+        check_size("cell_features", cell := cell_features)
+        super().__init__(3 * cell, cell, self_repair_threshold, self_repair_scale)
+        scales = normal("param_stddev", (cell,), param_mean, param_stddev, param_dtype, rngs)
+        self.scales, self.update = nnx.Param(scales), update
+        self.preconditioner = vector_preconditioner(
+            self.scales, natural_gradient, FisherOptions(8, 10)
+        )
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        z, h_part, c = jnp.split(x, 3, axis=-1)
+        product = watched(self.preconditioner, per_element_scale(c, self.scales[...]), mask, c)
+        return self.mixed(h_part + product, z, c, mask)
+
+    def precondition(self) -> None:
+        precondition_vector(self.preconditioner, self.scales)

@@ -1,0 +1,288 @@
+"""Components that read several frames for each one that they give."""
+
+from collections.abc import Sequence
+from typing import Unpack
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from nnkit.functional import windows
+from nnkit.functional.affine_maps import affine, per_element_offset
+from nnkit.functional.checks import check_divides, check_range, check_size
+from nnkit.functional.intercept import Mask
+from nnkit.functional.natural_gradient import watch_affine
+from nnkit.functional.windows import MAX_SHIFT, Frames, Window
+from nnkit.layers.affine import MatrixComponent, MatrixOptions
+from nnkit.layers.component import Component
+from nnkit.layers.preconditioners import (
+    AffinePreconditioner,
+    NaturalGradient,
+    Preconditioned,
+    set_side_by_side,
+    side_by_side,
+)
+
+
+class WindowComponent(Component):
+    """Takes `[batch, time, features]`. Subclasses define `window` and `on_frames`.
+
+    In a network, padding supplies the frames that its window requires, as in Kaldi. Called on its
+    own, it takes those outside a sequence as zero.
+    """
+
+    @property
+    def window(self) -> Window:
+        raise NotImplementedError
+
+    def on_frames(self, frames: Frames, mask: Mask) -> Array:
+        raise NotImplementedError
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        if x.ndim != 3:
+            raise ValueError(f"x has shape {x.shape}, expected (batch, time, {self.in_features}).")
+        lengths = x.shape[1] if mask is None else mask.sum(axis=1, keepdims=True)
+        return self.on_frames(windows.frames_of(x, lengths, self.window), mask)
+
+
+class Splice(WindowComponent):
+    """nnet1's: the frames at `offsets` side by side, repeating the sequence's first and last."""
+
+    def __init__(self, features: int, offsets: Sequence[int]):
+        self.offsets = _checked_shifts("offsets", offsets)
+        super().__init__(features, features * len(self.offsets))
+
+    @property
+    def window(self) -> Window:
+        return Window(range(min(0, *self.offsets), max(0, *self.offsets) + 1), None, inside=True)
+
+    def on_frames(self, frames: Frames, mask: Mask) -> Array:
+        return windows.splice(frames, self.offsets)
+
+
+class Tdnn(WindowComponent, MatrixComponent, Preconditioned):
+    """An affine map of the frames at `time_offsets`. See `Affine` for the options."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        time_offsets: Sequence[int],
+        *,
+        use_bias: bool = True,
+        natural_gradient: NaturalGradient | bool = True,
+        rngs: nnx.Rngs | None,
+        **options: Unpack[MatrixOptions],
+    ):
+        super().__init__(in_features, out_features)
+        self.time_offsets, self.use_bias = _checked_shifts("time_offsets", time_offsets), use_bias
+        shape = out_features, in_features * len(self.time_offsets)
+        self.create_weights(shape, 1.0 if use_bias else None, options, rngs)
+        settings = NaturalGradient.of(natural_gradient)
+        self.preconditioner = settings and AffinePreconditioner(
+            [self.kernel[...]], use_bias, settings
+        )
+
+    @property
+    def window(self) -> Window:
+        return Window.whole(self.time_offsets)
+
+    def on_frames(self, frames: Frames, mask: Mask) -> Array:
+        x = jnp.concatenate([*map(frames.at, self.time_offsets)], axis=-1)
+        y = self.apply(affine, x)
+        watch = self.preconditioner and self.preconditioner.opened()
+        return y if watch is None else watch_affine(x, y, mask, watch)
+
+    def precondition(self) -> None:
+        if self.preconditioner is not None:
+            self.preconditioner.apply([self.kernel], self.bias)
+
+
+class TimeHeightConvolution(WindowComponent, MatrixComponent, Preconditioned):
+    """A convolution over time and height. A frame is `[height, filters]`.
+
+    Args:
+        offsets: The (time, height) of each tap. Heights outside a frame are zero.
+        required_time_offsets: By default all. Where a frame at any other is undefined, it is zero.
+        natural_gradient: It acts on the rows, and then the columns, of the summed gradient.
+    """
+
+    def __init__(
+        self,
+        filters_in: int,
+        filters_out: int,
+        height_in: int,
+        height_out: int,
+        offsets: Sequence[tuple[int, int]],
+        *,
+        height_subsample: int = 1,
+        required_time_offsets: Sequence[int] | None = None,
+        natural_gradient: NaturalGradient | bool = True,
+        rngs: nnx.Rngs | None,
+        **options: Unpack[MatrixOptions],
+    ):
+        self.filters_in, self.filters_out = filters_in, filters_out
+        self.height_in, self.height_out = height_in, height_out
+        self.height_subsample = height_subsample
+        for name in ("filters_in", "filters_out", "height_in", "height_out", "height_subsample"):
+            check_size(name, getattr(self, name))
+        super().__init__(filters_in * height_in, filters_out * height_out)
+        self.offsets = tuple((int(time), int(height)) for time, height in offsets)
+        times = _checked_shifts("offsets", sorted({time for time, _ in self.offsets}))
+        for _, height in self.offsets:
+            check_range("A height offset's size", abs(height), 0, height_in + height_out)
+        required = times if required_time_offsets is None else required_time_offsets
+        self.required_time_offsets = _checked_shifts("required_time_offsets", required)
+        if len(set(self.offsets)) < len(self.offsets) or set(required) - set(times):
+            raise ValueError("offsets must differ, and include each of required_time_offsets.")
+        self.create_weights((filters_out, filters_in * len(self.offsets)), 0.0, options, rngs)
+        if natural_gradient is True:
+            natural_gradient = self.default_natural_gradient(self.kernel.shape[1])
+        settings = NaturalGradient.of(natural_gradient)
+        self.preconditioner = settings and AffinePreconditioner([self.kernel[...]], True, settings)
+
+    @staticmethod
+    def default_natural_gradient(columns: int) -> NaturalGradient:
+        rank = min(80, columns // 2 + 1)
+        return NaturalGradient(rank_in=rank, update_period=1, num_minibatches_history=4.0)
+
+    @property
+    def window(self) -> Window:
+        times, required = sorted({time for time, _ in self.offsets}), self.required_time_offsets
+        return Window(tuple(times), (min(required), max(required)))
+
+    def on_frames(self, frames: Frames, mask: Mask) -> Array:
+        dtype = self.dtype or jnp.result_type(frames.data, self.kernel[...])
+        sizes = self.offsets, self.height_out, self.height_subsample, self.precision
+        y = windows.time_height_convolution(frames, self.kernel[...].astype(dtype), *sizes)
+        assert self.bias is not None
+        return per_element_offset(y.reshape(*y.shape[:2], -1), self.bias[...].astype(dtype))
+
+    def precondition(self) -> None:
+        if self.preconditioner is not None:
+            gradient = side_by_side([self.kernel], self.bias)
+            gradient, scale = self.preconditioner.inputs.shrink_own_rows(gradient)
+            gradient = self.preconditioner.outputs.apply_to_own_rows(gradient.mT).mT
+            set_side_by_side([self.kernel], self.bias, scale * gradient)
+
+
+class RestrictedAttention(WindowComponent):
+    """Attention over nearby frames. See `functional.restricted_attention` for its input.
+
+    Args:
+        left: How many frames before it a frame attends to, `time_stride` apart; likewise `right`.
+        left_required: By default all. Where any other is undefined, it is zero.
+        output_context: Give each head's weights too.
+        key_scale: By default `key_features ** -0.5`.
+    """
+
+    def __init__(
+        self,
+        key_features: int,
+        value_features: int,
+        left: int,
+        right: int,
+        *,
+        heads: int = 1,
+        time_stride: int = 1,
+        left_required: int | None = None,
+        right_required: int | None = None,
+        output_context: bool = True,
+        key_scale: float | None = None,
+    ):
+        self.key_features, self.value_features, self.heads = key_features, value_features, heads
+        self.left, self.right, self.time_stride = left, right, time_stride
+        for name in ("key_features", "value_features", "heads", "time_stride"):
+            check_size(name, getattr(self, name))
+        self.left_required = left if left_required is None else left_required
+        self.right_required = right if right_required is None else right_required
+        check_range("left_required", self.left_required, 0, left)
+        check_range("right_required", self.right_required, 0, right)
+        check_range("The window's length", (left + right) * time_stride, 0, MAX_SHIFT)
+        self.output_context = output_context
+        self.key_scale = key_features**-0.5 if key_scale is None else key_scale
+        context = left + 1 + right
+        outs = value_features + output_context * context
+        super().__init__(heads * (2 * key_features + value_features + context), heads * outs)
+
+    @property
+    def window(self) -> Window:
+        step = self.time_stride
+        required = -self.left_required * step, self.right_required * step
+        return Window(range(-self.left * step, self.right * step + 1, step), required)
+
+    def on_frames(self, frames: Frames, mask: Mask) -> Array:
+        sizes = self.heads, self.key_features, self.value_features
+        return windows.restricted_attention(frames, *sizes, self.key_scale, self.output_context)
+
+
+class StatisticsExtraction(WindowComponent):
+    """The count, sum and sum of squares of every `input_period`th frame of each `output_period`."""
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        input_period: int = 1,
+        output_period: int = 1,
+        include_variance: bool = True,
+    ):
+        super().__init__(features, 1 + features * (1 + include_variance))
+        check_range("output_period", output_period, 1, MAX_SHIFT)
+        check_divides("input_period", input_period, "output_period", output_period)
+        self.input_period, self.output_period = input_period, output_period
+        self.include_variance = include_variance
+
+    @property
+    def window(self) -> Window:
+        return Window.partial(range(0, self.output_period, self.input_period), self.output_period)
+
+    def on_frames(self, frames: Frames, mask: Mask) -> Array:
+        return windows.extract_statistics(frames, self.include_variance)
+
+
+class StatisticsPooling(WindowComponent):
+    """Means, and maybe deviations, from `StatisticsExtraction` over whichever frames are defined.
+
+    Args:
+        log_count_features: How many copies of the count's log come first.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        left_context: int,
+        right_context: int,
+        *,
+        input_period: int = 1,
+        log_count_features: int = 0,
+        output_stddevs: bool = False,
+        variance_floor: float = 1e-10,
+    ):
+        super().__init__(features, features - 1 + log_count_features)
+        for name, frames in (("left_context", left_context), ("right_context", right_context)):
+            check_range(name, frames, 0, MAX_SHIFT)
+            check_divides("input_period", input_period, name, frames)
+        check_range("log_count_features", log_count_features, 0)
+        if output_stddevs and features % 2 == 0:
+            raise ValueError(f"features is {features}, expected a count, sums and as many squares.")
+        self.left_context, self.right_context = left_context, right_context
+        self.input_period, self.log_count_features = input_period, log_count_features
+        self.output_stddevs, self.variance_floor = output_stddevs, variance_floor
+
+    @property
+    def window(self) -> Window:
+        shifts = range(-self.left_context, self.right_context + 1, self.input_period)
+        return Window.partial(shifts, self.input_period)
+
+    def on_frames(self, frames: Frames, mask: Mask) -> Array:
+        options = self.log_count_features, self.output_stddevs, self.variance_floor
+        return windows.pool_statistics_over_time(frames, *options)
+
+
+def _checked_shifts(name: str, shifts: Sequence[int]) -> tuple[int, ...]:
+    values = np.asarray(shifts)
+    if values.ndim != 1 or values.dtype.kind != "i" or np.abs(values).max() > MAX_SHIFT:
+        raise ValueError(f"{name} is {shifts!r}, expected whole numbers of up to {MAX_SHIFT}.")
+    return tuple(values.tolist())
