@@ -14,6 +14,9 @@ from nnkit.ctc.search import MAX_BEAM
 from nnkit.errors import InputError
 
 MODEL_FILE = "model.safetensors"
+AllowCommands = Annotated[
+    bool, typer.Option("--allow-commands", help="Run the shell commands that the data names.")
+]
 
 
 @app.command()
@@ -27,6 +30,7 @@ def train(
     initial: Annotated[
         Path | None, typer.Option("--init", help="A model file to start from.")
     ] = None,
+    allow_commands: AllowCommands = False,
 ) -> None:
     """Train a recogniser with CTC: a new LSTM, or any network."""
     settings = training.read_config(config)
@@ -42,7 +46,9 @@ def train(
         with naming(initial):
             settings, vocabulary = training.config_for(settings, start)
     valid = valid or settings.data.valid
-    corpus, validation = training.load_corpora(settings, train_data, valid, vocabulary)
+    corpus, validation = training.load_corpora(
+        settings, train_data, valid, vocabulary, allow_commands=allow_commands
+    )
     _make_writable_directory(out)
     report(f"train: {corpus}" + ("" if validation is None else f"; valid: {validation}"))
     with ProgressBar(settings.training.epochs) as progress:
@@ -58,11 +64,17 @@ def decode(
     beam: Annotated[
         int | None, typer.Option(min=1, max=MAX_BEAM, help="Use prefix search, not greedy.")
     ] = None,
+    allow_commands: AllowCommands = False,
 ) -> None:
     """Print "key words" lines, and the word error rate if there are transcripts."""
     recogniser = formats.load_recogniser(model)
-    utterances = data.read_data_directory(directory)
-    hypotheses = recogniser.transcribe(data.load_features(utterances, recogniser.features), beam)
+    utterances = data.read_data_directory(
+        directory,
+        stored_features=recogniser.features.kind == "table",
+        allow_commands=allow_commands,
+    )
+    features = data.load_features(utterances, recogniser.features, allow_commands=allow_commands)
+    hypotheses = recogniser.transcribe(features, beam)
     scored = []
     for utterance, words in zip(utterances, hypotheses, strict=True):
         print(utterance.key, *words)

@@ -2,20 +2,25 @@
 
 from nnkit.data.audio import read_audio
 from nnkit.data.batching import Batch, Batcher
+from nnkit.data.cmvn import CmvnConfig
 from nnkit.data.directory import Utterance, read_data_directory
 from nnkit.data.features import FeatureConfig, compute_features, load_features
+from nnkit.data.stored import read_alignments, read_feature_table
 from nnkit.data.synthetic import synthesise_corpus
 from nnkit.data.tokens import Vocabulary
 
 __all__ = [
     "Batch",
     "Batcher",
+    "CmvnConfig",
     "FeatureConfig",
     "Utterance",
     "Vocabulary",
     "compute_features",
     "load_features",
+    "read_alignments",
     "read_audio",
     "read_data_directory",
+    "read_feature_table",
     "synthesise_corpus",
 ]

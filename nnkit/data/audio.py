@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import soundfile
@@ -30,9 +31,16 @@ def read_audio(
     if not path.is_file():
         hint = "" if path.is_absolute() else f" (relative to {Path.cwd()})"
         raise InputError(f"{path}: no such file{hint}.")
+    # The absolute path keeps a file named "-" from meaning standard input.
+    return decode_audio(path.absolute(), path, sample_rate, start, end)
+
+
+def decode_audio(
+    file: Path | BinaryIO, path: str | Path, sample_rate: int, start: float, end: float | None
+) -> Float[np.ndarray, " samples"]:
+    """Like `read_audio`, for a file that may be in memory. Errors call it `path`."""
     try:
-        # The absolute path keeps a file named "-" from meaning standard input.
-        with soundfile.SoundFile(path.absolute()) as audio:
+        with soundfile.SoundFile(file) as audio:
             first, last = _sample_range(path, audio, sample_rate, start, end)
             # Telephone codecs such as GSM cannot seek.
             position = audio.seek(first) if audio.seekable() else 0
@@ -49,7 +57,7 @@ def read_audio(
 
 
 def _sample_range(
-    path: Path, audio: soundfile.SoundFile, sample_rate: int, start: float, end: float | None
+    path: str | Path, audio: soundfile.SoundFile, sample_rate: int, start: float, end: float | None
 ) -> tuple[int, int]:
     if audio.samplerate != sample_rate:
         raise InputError(

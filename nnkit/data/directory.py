@@ -1,4 +1,4 @@
-"""Kaldi data directories: wav.scp, and optionally text, utt2spk and segments."""
+"""Kaldi data directories: wav.scp or feats.scp, and optionally text, utt2spk and segments."""
 
 import logging
 import math
@@ -17,7 +17,9 @@ class Utterance:
     """A recording, or the part of one from `start` to `end` seconds.
 
     Attributes:
+        path: The audio file; for a command or stored features, the table that lists them.
         words: The transcript; `None` if the directory has none for this key.
+        command: What writes the audio, as wav.scp has it, with the final `|`.
     """
 
     key: str
@@ -26,6 +28,7 @@ class Utterance:
     end: float | None = None
     words: tuple[str, ...] | None = None
     speaker: str | None = None
+    command: str | None = None
 
 
 class _Entry(NamedTuple):
@@ -33,7 +36,13 @@ class _Entry(NamedTuple):
     value: str
 
 
-def read_data_directory(directory: str | Path, *, transcribed: bool = False) -> list[Utterance]:
+def read_data_directory(
+    directory: str | Path,
+    *,
+    transcribed: bool = False,
+    stored_features: bool = False,
+    allow_commands: bool = False,
+) -> list[Utterance]:
     """Lists a directory's utterances in the order of `segments`, or else of `wav.scp`.
 
     As in Kaldi, paths in `wav.scp` are relative to the working directory.
@@ -41,26 +50,34 @@ def read_data_directory(directory: str | Path, *, transcribed: bool = False) -> 
     Args:
         directory: Holds the tables.
         transcribed: Require words for every utterance, and an utterance for every transcript.
+        stored_features: List the utterances of `feats.scp` instead.
+        allow_commands: Accept entries that are commands. None is run here.
 
     Raises:
         InputError: Names each line or key that is malformed, repeated or unmatched.
     """
     directory = Path(directory)
+    listing = directory / ("feats.scp" if stored_features else "wav.scp")
     if not directory.is_dir():
-        raise InputError(f"{directory}: not a directory; expected one that holds wav.scp.")
+        raise InputError(f"{directory}: not a directory; expected one that holds {listing.name}.")
+    if not listing.exists() and (directory / "feats.scp").exists():
+        raise InputError(
+            f"{directory}: has feats.scp but no wav.scp; stored features need a config or model "
+            "whose features.kind is table."
+        )
     problems: list[str] = []
-    recordings = _read_table(directory / "wav.scp", problems)
+    recordings = _read_table(listing, problems)
     texts = _read_optional(directory / "text", problems, required=transcribed)
     speakers = _read_optional(directory / "utt2spk", problems)
-    segments = _read_optional(directory / "segments", problems)
-    index = directory / ("wav.scp" if segments is None else "segments")
+    segments = None if stored_features else _read_optional(directory / "segments", problems)
+    index = listing if segments is None else directory / "segments"
     entries = recordings if segments is None else segments
 
     for key, (place, value) in recordings.items():
         if not value:
             problems.append(f"{place}: {key} has no path; expected 'key path'.")
-        elif value.endswith("|"):
-            problems.append(f"{place}: {key} is a command, which is not run; give an audio file.")
+        elif value.endswith("|") and not allow_commands:
+            problems.append(f"{place}: {key} is a command, which runs only with --allow-commands.")
     for key, (place, value) in (speakers or {}).items():
         if len(value.split()) != 1:
             problems.append(f"{place}: expected 'key speaker', with one speaker for {key}.")
@@ -86,8 +103,10 @@ def read_data_directory(directory: str | Path, *, transcribed: bool = False) -> 
             continue
         words = tuple(texts[key].value.split()) if texts and key in texts else None
         speaker = speakers[key].value if speakers and key in speakers else None
-        path = Path(recordings[recording].value)
-        utterances.append(Utterance(key, path, start, end, words, speaker))
+        source = recordings[recording].value
+        command = source if source.endswith("|") and not stored_features else None
+        path = listing if command or stored_features else Path(source)
+        utterances.append(Utterance(key, path, start, end, words, speaker, command))
     raise_problems(problems)
     return utterances
 

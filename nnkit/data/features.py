@@ -1,33 +1,42 @@
-"""Kaldi's log-mel filterbanks and MFCCs."""
+"""Kaldi's log-mel filterbanks and MFCCs, and loading an utterance's features."""
 
-from collections.abc import Iterable
-from typing import Literal, Self
+import io
+from collections.abc import Callable, Iterable
+from functools import cache, lru_cache, partial
+from typing import Any, Literal, Self
 
 import kaldi_native_fbank as knf
 import numpy as np
 import pydantic
 from jaxtyping import Float
 
-from nnkit.data.audio import read_audio
+from nnkit.data.audio import decode_audio, read_audio
+from nnkit.data.cmvn import CmvnConfig
 from nnkit.data.directory import Utterance
+from nnkit.data.stored import read_feature_table
 from nnkit.errors import InputError, raise_problems
 from nnkit.settings import Settings
+from nnkit.tables import open_command
 
 Features = Float[np.ndarray, "frames features"]
 SAMPLES_PER_PIECE = 1 << 18
+_TABLE_SETTINGS = {"table_dimension", "cmvn"}
 
 
 class FeatureConfig(Settings):
     """Kaldi's options, with its defaults. There is no dither, so features are repeatable.
 
     Attributes:
+        kind: With "table", features are read from feats.scp, and only `dimension` and `cmvn` apply.
         high_frequency: In Hz; zero or less counts down from the Nyquist frequency.
         cepstra: How many coefficients an MFCC keeps.
         use_energy: Put log energy in an MFCC's first column, or before a filterbank's. By default
             MFCCs do and filterbanks do not.
     """
 
-    kind: Literal["fbank", "mfcc"] = "fbank"
+    model_config = pydantic.ConfigDict(populate_by_name=True)
+
+    kind: Literal["fbank", "mfcc", "table"] = "fbank"
     sample_rate: int = pydantic.Field(default=16000, ge=1000, le=384000)
     frame_length_ms: float = pydantic.Field(default=25.0, ge=2, le=1000)
     frame_shift_ms: float = pydantic.Field(default=10.0, ge=1, le=1000)
@@ -37,6 +46,8 @@ class FeatureConfig(Settings):
     cepstra: int = pydantic.Field(default=13, ge=1)
     use_energy: bool | None = None
     snip_edges: bool = True
+    table_dimension: int | None = pydantic.Field(default=None, ge=1, alias="dimension")
+    cmvn: CmvnConfig = CmvnConfig()
 
     @property
     def has_energy(self) -> bool:
@@ -44,6 +55,8 @@ class FeatureConfig(Settings):
 
     @property
     def dimension(self) -> int:
+        if self.table_dimension is not None:
+            return self.table_dimension
         return self.cepstra if self.kind == "mfcc" else self.mel_bins + self.has_energy
 
     def offset_for_gain(self, decibels: float) -> Float[np.ndarray, " features"]:
@@ -53,6 +66,23 @@ class FeatureConfig(Settings):
             offset[0] *= 1 if self.has_energy else np.sqrt(self.mel_bins)
             offset[1:] = 0
         return offset
+
+    def _applies(self, setting: str) -> bool:
+        return setting == "kind" or (setting in _TABLE_SETTINGS) == (self.kind == "table")
+
+    @pydantic.model_serializer(mode="wrap")
+    def _dump_what_applies(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {_key(name): value for name, value in dump(self).items() if self._applies(name)}
+
+    @pydantic.model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if unused := sorted(
+            _key(name) for name in self.model_fields_set if not self._applies(name)
+        ):
+            raise ValueError(f"{', '.join(unused)} cannot be set when kind is {self.kind}.")
+        if self.kind == "table" and self.table_dimension is None:
+            raise ValueError("dimension is missing; give the number of columns in feats.scp.")
+        return self
 
     @pydantic.model_validator(mode="after")
     def _check_filters(self) -> Self:
@@ -81,6 +111,8 @@ class FeatureConfig(Settings):
 
 def compute_features(samples: Float[np.ndarray, " samples"], config: FeatureConfig) -> Features:
     """Computes the features of samples in the range of int16, as `read_audio` returns them."""
+    if config.kind == "table":
+        raise ValueError("The features are of kind table, so they cannot be computed from audio.")
     if np.ndim(samples) != 1:
         raise ValueError(
             f"samples has shape {np.shape(samples)}, expected one channel: (samples,)."
@@ -110,16 +142,22 @@ def compute_features(samples: Float[np.ndarray, " samples"], config: FeatureConf
     return np.array(frames, np.float32).reshape(len(frames), config.dimension)
 
 
-def load_features(utterances: Iterable[Utterance], config: FeatureConfig) -> list[Features]:
-    """Reads each utterance and computes its features.
+def load_features(
+    utterances: Iterable[Utterance], config: FeatureConfig, *, allow_commands: bool = False
+) -> list[Features]:
+    """Reads each utterance and computes its features, or reads its stored ones.
 
     Raises:
         InputError: Names the utterances whose audio cannot be used, once all have been tried.
     """
+    if config.kind == "table":
+        return _load_stored(utterances, config, allow_commands)
+    # A recording's segments come one after another, so its command runs once.
+    run = lru_cache(maxsize=1)(partial(_command_output, allowed=allow_commands))
     features, problems = [], []
     for utterance in utterances:
         try:
-            samples = read_audio(utterance.path, config.sample_rate, utterance.start, utterance.end)
+            samples = _read_samples(utterance, config.sample_rate, run)
         except InputError as error:
             problems.append(f"{utterance.key}: {error}")
             continue
@@ -127,6 +165,39 @@ def load_features(utterances: Iterable[Utterance], config: FeatureConfig) -> lis
             features.append(compute_features(samples, config))
     raise_problems(problems)
     return features
+
+
+def _read_samples(
+    utterance: Utterance, sample_rate: int, run: Callable[[str], bytes]
+) -> Float[np.ndarray, " samples"]:
+    command, part = utterance.command, (utterance.start, utterance.end)
+    if command is None:
+        return read_audio(utterance.path, sample_rate, *part)
+    return decode_audio(io.BytesIO(run(command)), repr(command), sample_rate, *part)
+
+
+def _command_output(command: str, allowed: bool) -> bytes:
+    with open_command(command, allowed=allowed) as output:
+        return output.read()
+
+
+def _load_stored(
+    utterances: Iterable[Utterance], config: FeatureConfig, allow_commands: bool
+) -> list[Features]:
+    table_in = cache(partial(read_feature_table, cmvn=config.cmvn, allow_commands=allow_commands))
+    features = []
+    for utterance in utterances:
+        features.append(table_in(utterance.path.parent)[utterance.key])
+        if (found := features[-1].shape[1]) != config.dimension:
+            raise InputError(
+                f"{utterance.path}: {utterance.key} has dimension {found}, but "
+                f"features.dimension is {config.dimension}."
+            )
+    return features
+
+
+def _key(setting: str) -> str:
+    return FeatureConfig.model_fields[setting].alias or setting
 
 
 def _mel(frequency: np.ndarray | float) -> np.ndarray:

@@ -1,16 +1,20 @@
 """Kaldi's files and tables: tokens, matrices, archives and scripts. It needs only NumPy."""
 
+from nnkit.tables.commands import open_command
 from nnkit.tables.lookup import Lookup, open_lookup
 from nnkit.tables.reader import TokenReader, open_input
 from nnkit.tables.sequential import read_table
 from nnkit.tables.table_writer import TableWriter, open_table
+from nnkit.tables.values import Kind
 from nnkit.tables.writer import TokenWriter, open_output
 
 __all__ = [
+    "Kind",
     "Lookup",
     "TableWriter",
     "TokenReader",
     "TokenWriter",
+    "open_command",
     "open_input",
     "open_lookup",
     "open_output",

@@ -63,7 +63,8 @@ def compress(matrix: np.ndarray, form: Form) -> bytes:
 
 
 def _quantise(values: np.ndarray, least: float, span: float, dtype: np.dtype) -> np.ndarray:
-    return np.rint((values - least) / span * np.iinfo(dtype).max).astype(dtype)
+    # Kaldi rounds up only from just past the half.
+    return ((values - least) / span * np.iinfo(dtype).max + np.float64(0.499)).astype(dtype)
 
 
 def _dequantise(codes: np.ndarray, least: float, span: float) -> np.ndarray:

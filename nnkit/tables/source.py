@@ -35,6 +35,7 @@ class Source:
         self.name, self.offset = name, offset
         self._stream, self._size = stream, size
         self._buffer, self._position = b"", 0
+        self._broken = False
 
     def look(self, count: int) -> bytes:
         """The next `count` bytes, or all that are left."""
@@ -84,7 +85,7 @@ class Source:
                 return np.frombuffer(content, dtype).reshape(shape)
         elif (found := self._size - start) >= count:
             array = np.empty(shape, dtype)
-            if (found := self._read_into(memoryview(array.reshape(-1).view(np.uint8)))) == count:
+            if (found := self._read_into(array.reshape(-1).view(np.uint8).data)) == count:
                 return array
         raise InputError(
             f"{self.name}: at byte {start}, expected {count:,} bytes of {what}, "
@@ -92,7 +93,7 @@ class Source:
         )
 
     def drain(self) -> None:
-        while self._take(CHUNK_BYTES):
+        while not self._broken and self._take(CHUNK_BYTES):
             pass
 
     def _take(self, most: int) -> bytes:
@@ -120,6 +121,7 @@ class Source:
         try:
             return method(argument)
         except _READ_ERRORS as error:
+            self._broken = True
             raise InputError(
                 f"{self.name}: cannot be read after byte {self.offset}: {error}."
             ) from error
@@ -143,7 +145,7 @@ def open_source(
         else:
             if isinstance(name, str) and (parts := _WITH_OFFSET.fullmatch(name)):
                 name, offset = parts[1], int(parts[2])
-            name = locate(Path(name), search)
+            name = _locate(Path(name), search)
             stream = stack.enter_context(_open_file(name))
         size = _file_size(stream) if isinstance(name, Path) else None
         try:
@@ -163,7 +165,7 @@ def open_source(
             source.drain()
 
 
-def locate(path: Path, search: Sequence[Path]) -> Path:
+def _locate(path: Path, search: Sequence[Path]) -> Path:
     """`path` itself if it exists, else the first that does under a folder of `search`."""
     return next(filter(os.path.exists, (folder / path for folder in (Path(), *search))), path)
 

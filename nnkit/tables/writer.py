@@ -1,6 +1,7 @@
 """Writing the tokens, numbers and arrays that Kaldi's files are made of, binary or text."""
 
 import gzip
+import re
 import struct
 import sys
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,7 @@ from nnkit.tables.reader import BINARY_HEADER
 
 # The gzip program's default; Python's, 9, is far slower and gains little.
 _GZIP_LEVEL = 6
+_TOKEN = re.compile(r"[^\x00-\x20\x7f]+")
 
 
 class TokenWriter:
@@ -32,7 +34,7 @@ class TokenWriter:
             self.raw(BINARY_HEADER)
 
     def token(self, token: str) -> None:
-        if not token or " " in token or not token.isprintable():
+        if not _TOKEN.fullmatch(token):
             raise ValueError(f"{token!r} is not one word of printable characters.")
         self.text(f"{token} ")
 

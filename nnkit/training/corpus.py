@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from nnkit.data import Utterance, Vocabulary, load_features, read_data_directory
@@ -36,17 +37,25 @@ def load_corpora(
     train: str | Path,
     valid: str | Path | None = None,
     vocabulary: Vocabulary | None = None,
+    *,
+    allow_commands: bool = False,
 ) -> tuple[Corpus, Corpus | None]:
     """Reads the training and validation directories. The tokens are the training transcripts'.
 
     Args:
         vocabulary: The tokens of a model that is to be trained further.
+        allow_commands: Run the entries of wav.scp or feats.scp that are commands.
 
     Raises:
         InputError: Names each table line, recording or utterance that cannot be used.
     """
-    training = read_data_directory(train, transcribed=True)
-    validation = None if valid is None else read_data_directory(valid, transcribed=True)
+    stored = config.features.kind == "table"
+    if stored and config.augment.gain_db:
+        raise InputError("augment.gain_db needs features computed from audio, not of kind table.")
+    read = partial(
+        read_data_directory, transcribed=True, stored_features=stored, allow_commands=allow_commands
+    )
+    training, validation = read(train), None if valid is None else read(valid)
     transcripts = [each.words or () for each in training]
     if vocabulary is None:
         vocabulary = Vocabulary.build(transcripts, config.tokens)
@@ -55,12 +64,16 @@ def load_corpora(
     # The smaller set goes first, so that a fault in it is not reported last.
     valid_corpus = None
     if valid is not None and validation is not None:
-        valid_corpus = _load(Path(valid), validation, vocabulary, config)
-    return _load(Path(train), training, vocabulary, config), valid_corpus
+        valid_corpus = _load(Path(valid), validation, vocabulary, config, allow_commands)
+    return _load(Path(train), training, vocabulary, config, allow_commands), valid_corpus
 
 
 def _load(
-    directory: Path, utterances: list[Utterance], vocabulary: Vocabulary, config: Config
+    directory: Path,
+    utterances: list[Utterance],
+    vocabulary: Vocabulary,
+    config: Config,
+    allow_commands: bool,
 ) -> Corpus:
     transcripts = [utterance.words or () for utterance in utterances]
     labels = [
@@ -74,7 +87,7 @@ def _load(
             f"{directory / 'text'}: {labels.count([])} transcripts {cause}. "
             "They count in the word error but not in the loss."
         )
-    features = load_features(utterances, config.features)
+    features = load_features(utterances, config.features, allow_commands=allow_commands)
     raise_problems(
         [
             f"{directory}: {utterance.key} has {len(frames)} frames, too few for its {len(ids)} "
