@@ -1,0 +1,20 @@
+"""Kaldi's nnet1 models, feature transforms and prototypes.
+
+Files and networks meet in a list of `Record`s, whose fields `table` describes.
+"""
+
+from nnkit.formats.nnet1.editing import with_transform, without_softmax
+from nnkit.formats.nnet1.flattening import NotNnet1, is_expressible
+from nnkit.formats.nnet1.prototype import read_prototype
+from nnkit.formats.nnet1.reading import read_nnet1
+from nnkit.formats.nnet1.writing import write_nnet1
+
+__all__ = [
+    "NotNnet1",
+    "is_expressible",
+    "read_nnet1",
+    "read_prototype",
+    "with_transform",
+    "without_softmax",
+    "write_nnet1",
+]

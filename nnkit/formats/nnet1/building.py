@@ -1,0 +1,61 @@
+"""From records to a network.
+
+A node is named for its type and its place in the file, such as `affine3` or `parallel1.2.tanh2`.
+"""
+
+import re
+
+from nnkit import layers
+from nnkit.formats.nnet1.editing import make_output
+from nnkit.formats.nnet1.fields import Record
+from nnkit.formats.nnet1.to_layers import KEPT_SETTINGS, layer_of
+from nnkit.graph import Builder, Network, Ref
+
+
+def build_network(records: list[Record]) -> Network:
+    """In inference mode. The records must have been checked."""
+    wiring = _Wiring()
+    builder = wiring.builder
+    last = wiring.chain(records, builder.input("input", records[0].in_features), "")
+    make_output(builder.draft, last.name, "output")
+    network = builder.build(metadata={"kaldi": {"format": "nnet1", "components": wiring.kept}})
+    network.eval()
+    return network
+
+
+class _Wiring:
+    def __init__(self) -> None:
+        self.builder = Builder()
+        self.kept: dict[str, dict[str, float]] = {}
+
+    def chain(self, records: list[Record], x: Ref, prefix: str) -> Ref:
+        for number, record in enumerate(records, start=1):
+            stem = re.sub("(Transform|Component|Projected)$", "", record.kind).lower()
+            name = f"{prefix}{stem}{number}"
+            if record.branches:
+                x = self.parallel(record, x, name)
+            elif record.kind == "RecurrentComponent":
+                x = self.recurrent(record, x, name)
+            else:
+                x = self.layer(record, x, name)
+        return x
+
+    def layer(self, record: Record, x: Ref, name: str) -> Ref:
+        if kept := {key: value for key, value in record.settings.items() if key in KEPT_SETTINGS}:
+            self.kept[name] = kept
+        return self.builder.layer(layer_of(record), x, name=name)
+
+    def parallel(self, record: Record, x: Ref, name: str) -> Ref:
+        start, results = 0, []
+        for number, branch in enumerate(record.branches, start=1):
+            stop = start + branch[0].in_features
+            part = self.builder.slice(x, start, stop, name=f"{name}.{number}.input")
+            results.append(self.chain(branch, part, f"{name}.{number}."))
+            start = stop
+        return self.builder.append(*results, name=name)
+
+    def recurrent(self, record: Record, x: Ref, name: str) -> Ref:
+        previous = self.builder.past(name, name=f"{name}.previous")
+        operand = self.builder.append(x, previous, name=f"{name}.operand")
+        total = self.layer(record, operand, f"{name}.affine")
+        return self.builder.layer(layers.Tanh(record.out_features), total, name=name)

@@ -1,0 +1,71 @@
+"""The changes that nnet-forward makes to a model before it runs it."""
+
+from dataclasses import replace
+
+from nnkit.errors import InputError
+from nnkit.graph import Network, ops
+from nnkit.graph.draft import Draft
+from nnkit.graph.topology import below
+from nnkit.layers import Softmax
+from nnkit.layers.nnet1 import BlockSoftmax
+
+
+def with_transform(network: Network, transform: Network) -> Network:
+    """Puts a feature transform, which is not trained, in front of the network's first feature.
+
+    The transform's nodes and components get `transform.` before their names.
+    """
+    entry = network.node(network.tagged("feature")[0])
+    source, result = transform.tagged("feature")[0], transform.tagged("output")[0]
+    if transform.width(result) != network.width(entry.name):
+        raise InputError(
+            f"The feature transform gives {transform.width(result)} features, but the model "
+            f"takes {network.width(entry.name)}."
+        )
+    draft, front = network.draft(), transform.set_learning_rate_multiplier(0).draft()
+    nodes = [node for node in below(front.nodes, [result]).values() if node.name != source]
+    names = {node.name: draft.unused(f"transform.{node.name}") for node in nodes}
+    names[source] = entry.name
+    stored = {
+        name: draft.add_component(draft.unused(f"transform.{name}", draft.components), component)
+        for name, component in front.components.items()
+    }
+    draft.redirect({entry.name: names[result]})
+    later = {name: node for name, node in draft.nodes.items() if name != entry.name}
+    draft.nodes = {entry.name: entry._replace(op=front.nodes[source].op)}
+    for node in nodes:
+        op = node.op
+        if isinstance(op, ops.ComponentOp):
+            op = replace(op, component=stored[op.component])
+        draft.add(names[node.name], op, [names[each] for each in node.inputs])
+    draft.nodes |= later
+
+    kept = {stored[name]: each for name, each in kept_settings(transform).items() if name in stored}
+    kaldi = network.metadata.get("kaldi", {}) | {"components": kept_settings(network) | kept}
+    return network.finished(draft, metadata=network.metadata | {"kaldi": kaldi})
+
+
+def without_softmax(network: Network) -> Network:
+    """The output keeps its name, but gives what a final `Softmax` or `BlockSoftmax` was given."""
+    last = network.node(network.tagged("output")[0])
+    if type(network.components.get(last.component or "")) not in (Softmax, BlockSoftmax):
+        return network
+    draft, (logits,) = network.draft(), last.inputs
+    if isinstance(draft.nodes[logits].op, ops.Input):
+        draft.nodes[last.name] = last._replace(op=ops.Identity())
+    else:
+        del draft.nodes[last.name]
+        make_output(draft, logits, last.name)
+    return network.finished(draft)
+
+
+def make_output(draft: Draft, old: str, new: str) -> None:
+    """Renames and tags a node. Its component keeps the name that its settings are kept under."""
+    node = draft.nodes.pop(old)
+    draft.add(new, node.op, node.inputs, node.tags | {"output"})
+    draft.redirect({old: new})
+
+
+def kept_settings(network: Network) -> dict[str, dict[str, float]]:
+    """By component, the settings of its file that no layer holds."""
+    return network.metadata.get("kaldi", {}).get("components", {})
