@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from nnkit import algebra, functional, graph, layers, optim
-from nnkit.algebra import learning_rate_factors, update_options
+from nnkit.algebra import update_options
 from nnkit.errors import InputError
 from nnkit.functional import LSTMState, frame_mask
 from nnkit.gradients import apply_stats, value_and_grad
@@ -31,7 +31,6 @@ __all__ = [
     "functional",
     "graph",
     "layers",
-    "learning_rate_factors",
     "load",
     "optim",
     "save",

@@ -110,11 +110,6 @@ def update_options(model: nnx.Module) -> dict[str, UpdateOptions]:
     return options
 
 
-def learning_rate_factors(model: nnx.Module) -> dict[str, float]:
-    """For `nnkit.optim.scale_by_component`, which goes after any other optimiser in a chain."""
-    return {path: each.learning_rate_factor for path, each in update_options(model).items()}
-
-
 def _parameters(model: Any) -> Any:
     return nnx.state(model, nnx.Param) if isinstance(model, nnx.Module) else model
 

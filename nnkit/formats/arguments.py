@@ -27,12 +27,20 @@ from nnkit.settings import Settings
 MAX_SIZE = 1 << 22
 MAX_LAYERS = 1024
 
+
+def _known_precision(name: str) -> str:
+    if name not in jax.lax.DotAlgorithmPreset.__members__:
+        jax.lax.Precision(name)
+    return name
+
+
 Size = Annotated[int, pydantic.Field(ge=-MAX_SIZE, le=MAX_SIZE)]
 Numbers = float | list[float] | list[list[float]]
 _Dtype = Annotated[
     Literal["float16", "bfloat16", "float32", "float64"],
     pydantic.AfterValidator(jax.dtypes.canonicalize_dtype),
 ]
+_Precision: TypeAlias = Annotated[str, pydantic.AfterValidator(_known_precision)]
 _OptionalDtype: TypeAlias = _Dtype | None
 _OptionalSize: TypeAlias = Size | None
 
@@ -46,7 +54,7 @@ class Shape(Settings):
 _BY_NAME: dict[str, Any] = {
     "dtype": _OptionalDtype,
     "param_dtype": _Dtype,
-    "precision": str | tuple[str, str] | None,
+    "precision": _Precision | tuple[_Precision, _Precision] | None,
     "layers": Annotated[int, pydantic.Field(le=MAX_LAYERS)],
 }
 _BY_TYPE: list[tuple[Any, Any]] = [
@@ -72,8 +80,9 @@ def checked_arguments(
 def layer_kind(name: Any, source: str, others: tuple[str, ...] = ()) -> type:
     kinds = layers.builtin_layers()
     if not isinstance(name, str) or name not in kinds:
-        close = difflib.get_close_matches(str(name), [*kinds, *others], n=1)
-        hint = f"; did you mean {close[0]!r}?" if close else "."
+        known = {each.lower(): each for each in (*kinds, *others)}
+        close = difflib.get_close_matches(str(name).lower(), known, n=1)
+        hint = f"; did you mean {known[close[0]]!r}?" if close else "."
         raise InputError(f"{source}: there is no type {name!r}{hint}")
     return kinds[name]
 

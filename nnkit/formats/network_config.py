@@ -13,6 +13,7 @@ from nnkit.errors import InputError
 from nnkit.formats.arguments import Numbers, checked_arguments, layer_arguments, layer_kind
 from nnkit.graph import Builder, Network
 from nnkit.graph.builder import Operand
+from nnkit.graph.ops import OPS
 from nnkit.layers import Vector
 from nnkit.layers.arguments import construct
 from nnkit.settings import Settings
@@ -24,6 +25,7 @@ _METHODS = (
     *("cross_entropy", "squared_error", "classification_error"),
 )
 _VECTORS = "parameter", "constant"
+_OPS = "Failover", "Switch", "Round", "At"
 
 
 class _Config(Settings):
@@ -93,7 +95,7 @@ class _Reader:
         self.builder.component(name, kind, **layer_arguments(kind, spec, source, self._made))
 
     def node(self, name: str | None, spec: Mapping[str, Any], source: str) -> Operand:
-        keys = _Wiring.model_fields
+        keys = [*_Wiring.model_fields, "input", "tag"]  # So that those two slips get a hint.
         wiring = _Wiring.parse({key: spec[key] for key in spec if key in keys}, source)
         values = {key: spec[key] for key in spec if key not in keys}
         if (wiring.type is None) == (wiring.component is None):
@@ -129,6 +131,9 @@ class _Reader:
             return builder.layer(wiring.component, *inputs, name=name, **options, **width)
         if kind in _METHODS:
             return self._method(getattr(Builder, kind), name, inputs, values | options, source)
+        if kind in _OPS:
+            op = OPS[kind](**checked_arguments(OPS[kind], values, source))
+            return builder.add(op, *inputs, name=name)
         if kind in _VECTORS and "values" in values:
             numbers = np.asarray(_Values.parse(values, source).values)
             if kind == "constant" and not inputs:
@@ -136,7 +141,7 @@ class _Reader:
             return builder.layer(Vector.from_values(numbers), *inputs, name=name)
         if kind in _VECTORS:
             kind, values = "Vector", {"updatable": kind == "parameter", **values}
-        layer = layer_kind(kind, source, (*_METHODS, *_VECTORS))
+        layer = layer_kind(kind, source, (*_METHODS, *_VECTORS, *_OPS))
         arguments = layer_arguments(layer, values, source, self._made)
         return builder.layer(layer, *inputs, name=name, **options, **arguments)
 

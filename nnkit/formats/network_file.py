@@ -42,6 +42,7 @@ class _Component(Settings):
     Attributes:
         updates: By the path of each module that has them.
         frozen: The paths of the natural-gradient estimates that are.
+        rates: Of each `nnx.Dropout`, since an edit can set them.
     """
 
     name: str
@@ -49,6 +50,7 @@ class _Component(Settings):
     custom: str | None = None
     updates: dict[str, UpdateOptions] = pydantic.Field(default_factory=dict)
     frozen: list[str] = pydantic.Field(default_factory=list)
+    rates: dict[str, float] = pydantic.Field(default_factory=dict)
 
 
 class _Stream(Settings):
@@ -130,7 +132,8 @@ def _described(name: str, module: nnx.Module) -> dict[str, Any]:
     }
     estimates = modules_of_type(module, Preconditioner)
     frozen = [path for path, each in estimates.items() if each.options.frozen]
-    described = {"name": name, "updates": updates, "frozen": frozen}
+    rates = {path: float(each.rate) for path, each in modules_of_type(module, nnx.Dropout).items()}
+    described = {"name": name, "updates": updates, "frozen": frozen, "rates": rates}
     if layers.is_builtin(module):
         return described | {"layer": encoded(module)}
     function = module.function if isinstance(module, Function) else None
@@ -182,6 +185,8 @@ def _build(container: Container, description: _Description, custom: Any) -> Netw
         for path, each in modules_of_type(module, nnx.Module).items():
             if path in component.updates:
                 each.update = component.updates[path]
+            if path in component.rates:
+                each.rate = component.rates[path]
             if path in component.frozen and isinstance(each, Preconditioner):
                 each.options = dataclasses.replace(each.options, frozen=True)
         draft.add_component(name, module)
@@ -218,6 +223,10 @@ def _skeletons(container: Container, description: _Description, custom: Any) -> 
     for each in components:
         if each.layer is None:
             given = custom[each.name]
+            if isinstance(given, type) or not (callable(given) or isinstance(given, Absent)):
+                raise ValueError(
+                    f"custom[{each.name!r}] is {given!r}, expected a module or function."
+                )
             skeletons[each.name] = (
                 copy_of(given) if isinstance(given, nnx.Module) else Function(given)
             )

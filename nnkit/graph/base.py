@@ -1,9 +1,12 @@
 """What a network holds, and the questions that can be asked of it."""
 
 import json
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
+import jax
+import numpy as np
 from flax import nnx
 
 from nnkit.functional.checks import check_size
@@ -40,7 +43,7 @@ class Graph(nnx.Module):
         self.topology, self.subsampling, self.custom_vjp = topology, subsampling, custom_vjp
         self.components: dict[str, Any] = nnx.data(dict(components))
         self.rngs, self.deterministic = rngs, False
-        self._metadata = json.dumps(dict(metadata or {}))
+        self._metadata = json.dumps(dict(metadata or {}), default=_plain)
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -62,7 +65,7 @@ class Graph(nnx.Module):
         return list(self.topology.nodes)
 
     def node(self, name: str) -> Node:
-        return self.topology.nodes[look_up(self.topology.nodes, name)]
+        return self.topology.nodes[look_up(self.topology.nodes, str(name))]
 
     def width(self, name: str) -> int:
         return self.topology.widths[self.node(name).name]
@@ -151,6 +154,10 @@ class Graph(nnx.Module):
 
     def draft(self, rngs: nnx.Rngs | None = None) -> Draft:
         """A copy to change. `finished` makes a network of it."""
+        if rngs is None:
+            # From the wiring too, so that one edit after another does not draw the same weights.
+            wiring = zlib.crc32("\n".join(self.topology.nodes).encode())
+            rngs = nnx.Rngs(jax.random.fold_in(self.rngs.key[...], np.uint32(wiring)))
         return Draft(self.topology.nodes.values(), copy_of(self.components), rngs)
 
     def finished(self, draft: Draft, **changes: Any) -> Self:
@@ -165,7 +172,7 @@ class Graph(nnx.Module):
         return network
 
     def _resolved(self, names: Names) -> tuple[str, ...]:
-        names = [names] if isinstance(names, str) else names
+        names = names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
         return tuple(dict.fromkeys(self.node(name).name for name in names))
 
     def _below(self, roots: Names | None) -> Mapping[str, Node]:
@@ -185,3 +192,9 @@ class Graph(nnx.Module):
         if "*" not in pattern:
             self.node(pattern)
         raise ValueError(f"No {what} matches {pattern!r}.")
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic | jax.Array):
+        raise ValueError(f"metadata has a {type(value).__name__}, which JSON cannot hold.")
+    return value.tolist()

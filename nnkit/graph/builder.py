@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, TypedDict, Unpack
 
 import numpy as np
@@ -35,6 +35,9 @@ class Ref:
     def __repr__(self) -> str:
         return f"Ref({self.builder.name_of(self)!r})"
 
+    def __str__(self) -> str:
+        return self.builder.name_of(self)
+
     def __add__(self, other: "Operand") -> "Ref":
         return self.builder.sum(self, other)
 
@@ -55,6 +58,8 @@ class Ref:
         return -self + other
 
     def __truediv__(self, divisor: float) -> "Ref":
+        if not isinstance(divisor, Real):
+            raise TypeError("A node divides only by a number; use layer(jnp.divide, a, b).")
         return self * (1 / divisor)
 
     def __getitem__(self, features: slice) -> "Ref":
@@ -99,7 +104,7 @@ class Builder:
         self.draft = Draft(rngs=rngs) if start is None else start.draft(rngs)
         self._renamed: dict[str, str] = {}
         self._unnamed: set[str] = set()
-        self._count = 0
+        self._count, self._built = 0, False
 
     def __getitem__(self, name: str) -> Ref:
         """The node of this name, which may be defined later."""
@@ -130,10 +135,13 @@ class Builder:
             ValueError: Names the nodes at fault.
         """
         draft = self.draft
+        if self._built:
+            draft.detach()
         draft.redirect(self._renamed)
         draft.rename_components(self._renamed)
         options = {"subsampling": subsampling, "custom_vjp": custom_vjp, "metadata": metadata}
         options = {name: value for name, value in options.items() if value is not None}
+        self._built = True
         if self._start is not None:
             return self._start.finished(draft, **options)
         return Network(*draft.finish(), rngs=draft.rngs.dropout.fork(), **options)
@@ -164,8 +172,10 @@ class Builder:
         if np.ndim(values) == 2:
             layer = Linear.from_matrix(values, **{"natural_gradient": False, **arguments})
             return self.component(name, layer)
-        if isinstance(values, int):
-            return self.layer(Vector, name=name, features=values, **arguments)
+        if isinstance(values, tuple):
+            raise ValueError(f"Parameter {name!r} is given {values}: pass a size, or an array.")
+        if isinstance(values, Integral):
+            return self.layer(Vector, name=name, features=int(values), **arguments)
         return self.layer(Vector.from_values(values, **arguments), name=name)
 
     def constant(self, values: ArrayLike, **labels: Unpack[Labels]) -> Ref:

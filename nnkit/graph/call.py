@@ -20,7 +20,7 @@ from nnkit.graph.layouts import Layout, Packed
 from nnkit.graph.ops import Input, Precomputed
 from nnkit.graph.schedule import Schedule
 from nnkit.graph.streams import NetworkState, Resumable, Stream, purpose_of
-from nnkit.graph.topology import listed
+from nnkit.graph.topology import listed, look_up
 from nnkit.modules import Snapshot
 
 
@@ -39,7 +39,7 @@ class Result(NamedTuple):
 
     def total(self, name: str) -> Float[Array, ""]:
         """An output's sum over all frames, as a criterion is used."""
-        return self.outputs[name].sum()
+        return self.outputs[look_up(self.outputs, str(name), "output")].sum()
 
 
 class Feed(NamedTuple):

@@ -14,6 +14,7 @@ from nnkit.graph.topology import Node, Topology, checked_tags, listed, look_up
 from nnkit.graph.widths import infer_widths
 from nnkit.layers import LSTM, Component, Vector
 from nnkit.layers.arguments import construct
+from nnkit.modules import copy_of
 
 _WIDTH_ARGUMENTS = "features", "in_features", "num_features"
 
@@ -136,6 +137,13 @@ class Draft:
             self._counts[name] += 1
             free = f"{name}_{self._counts[name] + 1}"
         return free
+
+    def detach(self) -> None:
+        """Goes on with copies of the components, so that a finished network keeps its own."""
+        made = {
+            name: each for name, each in self.components.items() if not isinstance(each, Unsized)
+        }
+        self.components |= copy_of(made)
 
     def inherited(self) -> set[str]:
         """The components that it started with."""

@@ -121,6 +121,10 @@ class Editable(Graph):
                     source = sources[0]
                 bypasses[name] = source
             del draft.nodes[name]
+        for name in set(doomed) & set(self.tagged("output")):
+            sources = self.node(name).sources
+            if len(sources) == 1 and (heir := draft.nodes.get(bypasses.get(name, sources[0]))):
+                draft.nodes[heir.name] = heir._replace(tags=heir.tags | {"output"})
         draft.redirect(bypasses)
         return self.finished(draft)
 

@@ -72,7 +72,8 @@ def factorise_component(
         rank = 1 + int(np.searchsorted(np.cumsum(energies), (energy or 1) * energies.sum()))
     rank = round_up(rank, align)
     saved = kernel.size - rank * (rows + columns)
-    if saved <= 0:
+    others = (each for stored, each in draft.components.items() if stored != name)
+    if saved <= 0 or any(getattr(each, "kernel", None) is layer.kernel for each in others):
         return Factorised(name, (rows, columns), None, 0, 0.0)
 
     # Each factor gets the root of the values, so that both learn at a like rate.

@@ -1,7 +1,6 @@
 """What a node computes. An op is immutable, and names any component that it uses."""
 
 import functools
-import inspect
 import math
 import operator
 from collections.abc import Sequence
@@ -16,10 +15,10 @@ from jaxtyping import Array, PRNGKeyArray
 
 from nnkit.functional.checks import check_size
 from nnkit.functional.intercept import Mask, sum_dtype
+from nnkit.graph.user_code import call_on_frames, first_result, traced_width
 from nnkit.layers import GMMLogLikelihood
 from nnkit.layers.component import masked
 from nnkit.layers.dropout import RandomComponent
-from nnkit.modules import copy_of
 
 MAX_SHIFT = 100_000
 Widths = Sequence[Any]
@@ -202,7 +201,7 @@ _GMM_PARAMETERS = "prior_logits", "means", "log_stddevs"
 
 @dataclass(frozen=True)
 class Custom(ComponentOp):
-    """A user's module or function of frames. If it has a `mask` argument, it gets a column."""
+    """A user's module or function of frames."""
 
     arity = (1, math.inf)
     out_features: int | None = None
@@ -219,10 +218,7 @@ class Custom(ComponentOp):
         )
 
     def apply(self, inputs: list[Array], site: Site) -> Array:
-        options = {}
-        if site.mask is not None and "mask" in call_parameters(site.component):
-            options["mask"] = site.mask[..., None]
-        y = site.component(*(masked(site.flip(x), site.mask) for x in inputs), **options)
+        y = call_on_frames(site.component, [*map(site.flip, inputs)], site.mask)
         rows = site.flip(inputs[0]).shape[:-1]
         if not isinstance(y, jax.Array) or y.shape[:-1] != rows:
             found = f"shape {y.shape}" if hasattr(y, "shape") else f"a {type(y).__name__}"
@@ -471,30 +467,6 @@ class ClassificationError(Criterion):
     def loss(self, labels: Array, prediction: Array) -> Array:
         wrong = labels.argmax(axis=-1) != prediction.argmax(axis=-1)
         return (wrong | jnp.isnan(labels + prediction).any(axis=-1)).astype(labels.dtype)
-
-
-def call_parameters(module: Any) -> Any:
-    try:
-        return inspect.signature(getattr(module, "function", module)).parameters
-    except ValueError:
-        return {}
-
-
-def first_result(result: Any) -> Array:
-    return result[0] if isinstance(result, tuple) else result
-
-
-def traced_width(call: Any, module: Any, inputs: Widths, declared: int | None) -> int:
-    """The width that user code gives, found without running it."""
-    frames = [jax.ShapeDtypeStruct((2, 3, width), jnp.float32) for width in inputs]
-    try:
-        shape = jax.eval_shape(lambda *xs: call(copy_of(module, buffers=False), *xs), *frames).shape
-    except Exception as error:
-        raise ValueError(f"fails on frames: {type(error).__name__}: {error}") from error
-    if len(shape) != 3 or shape[:2] != (2, 3) or declared not in (None, shape[2]):
-        expected = f"(2, 3, {declared or 'features'})"
-        raise ValueError(f"gives shape {shape} for 2 sequences of 3 frames, expected {expected}.")
-    return shape[2]
 
 
 def _checked_number(name: str, field: Field, value: Any) -> Any:

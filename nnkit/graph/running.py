@@ -70,9 +70,8 @@ class Runnable(Graph):
 
         `inputs` and `options` are those of any call in it.
         """
-        mode, components, feed = self._prepare(
-            inputs, final=False, key=jax.random.key(0), **options
-        )
+        options |= {"final": False, "key": jax.random.key(0)}
+        mode, components, feed = self._prepare(inputs, **options)
         result, _ = call.run.eval_shape(mode, *nnx.split(components), feed)
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), result.state)
 

@@ -9,10 +9,11 @@ from jaxtyping import Array
 from nnkit.graph.grids import Value, fold, gather, unfold
 from nnkit.graph.layouts import Packed, zeroed
 from nnkit.graph.loops import edges
-from nnkit.graph.ops import Recurrent, first_result
+from nnkit.graph.ops import Recurrent
 from nnkit.graph.randomness import keyed
 from nnkit.graph.streams import Resumable
 from nnkit.graph.topology import Node
+from nnkit.graph.user_code import first_result
 from nnkit.layers import LSTM
 
 if TYPE_CHECKING:

@@ -35,8 +35,8 @@ class Tunable(Runnable):
     def set_learning_rate_multiplier(self, multiplier: float, below: Names | None = None) -> Self:
         """Sets `learning_rate_factor` for the parameters of these nodes and of all below them.
 
-        `nnkit.optim.kaldi_sgd` applies it, and so does `nnkit.optim.scale_by_component` with
-        `nnkit.learning_rate_factors`. At 0 a parameter gets no gradient at all.
+        `nnkit.optim.kaldi_sgd` applies it, and `nnkit.optim.with_update_options` makes any other
+        optimiser do so. At 0 a parameter gets no gradient at all.
         """
         check_range("multiplier", multiplier, 0)
         network = self.finished(self.draft())
@@ -98,8 +98,9 @@ class Tunable(Runnable):
 
         The wiring, the settings and the training rules' state stay as they are.
         """
-        draft = self.draft()
-        nodes = self._matched(pattern)
+        if not isinstance(source, Graph):
+            raise ValueError(f"source is {source!r}, expected a network, as nnkit.load gives.")
+        draft, nodes = self.draft(), self._matched(pattern)
         for name in self._components_of(nodes):
             own = _weights(draft.components[name])
             theirs = _weights(source.components.get(name, {}))
@@ -117,13 +118,13 @@ class Tunable(Runnable):
                 )
         return self.finished(draft)
 
-    def precompute(self, batches: Iterable[tuple[Inputs, Any]], *, again: bool = False) -> Self:
+    def precompute(self, batches: Iterable[tuple[Inputs, Any]], *, again: bool = True) -> Self:
         """Sets the means and inverse deviations from `(inputs, lengths)` pairs, in one pass.
 
         One that is below another takes a further pass, so `batches` cannot then be an iterator.
 
         Args:
-            again: Also set those that are ready.
+            again: If false, leave those that have been set before.
         """
         network = self.finished(self.draft())
         waiting = self.find(where=lambda node: _waits(node.op, again))
@@ -180,7 +181,7 @@ class Tunable(Runnable):
             for name in names
             if isinstance(draft.components[name], layers.Affine)
         )
-        return self.finished(draft), report
+        return self.finished(draft if report.saved else self.draft()), report
 
     def _modules(self, kinds: Any, what: str, pattern: str, below: Names | None) -> list[Any]:
         components = self._components_of(self._matched(pattern, below=below))

@@ -16,7 +16,7 @@ def infer_widths(
     pending, narrow = deque(nodes), deque[str]()
 
     def settle(name: str, width: int) -> None:
-        widths[name] = width
+        widths[name] = int(width)
         for consumer in consumers[name]:
             unknown[consumer] -= 1
             follows_one = isinstance(nodes[consumer].op, Elementwise | Choice)

@@ -36,9 +36,12 @@ class Vector(nnx.Module):
     def from_values(
         cls, values: ArrayLike, *, updatable: bool = True, param_dtype: DTypeLike = jnp.float32
     ) -> Self:
+        """If it is ever drawn anew, that is with their mean and deviation."""
         values = given("values", values, 1, param_dtype)
         vector = cls(len(values), updatable=updatable, param_dtype=param_dtype)
         vector.values.set_value(values)
+        if updatable:
+            vector.mean, vector.stddev = float(values.mean()), float(values.std())
         return vector
 
     def __call__(self) -> Float[Array, " features"]:

@@ -1,7 +1,7 @@
 """Optax transforms. They chain with any other, and import nothing else of nnkit."""
 
 from nnkit.optim.components import add_l2, scale_by_component
-from nnkit.optim.kaldi import UpdateOptions, kaldi_sgd
+from nnkit.optim.kaldi import UpdateOptions, kaldi_sgd, with_update_options
 from nnkit.optim.limits import MaxChangeState, SkipState, max_change, skip_non_finite
 from nnkit.optim.momentum import clipped_momentum, kaldi_momentum
 from nnkit.optim.orthogonal import semi_orthogonal, semi_orthogonal_step
@@ -19,4 +19,5 @@ __all__ = [
     "semi_orthogonal",
     "semi_orthogonal_step",
     "skip_non_finite",
+    "with_update_options",
 ]

@@ -54,17 +54,37 @@ def kaldi_sgd(
         sequences: See `add_l2`. It is needed only if a component has l2.
         seed: Of the orthonormal constraint's draws.
     """
+    no_momentum = isinstance(momentum, int | float) and momentum == 0
+    descent = optax.chain(
+        optax.scale_by_learning_rate(learning_rate),
+        optax.identity() if no_momentum else kaldi_momentum(momentum),
+    )
+    return with_update_options(
+        descent, components, max_change=max_change, sequences=sequences, seed=seed
+    )
+
+
+def with_update_options(
+    optimiser: optax.GradientTransformation,
+    components: Mapping[str, UpdateOptions],
+    *,
+    max_change: float = 0.0,
+    sequences: float | None = None,
+    seed: int = 0,
+) -> optax.GradientTransformationExtraArgs:
+    """Puts the components' l2 before any optimiser, and their other settings after it.
+
+    See `kaldi_sgd` for the arguments.
+    """
 
     def each(setting: str) -> dict[str, float]:
         return {path: getattr(options, setting) for path, options in components.items()}
 
-    no_momentum = isinstance(momentum, int | float) and momentum == 0
     constrained = any(each("orthonormal_constraint").values())
     return optax.chain(
         add_l2(each("l2"), sequences) if any(each("l2").values()) else optax.identity(),
+        optimiser,
         scale_by_component(each("learning_rate_factor")),
-        optax.scale_by_learning_rate(learning_rate),
-        optax.identity() if no_momentum else kaldi_momentum(momentum),
         limits.max_change(each("max_change"), max_change),
         semi_orthogonal(each("orthonormal_constraint"), seed=seed)
         if constrained

@@ -31,7 +31,7 @@ def starting_model(network: Network, sizes: tuple[int, int], batches: Batcher) -
     try:
         NetworkModel(network, *sizes)
         (name,) = network.inputs_of(network.tagged("output"))
-        model = NetworkModel(network.precompute(_Features(name, batches)), *sizes)
+        model = NetworkModel(network.precompute(_Features(name, batches), again=False), *sizes)
     except ValueError as error:
         raise InputError(str(error)) from error
     model.train()

@@ -33,7 +33,7 @@ def test_an_edit_leaves_the_original_and_retraces(net):
     doubled = net.insert("y", "z", ops.Scale(2))
     assert (doubled.tagged("output"), doubled.node("loss").inputs) == (["z"], ("labels", "z"))
     assert_close([run(net)["y"], run(doubled)["z"]], [before, 2 * before])
-    assert doubled.delete("z").retag("y", "output").topology == net.topology
+    assert doubled.delete("z").topology == net.topology
     doubled.layer("a").kernel[...] *= 0
     assert np.array_equal(out(net), before)
 
@@ -91,8 +91,10 @@ def test_faulty_edits(net, edit, message):
 def test_learning_rate_multipliers(net):
     def update(net):
         gradients = nnx.grad(lambda net: net.loss(BATCH, LENGTHS))(net)
-        scale = nnkit.optim.scale_by_component(nnkit.learning_rate_factors(net))
-        return gradients["components"], scale.update(gradients, optax.EmptyState())[0]["components"]
+        scale = nnkit.optim.with_update_options(optax.identity(), nnkit.update_options(net))
+        return gradients["components"], scale.update(gradients, scale.init(gradients))[0][
+            "components"
+        ]
 
     plain, scaled = update(net.set_learning_rate_multiplier(0.5, below="h"))
     assert_close(scaled, {"a": jax.tree.map(lambda x: x / 2, plain["a"]), "y": plain["y"]})
@@ -137,3 +139,13 @@ def test_factorising(options, rank):
     assert_close(
         valid(out(small, inputs=wide)), 2 * (valid(wide["wide"]) @ kernel.T + matrix[:, -1])
     )
+
+
+def test_new_layers_and_networks_have_weights_of_their_own(net):
+    net = net.insert("y", "b", L.Affine, out_features=4).insert("b", "c", L.Affine, out_features=4)
+    assert not np.allclose(net.layer("b").kernel[...], net.layer("c").kernel[...])
+    g = nnkit.Builder(net)
+    assert g.build().layer("b") is not g.build().layer("b")
+    net.layer("c").kernel = net.layer("b").kernel
+    small, report = net.factorise(rank=1)
+    assert report.saved == nnkit.algebra.count(net) - nnkit.algebra.count(small) > 0

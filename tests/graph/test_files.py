@@ -120,7 +120,7 @@ def test_a_users_own_components_and_tied_weights(tmp_path, capsys):
     loaded = round_trip(net, path, custom=own(1))
     assert_close(out(loaded), out(net), 0)
     assert loaded.layer("y").kernel is loaded.layer("first").kernel
-    assert nnkit.learning_rate_factors(loaded) == {"components.dense": 0.5}
+    assert loaded.layer("dense").update.learning_rate_factor == 0.5
     with pytest.raises(InputError, match=r"custom={'dense': <Linear>, 'wave': <sin>}"):
         nnkit.load(path)
     with pytest.raises(InputError, match="'dense/kernel' has shape"):
@@ -233,3 +233,10 @@ def test_a_faulty_config_is_named(tmp_path, old, new, message):
     (tmp_path / "c.yaml").write_text(ELMAN.replace(old, new))
     with pytest.raises(InputError, match=rf"c\.yaml:.*{message}"):
         read_network_config(tmp_path / "c.yaml")
+
+
+def test_numpy_numbers_and_a_users_dropout_rate_are_saved(tmp_path):
+    dropout = nnx.Dropout(0.1, rngs=nnx.Rngs(0))
+    net = around(L.Affine, out_features=np.int64(2)).insert("y", "z", dropout).set_dropout(0.5)
+    loaded = round_trip(net.with_metadata(wer=np.float32(1)), tmp_path / "m", custom={"z": dropout})
+    assert (loaded.width("z"), loaded.layer("z").rate, loaded.metadata) == (2, 0.5, {"wer": 1})

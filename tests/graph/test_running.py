@@ -232,3 +232,15 @@ def test_precomputing():
     assert_close(valid(out(once, "once", {"x": 1000 + X})), expected, 1e-3)
     with pytest.raises(ValueError, match="several passes"):
         net.precompute(iter(batches))
+
+
+@pytest.mark.parametrize("what", [nnx.LayerNorm, nnx.BatchNorm, jnp.log])
+def test_padding_gives_a_users_layer_no_nan(what):
+    g, x = builder()
+    g["y"] = g.layer(what, g.parameter("p", np.ones(3)) * x)
+    net = g.build()
+    for lengths in (LENGTHS, 0 * LENGTHS):
+        gradients = nnx.grad(lambda n, at=lengths: (n(np.abs(X), at, "y").outputs["y"] ** 3).sum())(
+            net
+        )
+        assert np.isfinite(nnkit.algebra.flatten((gradients, nnx.state(net, nnx.BatchStat)))).all()

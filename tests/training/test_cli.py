@@ -171,6 +171,7 @@ def test_factorising_and_fine_tuning(corpus, model, tmp_path, capsys):
     assert_close(tuned.parameters_of("lstm"), network.parameters_of("lstm"), 0)
     assert not np.allclose(tuned.layer("logits").kernel[...], network.layer("logits").kernel[...])
     assert tuned.layer("norm").count[...] > 1000
+    assert tuned.layer("output").repair.summary()["frames"] > 0
     capsys.readouterr()
     assert run("decode", tmp_path / "model.safetensors", "--data", corpus / "test") == 0
     assert "WER" in capsys.readouterr().err
