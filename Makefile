@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := build/demo
 
-.PHONY: demo test lint bench install
+.PHONY: demo test test-slow lint bench install
 
 install: $(VENV)/installed-test
 
@@ -16,6 +16,9 @@ demo: $(VENV)/installed-test
 
 test: $(VENV)/installed-test
 	$(BIN)/pytest -n auto --maxprocesses 8
+
+test-slow: $(VENV)/installed-test
+	$(BIN)/pytest -n auto --maxprocesses 8 -m slow
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

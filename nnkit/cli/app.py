@@ -41,7 +41,7 @@ def _options(
 
 
 @contextmanager
-def naming(model: Path) -> Iterator[None]:
+def naming(model: Path | str) -> Iterator[None]:
     """Here a call's arguments are a user's input."""
     try:
         yield

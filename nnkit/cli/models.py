@@ -1,5 +1,6 @@
 """The commands that make, show and change model files."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -7,21 +8,48 @@ import typer
 
 from nnkit import formats
 from nnkit.cli.app import app, naming, report
+from nnkit.cli.recognition import AllowCommands
 from nnkit.errors import InputError
-from nnkit.formats.models import load_to_describe
+from nnkit.formats import nnet1
+from nnkit.formats.models import read_model
 
 
 @app.command()
 def init(
-    config: Annotated[Path, typer.Argument(help="A network's YAML config.")],
+    config: Annotated[Path, typer.Argument(help="A YAML or nnet3 config, or a prototype.")],
     model: Annotated[Path, typer.Argument(help="A new model file.")],
     seed: Annotated[int | None, typer.Option(min=0, max=2**31 - 1, help="Of the weights.")] = None,
 ) -> None:
     """Build a network with random weights."""
     _check_new(model)
-    network = formats.read_network_config(config, seed=seed)
+    network = formats.read_definition(config, seed)
     formats.save(network, model)
     report(f"wrote {model}: {network.summary().caption}")
+
+
+class Format(StrEnum):
+    KALDI, KALDI_TEXT, NNKIT = "kaldi", "kaldi-text", "nnkit"
+
+
+@app.command()
+def convert(
+    model: Annotated[str, typer.Argument(help="An nnkit, nnet3 or nnet1 model.")],
+    out: Annotated[Path, typer.Argument(help="A new model file.")],
+    to: Annotated[Format, typer.Option(help="The format to write.")],
+    raw: Annotated[bool, typer.Option("--raw", help="Leave out a transition model.")] = False,
+    feature_transform: Annotated[Path | None, typer.Option(help="One to put in front.")] = None,
+    allow_commands: AllowCommands = False,
+) -> None:
+    """Write a model in another format."""
+    _check_new(out)
+    network = read_model(model, {}, allow_commands=allow_commands)
+    if feature_transform is not None:
+        network = nnet1.with_transform(network, formats.load(feature_transform))
+    if to == Format.NNKIT:
+        formats.save(network, out)
+        return
+    with naming(model):
+        formats.save_kaldi(network, "-" if str(out) == "-" else out, to == Format.KALDI, raw=raw)
 
 
 @app.command()
@@ -33,7 +61,7 @@ def info(
     values: Annotated[bool, typer.Option("--values", help="Dump every weight too.")] = False,
 ) -> None:
     """Print a model's nodes."""
-    network = load_to_describe(model)
+    network = read_model(model, None)
     with naming(model):
         print(network.dump(nodes or "*", values=values) if nodes or values else network.summary())
 
@@ -44,7 +72,7 @@ def plot(
     out: Annotated[Path, typer.Argument(help="A picture: .svg, .png, .pdf or .dot.")],
 ) -> None:
     """Draw a model's graph."""
-    load_to_describe(model).draw().save(out)
+    read_model(model, None).draw().save(out)
 
 
 @app.command()
@@ -66,5 +94,5 @@ def factorise(
 
 
 def _check_new(path: Path) -> None:
-    if path.exists():
+    if path.is_file() or path.is_dir():
         raise InputError(f"{path}: already exists; remove it, or choose another name.")

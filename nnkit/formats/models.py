@@ -1,31 +1,63 @@
-"""Loading and saving a network."""
+"""Loading and saving a network, in nnkit's format or Kaldi's."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from nnkit.errors import InputError
+from nnkit.files import read_text
+from nnkit.formats import nnet1, nnet3
 from nnkit.formats.container import CTC, read_container
+from nnkit.formats.network_config import read_network_config
 from nnkit.formats.network_file import network_from, save_network
 from nnkit.formats.recogniser_file import recogniser_from
 from nnkit.graph import Network
+from nnkit.tables import TokenReader, open_input, open_output
+
+_NNET3_LINE = re.compile(
+    r"^\s*(component|(input|output|component|dim-range)-node)\s+\S+=", re.MULTILINE
+)
 
 
 def load(path: str | Path, *, custom: Mapping[str, Any] | None = None) -> Network:
-    """Reads a model file as a network, in inference mode. No code in the file is run.
+    """Reads an nnkit, nnet3 or nnet1 model, in inference mode. No code in the file is run.
 
     Args:
         custom: A function, or a module of the same structure, for each component of a user's own.
             A module is copied, and the copy gets the file's weights.
 
     Raises:
-        InputError: The file is missing, damaged or from a newer nnkit.
+        InputError: The file is missing, damaged, unsupported or from a newer nnkit.
     """
-    return _load(Path(path), custom or {})
+    return read_model(Path(path), custom or {})
 
 
-def load_to_describe(path: Path) -> Network:
-    """Needs no user's own components, so the result may not run."""
-    return _load(path, None)
+def read_model(
+    name: str | Path, custom: Mapping[str, Any] | None, *, allow_commands: bool = False
+) -> Network:
+    """A string may be anything that `tables.open_input` takes, if the model is Kaldi's.
+
+    With `custom=None` it needs no user's own components, so the result may not run.
+    """
+    path = Path(name)
+    if path.is_dir() or (path.is_file() and _is_container(path)):
+        container = read_container(path)
+        if container.kind == CTC:
+            return recogniser_from(container).as_network()
+        return network_from(container, custom)
+    with open_input(name, allow_commands=allow_commands) as reader:
+        return _read_kaldi(reader)
+
+
+def read_definition(path: str | Path, seed: int | None = None) -> Network:
+    """A new network from a YAML config, an nnet3 config or an nnet1 prototype."""
+    text = read_text(Path(path))
+    if _NNET3_LINE.search(text):
+        return nnet3.read_nnet3_config(path, seed or 0)
+    if re.search(r"^\s*<", text, re.MULTILINE) and not re.search(r"^nodes:", text, re.MULTILINE):
+        return nnet1.read_prototype(path, seed or 0)
+    return read_network_config(path, seed=seed)
 
 
 def save(network: Network, path: str | Path) -> None:
@@ -35,8 +67,41 @@ def save(network: Network, path: str | Path) -> None:
     save_network(network, Path(path))
 
 
-def _load(path: Path, custom: Mapping[str, Any] | None) -> Network:
-    container = read_container(path)
-    if container.kind == CTC:
-        return recogniser_from(container).as_network()
-    return network_from(container, custom)
+def save_kaldi(
+    network: Network, path: str | Path, binary: bool = True, *, raw: bool = False
+) -> None:
+    """Writes nnet1 if it came from that and still fits it, and otherwise nnet3, atomically.
+
+    Args:
+        raw: Leave out any transition model and priors.
+
+    Raises:
+        ValueError: Names the nodes that Kaldi cannot express.
+    """
+    was_nnet1 = network.metadata.get("kaldi", {}).get("format") == "nnet1"
+    with open_output("-" if path == "-" else Path(path), binary=binary) as writer:
+        if was_nnet1 and nnet1.is_expressible(network):
+            nnet1.write_nnet1(network, writer)
+            return
+        try:
+            nnet3.write_nnet3(network, writer, raw=raw)
+        except InputError:
+            raise
+        except ValueError as error:
+            raise ValueError(f"It cannot be written for Kaldi: {error}") from error
+
+
+def _is_container(path: Path) -> bool:
+    """Safetensors starts with eight bytes of length, and then JSON."""
+    with path.open("rb") as file:
+        start = file.read(9)
+    return start[8:] == b"{" and not start.startswith((b"\0B<", b"\x1f\x8b\x08"))
+
+
+def _read_kaldi(reader: TokenReader) -> Network:
+    token = reader.peek()
+    if token in ("<Nnet3>", "<TransitionModel>"):
+        return nnet3.read_nnet3(reader)
+    if token.startswith("<") and token != "<NnetProto>":
+        return nnet1.read_nnet1(reader)
+    raise reader.error("an nnkit model, <Nnet3>, <TransitionModel> or <Nnet>")

@@ -14,8 +14,7 @@ from nnkit.functional.affine_maps import blocks
 from nnkit.functional.intercept import sum_dtype
 
 Rows = Float[Array, "batch time features"]
-# Longer windows are added up as differences of a running sum, which loses some digits.
-MOST_ADDED_SHIFTS = 64
+MOST_ADDED_SHIFTS = 32
 MAX_SHIFT = 100_000
 
 
@@ -83,20 +82,18 @@ class Frames(NamedTuple):
         frames = self._replace(data=self.data.astype(sum_dtype(self.data.dtype)))
         if len(shifts) <= MOST_ADDED_SHIFTS:
             return sum(map(frames.at, shifts[1:]), frames.at(shifts[0]))
-        step, size = shifts[1] - shifts[0], self.data.shape[1]
-        stride = int(self.index(shifts[0] + step)[0] - self.index(shifts[0])[0])
-        data = jnp.pad(frames.data, ((0, 0), (stride, -size % stride), (0, 0)))
-        running = jnp.cumsum(data.reshape(len(data), -1, stride, data.shape[2]), axis=1)
         earliest, latest = self.index(shifts[0])[None], self.index(shifts[-1])[None]
-        low = earliest + -(jnp.minimum(earliest - self.first, 0) // stride) * stride
-        high = latest + jnp.minimum(self.stop - 1 - latest, 0) // stride * stride
-        before, through = (
-            gather(
-                running.reshape(data.shape), jnp.broadcast_to(index, (len(data), index.shape[1]))
-            )
-            for index in (low, high + stride)
-        )
-        return jnp.where((low <= high)[..., None], through - before, 0)
+        stride = int(self.index(shifts[1])[0] - earliest[0, 0])
+        low = earliest - jnp.minimum(earliest - self.first, 0) // stride * stride
+        count = jnp.maximum((jnp.minimum(latest, self.stop - 1) - low) // stride + 1, 0)
+        low, sums, total = jnp.broadcast_to(low, (len(self.data), low.shape[1])), frames.data, 0
+        # In runs of 1, 2, 4... frames. The difference of two running sums would lose digits.
+        for bit in range(min(len(shifts), self.data.shape[1]).bit_length()):
+            used, reach = (count >> bit) & 1, stride << bit
+            total += jnp.where(used[..., None] > 0, gather(sums, low), 0)
+            low += used * reach
+            sums += take(sums, np.arange(sums.shape[1]) + reach)
+        return jnp.asarray(total)
 
 
 def frames_of(x: Rows, lengths: Any, window: Window) -> Frames:

@@ -28,9 +28,8 @@ class _Wiring:
         self.lstm: layers.LSTM = draft.components[self.op.component]
         self.arguments = arguments_of(self.lstm)
         self.place = ""
-        for option in ("layer_norm", "zoneout"):
-            if self.arguments[option]:
-                raise ValueError(f"The LSTM {name!r} has {option}, which no primitive node gives.")
+        if self.lstm.spec.layer_norm:
+            raise ValueError(f"The LSTM {name!r} has layer_norm, which no primitive node gives.")
 
     def run(self) -> None:
         lstm, (x,) = self.lstm, self.node.inputs
@@ -78,9 +77,19 @@ class _Wiring:
         h = add("hidden", ops.Product(), gate("output_gate", 3, 2, c), squashed)
         if weights.projection is not None:
             h = self.layer("projection", self.affine(cell, weights.projection, None), h)
+        if self.lstm.options.zoneout:
+            h, c = self.zoned("h", h, old_h, weights.out_features), self.zoned("c", c, old_c, size)
         for delay, source in ((old_h, h), (old_c, c)):
             self.draft.nodes[delay] = self.draft.nodes[delay]._replace(inputs=(source,))
         return h
+
+    def zoned(self, part: str, new: str, old: str, size: int) -> str:
+        """Kaldi's dropout keeps a share of the way back in training, and scales it at inference."""
+        back = self.add(
+            f"{part}.back", ops.Sum(), old, self.add(f"{part}.negated", ops.Scale(-1), new)
+        )
+        held = self.layer(f"{part}.held", layers.Dropout(size, 1 - self.lstm.options.zoneout), back)
+        return self.add(f"{part}.zoned", ops.Sum(), new, held)
 
     def affine(self, cell: LSTMCellParameters, kernel: Array, bias: Array | None) -> layers.Affine:
         names = "natural_gradient", "dtype", "param_dtype", "precision"

@@ -39,8 +39,10 @@ class Schedule:
         self.topology, self.outputs, self.subsampling = topology, outputs, subsampling
         cut = {name: _cut(topology, node, given) for name, node in topology.nodes.items()}
         self.nodes = below(cut, outputs, run=True)
-        # The main output has its say in the padding, so that other nodes are as it sees them.
-        roots = [*outputs, *topology.tagged["output"][:1]]
+        roots = list(outputs)
+        if set(outputs).isdisjoint(topology.tagged["output"]):
+            # The main output has its say in the padding, so that inner nodes are as it sees them.
+            roots += topology.main_output
         self._all = below(cut, roots, run=True)
         self._all_blocks = find_blocks(self._all)
         self.blocks = [block for block in self._all_blocks if block.names[0] in self.nodes]

@@ -57,6 +57,12 @@ class Topology:
             for tag in TAGS
         }
 
+    @property
+    def main_output(self) -> tuple[str, ...]:
+        """The output named so, as in Kaldi, or else the first. Empty if there is none."""
+        outputs = self.tagged["output"]
+        return ("output",) if "output" in outputs else outputs[:1]
+
 
 def consumers_of(nodes: Mapping[str, Node]) -> dict[str, list[str]]:
     consumers: dict[str, list[str]] = {name: [] for name in nodes}

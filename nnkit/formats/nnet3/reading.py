@@ -1,0 +1,98 @@
+"""Reading a raw nnet3 network or a `.mdl` file."""
+
+import re
+
+from flax import nnx
+
+from nnkit.errors import InputError
+from nnkit.formats.nnet3.components import Made, make_component
+from nnkit.formats.nnet3.fields import read_fields
+from nnkit.formats.nnet3.lines import Line
+from nnkit.formats.nnet3.table import KINDS
+from nnkit.formats.nnet3.transitions import read_transitions
+from nnkit.formats.nnet3.wiring import wire
+from nnkit.graph import Network
+from nnkit.tables import TokenReader
+
+_TYPE = re.compile(r"<(\w+Component)>")
+_TOKEN_START = re.compile(rb"<")
+
+
+def read_nnet3(reader: TokenReader) -> Network:
+    """In inference mode. A transition model and priors go in `metadata["kaldi"]`."""
+    extras = {}
+    if reader.peek() == "<TransitionModel>":
+        extras["transition_model"] = read_transitions(reader)
+    reader.expect("<Nnet3>")
+    reader.line(ended=True)
+    lines = []
+    while text := reader.line(ended=True).strip():
+        lines.append(Line(text, f"{reader.name}: in the line before byte {reader.offset}"))
+    components = _Components(reader)
+    made = components.read_all()
+    reader.expect("</Nnet3>")
+    if extras:
+        for token in ("<LeftContext>", "<RightContext>"):
+            reader.expect(token)
+            reader.integer()
+        reader.expect("<Priors>")
+        extras["priors"] = reader.vector().tolist()
+    network = wire(lines, made, reader.name, components.rngs, **extras)
+    network.eval()
+    return network
+
+
+class _Components:
+    def __init__(self, reader: TokenReader):
+        self.reader, self.rngs = reader, nnx.Rngs(0)
+        self.unsupported: dict[str, list[str]] = {}
+
+    def read_all(self) -> dict[str, Made]:
+        reader, made = self.reader, {}
+        reader.expect("<NumComponents>")
+        for _ in range(reader.integer()):
+            reader.expect("<ComponentName>")
+            if reader.peek() in made:
+                raise reader.error("a name that no other component has")
+            name = reader.token("a component's name")
+            made[name] = self._read(name)
+        if self.unsupported:
+            kinds = (f"{kind} ({', '.join(names)})" for kind, names in self.unsupported.items())
+            raise InputError(f"{reader.name}: has unsupported components: {'; '.join(kinds)}.")
+        return made
+
+    def _read(self, name: str, nested: bool = False) -> Made | None:
+        reader, start = self.reader, self.reader.offset
+        match = _TYPE.fullmatch(reader.peek())
+        if not match or (nested and match[1] == "CompositeComponent"):
+            raise reader.error("the type of a component")
+        opening, closing = reader.token(), f"</{match[1]}>"
+        if match[1] not in KINDS:
+            self.unsupported.setdefault(match[1], []).append(name)
+            self._skip_past(closing)
+            return None
+        try:
+            values = read_fields(reader, KINDS[match[1]].fields)
+            children = [self._read(name, True) for _ in range(values.pop("children", 0))]
+            # Some old files close a component with its opening token.
+            if not reader.accept(opening):
+                reader.expect(closing)
+            if None in children:
+                return None
+            if match[1] == "CompositeComponent":
+                values["components"] = [child.layer for child in children if child]
+                values["max_rows"] = values["max_rows"] or None
+            return make_component(match[1], values, self.rngs)
+        except InputError:
+            raise
+        except (ValueError, TypeError, ArithmeticError, LookupError) as error:
+            where = f"{reader.name}: at byte {start}, component {name!r}"
+            raise InputError(f"{where} is not a valid {match[1]}: {error}") from error
+
+    def _skip_past(self, closing: str) -> None:
+        source = self.reader.source
+        while not source.accept(f"{closing} ".encode()):
+            source.accept(b"<")
+            source.until(_TOKEN_START)
+            if not source.look(1):
+                raise self.reader.error(closing)
