@@ -175,8 +175,9 @@ class Draft:
                 )
 
     def used_components(self) -> dict[str, Any]:
-        used = {node.component for node in self.nodes.values()}
-        return {name: each for name, each in self.components.items() if name in used}
+        """In the order of their nodes, which a pytree's sorted keys would lose."""
+        used = (node.component for node in self.nodes.values())
+        return {name: self.components[name] for name in used if name in self.components}
 
     def finish(
         self, absent_widths: Mapping[str, int] | None = None

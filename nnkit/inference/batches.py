@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -37,13 +38,7 @@ class Batches:
         self.shapes = defaultdict[Any, Shapes](lambda: Shapes(batch_frames, MOST_ROWS))
         frame_bytes = 4 * (network.width(frames) + network.width(output) // subsampling)
         self.read_ahead = max(min(READ_AHEAD_BYTES // frame_bytes, 100_000), 2 * batch_frames)
-        graph, self.state = nnx.split(network)
-
-        def run(state: nnx.State, inputs: dict, lengths: Any, context: Any) -> Any:
-            call = nnx.merge(graph, state, copy=True)
-            return call(inputs, lengths, subsampling=subsampling, context=context).outputs[output]
-
-        self._compiled = jax.jit(run, static_argnums=3)
+        self.graph, self.state = nnx.split(network)
 
     def run(self, jobs: Iterable[tuple[Any, list[Task]]]) -> Iterator[tuple[Any, list[Task]]]:
         """Yields each job once all its tasks have their outputs."""
@@ -76,7 +71,17 @@ class Batches:
             inputs[self.vector][: len(tasks)] = [task.vector for task in tasks]
         for row, (frames, _, length, _) in enumerate(task.piece for task in tasks):
             inputs[self.frames][row, : len(frames)], lengths[row] = frames, length
-        outputs = np.asarray(self._compiled(self.state, inputs, lengths, context), np.float32)
+        outputs = _output(self.graph, self.subsampling, context, self.state, inputs, lengths)
+        outputs = np.asarray(outputs, np.float32)
         for row, task in enumerate(tasks):
             task.output = outputs[row, : -(-task.piece.length // self.subsampling)].copy()
             del waiting[task]
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _output(
+    graph: Any, subsampling: int, context: Any, state: nnx.State, inputs: dict, lengths: Any
+) -> Any:
+    network = nnx.merge(graph, state, copy=True)
+    (output,) = network(inputs, lengths, subsampling=subsampling, context=context).outputs.values()
+    return output

@@ -16,7 +16,7 @@ class Interpreter:
         self.net, self.weights, self.inputs, self.outputs = net, weights, inputs, outputs
         self.length, self.subsampling = len(inputs["x"]), subsampling
         self.value, self.defined = functools.cache(self._value), functools.cache(self._defined)
-        roots = [*outputs, *net.tagged("output")[:1]]
+        roots = outputs
         delayed = [net.node(name).inputs[0] for name in net.find(kind=ops.Delay, below=roots)]
         left, right = self._context([*roots, *delayed])
         last = self.length - 1

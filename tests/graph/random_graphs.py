@@ -12,10 +12,11 @@ WIDTH = 3
 
 
 class _Maker:
-    def __init__(self, seed, causal):
+    def __init__(self, seed, causal, style):
         self.rng, self.causal = np.random.default_rng(seed), causal
         self.g = nnkit.Builder(rngs=nnx.Rngs(seed))
-        self.style = self.pick(["cntk", "kaldi", "both"])
+        drawn = self.pick(["cntk", "kaldi", "both"])
+        self.style, self.exportable = style or drawn, style == "kaldi"
         self.pool = [self.g.input("x", WIDTH)]
         self.vector = self.g.input("v", WIDTH, per_sequence=True)
         self.bias = self.g.parameter("p", self.rng.normal(size=WIDTH), param_dtype=jnp.float64)
@@ -54,7 +55,9 @@ class _Maker:
             lambda: g.add(ops.Round(self.pick([2, 3])), x),
             lambda: g.add(ops.Switch(), x, g.offset(self.pool[-1], shift)),
             lambda: g.add(ops.Failover(), g.offset(x, shift), self.pool[-1]),
-            lambda: g.add(ops.At(), self.vector if self.causal else self.pool[0]),
+            lambda: g.add(
+                ops.At(), self.vector if self.causal or self.exportable else self.pool[0]
+            ),
         ]
         return self.pick(options)()
 
@@ -77,9 +80,9 @@ class _Maker:
         return g[b]
 
 
-def random_network(seed, causal=False):
+def random_network(seed, causal=False, style=None):
     """Its outputs are `y` and `inner`. If `causal`, its look-ahead is bounded."""
-    maker = _Maker(seed, causal)
+    maker = _Maker(seed, causal, style)
     stages = [
         maker.loop_stage,
         maker.plain_stage,

@@ -12,6 +12,7 @@ import nnkit
 from nnkit import InputError
 from nnkit import layers as L
 from nnkit.formats import load_recogniser, read_network_config, save_recogniser
+from nnkit.layers import nnet1
 from nnkit.layers.arguments import arguments_of
 from nnkit.optim import UpdateOptions
 from tests.components.test_layers import LAYERS
@@ -47,11 +48,32 @@ def every_layer():
         L.Affine(6, 2, natural_gradient=gradient, update=update, precision="highest", rngs=rngs),
         L.Linear(6, 2, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16, rngs=rngs),
         L.LSTM(6, 2, projection=1, layers=2, dropout=0.1, natural_gradient=gradient, rngs=rngs),
+        L.Normalize(6, block_features=3, add_log_stddev=True),
+        L.BackpropTruncation(6, scale=0.5),
+        L.GeneralDropout(6, 0.1, block_features=3, continuous=True),
+        L.DropoutMask(6, 3, 0.1),
+        L.SpecAugmentTimeMask(6, 0.1),
+        L.GruNonlinearity(3, recurrent_features=1, rngs=rngs),
+        L.OutputGruNonlinearity(2, rngs=rngs),
+        L.LstmNonlinearity(1, rngs=rngs),
+        L.Splice(6, [1, -1]),
+        L.Tdnn(6, 2, [0, 2], use_bias=False, rngs=rngs),
+        L.TimeHeightConvolution(2, 1, 3, 2, [(0, 0), (1, 1)], required_time_offsets=[0], rngs=rngs),
+        L.RestrictedAttention(1, 2, 1, 0),
+        L.StatisticsExtraction(6, output_period=2),
+        L.StatisticsPooling(6, 1, 2, log_count_features=1),
+        nnet1.ParametricRelu(6, beta=0.1),
+        nnet1.HiddenSoftmax(6),
+        nnet1.BlockSoftmax([2, 4]),
+        nnet1.Copy(6, [1, 1, 4]),
+        nnet1.PatchConvolution(6, 4, 2, 1, 3, rngs=rngs),
+        nnet1.MaxPooling(6, 2, 1, 2),
+        nnet1.AveragePooling(6, 2, 1, 2),
     ]
     g = nnkit.Builder()
     x = g.input("x", 6)
     for layer in [*(layer for layer, _ in LAYERS.values()), *more]:
-        g.layer(nnx.clone(layer), x, tags="output")
+        g.layer(nnx.clone(layer), g.append(x, x)[: getattr(layer, "in_features", 6)], tags="output")
     g.parameter("p", 2, stddev=1.0)
     return g.build(subsampling=2, metadata={"é": [1]})
 
@@ -84,7 +106,9 @@ def test_every_layer_keeps_its_settings_weights_and_state(tmp_path):
             (path, name): value
             for path, module in found
             for name, value in vars(module).items()
-            if (isinstance(value, plain) or name in ("options", "spec")) and name[0] != "_"
+            if (isinstance(value, plain) or name in ("options", "spec"))
+            and name[0] != "_"
+            and name != "mean"
         }
 
     assert settings(loaded) == settings(net)

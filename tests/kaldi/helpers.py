@@ -1,7 +1,7 @@
 import numpy as np
 
-from nnkit import tables
-from tests.helpers import assert_close
+from nnkit import inference, tables
+from tests.helpers import assert_close, noise
 from tests.training.test_cli import run
 
 
@@ -25,3 +25,38 @@ def assert_tables_close(found, expected, kind="matrix", tolerance=1e-4):
 
 def compute(*arguments):
     assert run("compute", *arguments) == 0
+
+
+def chain(width, *components, ivector=0):
+    """A config that runs `components` in turn. One may end in `<descriptor`, with {} for the last."""
+    lines, last = [f"input-node name=input dim={width}"], "input"
+    if ivector:
+        lines.append(f"input-node name=ivector dim={ivector}")
+    for index, component in enumerate(components):
+        settings, _, descriptor = component.partition(" <")
+        kind, _, settings = settings.partition(" ")
+        name, descriptor = f"c{index}", (descriptor or "{}").replace("{}", last)
+        lines.append(f"component name={name} type={kind}Component {settings}")
+        lines.append(f"component-node name={name} component={name} input={descriptor}")
+        last = name
+    return "\n".join([*lines, f"output-node name=output input={last}", ""])
+
+
+def features(width, *lengths):
+    return {f"utt{n}": noise(n, length, width) for n, length in enumerate(lengths)}
+
+
+def assert_kaldi_agrees(kaldi, tmp_path, network, exported, data, *flags):
+    """`network` in nnkit, beside the file `exported` in Kaldi, on whole utterances."""
+    table = write_archive(tmp_path / "in", data)
+    kaldi(
+        "nnet3-compute",
+        "--use-gpu=no",
+        "--frames-per-chunk=600",
+        *flags,
+        exported,
+        table,
+        f"ark:{tmp_path}/kaldi",
+    )
+    write_archive(tmp_path / "ours", dict(inference.compute(network, data.items())))
+    assert_tables_close(tmp_path / "ours", tmp_path / "kaldi")

@@ -1,0 +1,126 @@
+import os
+import threading
+
+import numpy as np
+import pytest
+
+import nnkit
+from nnkit import formats, inference
+from nnkit import layers as L
+from nnkit.inference import batches
+from nnkit.inference.shapes import Shapes
+from tests.graph.examples import around
+from tests.helpers import assert_close, noise
+from tests.kaldi.helpers import (
+    archive,
+    assert_tables_close,
+    chain,
+    compute,
+    features,
+    write_archive,
+)
+from tests.training.test_cli import run
+
+DATA = features(3, 25, 4, 13)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("with space")
+    inputs = "Offset({}, -2), Offset({}, 1), ReplaceIndex(ivector, t, 0), IfDefined(Offset(c1, -1))"
+    layers = f"Affine input-dim=12 output-dim=4 <Append({inputs})", "Tanh dim=4"
+    (folder / "config").write_text(chain(3, *layers, ivector=2))
+    assert run("init", folder / "config", folder / "own") == 0
+    assert run("convert", folder / "own", folder / "model", "--to", "kaldi") == 0
+    return folder / "model"
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--ivectors=ark:speakers --utt2spk=ark:utt2spk --apply-exp=true --frame-subsampling-factor=2",
+        "--online-ivectors=ark:online --online_ivector_period=5 --frames-per-chunk=8 --utt2spk= "
+        "--extra-left-context=3 --extra-left-context-initial=1 --frame-subsampling-factor=3",
+    ],
+)
+def test_kaldis_flags(kaldi, model, tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    write_archive("speakers", {"a": noise(0, 2), "b": noise(1, 2)}, "vector")
+    write_archive("online", {key: noise(n, 4, 2) for n, key in enumerate(DATA)})
+    (tmp_path / "utt2spk").write_text("utt0 b\nutt1 a\nutt2 b\n")
+    arguments = "--use-gpu=no", *flags.split(), model, write_archive("in", DATA)
+    kaldi("nnet3-compute", *arguments, "ark:kaldi")
+    compute(*arguments, "ark,t:ours")
+    assert_tables_close("ours", "kaldi")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"utt1": noise(0, 4, 5)}, "Utterance utt1 has features of shape (4, 5)"),
+        ({"utt1": np.full((4, 3), np.nan)}, "Utterance utt1 has values that are NaN"),
+        ({"new": noise(0, 4, 3)}, "has no entry for new"),
+    ],
+)
+def test_a_fault_names_the_utterance_and_leaves_no_output(model, tmp_path, capsys, change, message):
+    vectors = write_archive(tmp_path / "v", {key: noise(0, 2) for key in DATA}, "vector")
+    table = write_archive(tmp_path / "in", DATA | change)
+    assert run("compute", f"--ivectors={vectors}", model, table, f"ark:{tmp_path}/out") == 1
+    assert message in capsys.readouterr().err
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["in", "v"]
+
+
+def test_commands_need_permission_and_a_fifo_stays_one(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    formats.save_kaldi(around(L.Tanh), "model")
+    write_archive("in", DATA | {"empty": np.zeros((0, 0))})
+    assert run("compute", "touch ran; cat model |", "ark:in", "ark:out") == 1
+    assert "--allow-commands" in capsys.readouterr().err
+    assert not (tmp_path / "ran").exists()
+    os.mkfifo("fifo")
+    found = {}
+    reader = threading.Thread(target=lambda: found.update(archive("fifo")), daemon=True)
+    reader.start()
+    compute("--allow-commands", "cat model |", "ark:cat in |", "ark:fifo")
+    reader.join(30)
+    assert not found.pop("empty").size
+    assert_close(found, {key: np.tanh(x) for key, x in DATA.items()})
+    assert (tmp_path / "fifo").is_fifo()
+
+
+def test_a_thousand_lengths_keep_their_order_in_few_shapes_and_bounded_memory(monkeypatch):
+    monkeypatch.setattr(batches, "READ_AHEAD_BYTES", 0)
+    shapes, read = set(), []
+    net = around(lambda x: shapes.add(x.shape) or 2 * x)
+    shapes.clear()
+    lengths = np.random.default_rng(0).permutation(1000) + 1
+
+    def utterances():
+        for index, length in enumerate(lengths):
+            read.append(length)
+            yield str(index), np.full((length, 3), index, np.float32)
+
+    for index, (key, output) in enumerate(inference.compute(net, utterances())):
+        assert (key, output.shape, set(output.ravel())) == (
+            str(index),
+            (lengths[index], 3),
+            {2 * index},
+        )
+        assert sum(read[index:]) < 2 * batches.BATCH_FRAMES + 1000
+    assert index == 999
+    assert 1 < len(shapes) <= 10
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_sorted_lengths_take_few_shapes_too(order):
+    shapes = Shapes(10_000, 128)
+    for length in range(10, 10_010, 10)[::order]:
+        shapes.see(length)
+        assert shapes.choose(length, False).time >= length
+    assert len(shapes.shapes) <= 10
+
+
+def test_info_and_plot(model, tmp_path, capsys):
+    assert run("info", model) == run("plot", model, tmp_path / "a.svg") == 0
+    assert "1 loops, 52 parameters" in capsys.readouterr().out
+    assert nnkit.load(model).context() == (2, 1)
