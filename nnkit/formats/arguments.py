@@ -41,6 +41,7 @@ _Dtype = Annotated[
     pydantic.AfterValidator(jax.dtypes.canonicalize_dtype),
 ]
 _Precision: TypeAlias = Annotated[str, pydantic.AfterValidator(_known_precision)]
+_Precisions: TypeAlias = _Precision | tuple[_Precision, _Precision] | None
 _OptionalDtype: TypeAlias = _Dtype | None
 _OptionalSize: TypeAlias = Size | None
 
@@ -54,7 +55,7 @@ class Shape(Settings):
 _BY_NAME: dict[str, Any] = {
     "dtype": _OptionalDtype,
     "param_dtype": _Dtype,
-    "precision": _Precision | tuple[_Precision, _Precision] | None,
+    "precision": _Precisions,
     "layers": Annotated[int, pydantic.Field(le=MAX_LAYERS)],
 }
 _BY_TYPE: list[tuple[Any, Any]] = [

@@ -62,7 +62,7 @@ def pnorm(x: Rows, out_features: int) -> Reduced:
 
 
 def normalise(x: Rows, target_rms: float = 1.0, add_log_stddev: bool = False) -> Array:
-    """Scales each row to `target_rms`, and may append the log of the root mean square that it had."""
+    """Scales each row to `target_rms`, and may append the log of its former root mean square."""
     squares = jnp.square(x.astype(sum_dtype(x.dtype))).mean(axis=-1, keepdims=True)
     scales = lax.rsqrt(jnp.maximum(squares / target_rms**2, 2.0**-66))
     parts = [x * scales, *([jnp.log(target_rms / scales)] if add_log_stddev else [])]

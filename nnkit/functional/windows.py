@@ -57,23 +57,23 @@ class Frames(NamedTuple):
     """An input, as seen through a window from each output frame.
 
     Attributes:
-        index: Where in `data` each output frame's shift is.
+        locate: Where in `data` each output frame's shift is.
         first: The first index that is defined for each `[batch, time]`, and likewise `stop`.
     """
 
     data: Float[Array, "batch size features"]
     window: Window
-    index: Callable[[int], Int[np.ndarray, " time"]]
+    locate: Callable[[int], Int[np.ndarray, " time"]]
     first: Any
     stop: Any
 
     def defined(self, shift: int) -> Any:
-        index = self.index(shift)[None]
+        index = self.locate(shift)[None]
         return ((self.first <= index) & (index < self.stop))[..., None]
 
     def at(self, shift: int) -> Rows:
         """Zero where the frame is not defined."""
-        frames = take(self.data, self.index(shift))
+        frames = take(self.data, self.locate(shift))
         return frames if self.window.needs(shift) else jnp.where(self.defined(shift), frames, 0)
 
     def total(self) -> Rows:
@@ -82,8 +82,8 @@ class Frames(NamedTuple):
         frames = self._replace(data=self.data.astype(sum_dtype(self.data.dtype)))
         if len(shifts) <= MOST_ADDED_SHIFTS:
             return sum(map(frames.at, shifts[1:]), frames.at(shifts[0]))
-        earliest, latest = self.index(shifts[0])[None], self.index(shifts[-1])[None]
-        stride = int(self.index(shifts[1])[0] - earliest[0, 0])
+        earliest, latest = self.locate(shifts[0])[None], self.locate(shifts[-1])[None]
+        stride = int(self.locate(shifts[1])[0] - earliest[0, 0])
         low = earliest - jnp.minimum(earliest - self.first, 0) // stride * stride
         count = jnp.maximum((jnp.minimum(latest, self.stop - 1) - low) // stride + 1, 0)
         low, sums, total = jnp.broadcast_to(low, (len(self.data), low.shape[1])), frames.data, 0
@@ -124,10 +124,10 @@ def gather(data: Array, index: Int[Array, "batch taken"]) -> Array:
 
 def splice(frames: Frames, offsets: Sequence[int]) -> Rows:
     """Frames side by side, the nearest in the sequence standing for any outside it."""
-    shape = len(frames.data), len(frames.index(0))
+    shape = len(frames.data), len(frames.locate(0))
 
     def nearest(offset: int) -> Array:
-        index = jnp.clip(frames.index(offset)[None], frames.first, frames.stop - 1)
+        index = jnp.clip(frames.locate(offset)[None], frames.first, frames.stop - 1)
         return gather(frames.data, jnp.broadcast_to(index, shape))
 
     return jnp.concatenate([*map(nearest, offsets)], axis=-1)
@@ -141,7 +141,7 @@ def time_height_convolution(
     height_subsample: int = 1,
     precision: lax.PrecisionLike = None,
 ) -> Float[Array, "batch time height_out filters_out"]:
-    """A frame is `[height, filters_in]`, and zero beyond its height. An offset is (time, height)."""
+    """A frame is `[height, filters_in]`, and zero beyond that. An offset is (time, height)."""
     times, heights = (sorted(set(each)) for each in zip(*offsets, strict=True))
     filters = kernel.shape[1] // len(offsets)
     dilation = math.gcd(*(height - heights[0] for height in heights)) or 1
@@ -173,7 +173,7 @@ def restricted_attention(
     key_scale: float,
     output_context: bool = True,
 ) -> Rows:
-    """Povey et al., 2018. A head's input is its key, its value, its query, and a score per shift."""
+    """Povey et al., 2018. A head's input is its key, value and query, and a score per shift."""
     size, ends = (
         frames.data.shape[2] // heads,
         np.cumsum([key_features, value_features, key_features]),

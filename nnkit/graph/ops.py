@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -484,11 +484,12 @@ def _checked_number(name: str, field: Field, value: Any) -> Any:
     fits = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
     if not fits or math.isnan(value):
         raise ValueError(f"{name} is {value!r}, expected {'an integer' if whole else 'a number'}.")
+    number: Any = int(cast(int, value)) if whole else float(value)
     if field.name in ("features", "period", "stride"):
-        check_size(name, value)
-    if field.name in ("shift", "period", "stride", "time") and abs(value) > MAX_SHIFT:
+        check_size(name, number)
+    if field.name in ("shift", "period", "stride", "time") and abs(number) > MAX_SHIFT:
         raise ValueError(f"{name} is {value}, expected at most {MAX_SHIFT} frames.")
-    return int(value) if whole else float(value)
+    return number
 
 
 def _check_takes(takes: int | None, gets: int | None) -> None:

@@ -65,7 +65,8 @@ class Batches:
         fitting = (t for t in waiting if t.piece.context == context and t.piece.length <= time)
         tasks = sorted(fitting, key=lambda task: (task is not oldest, -task.piece.length))[:rows]
         shape = rows, time + sum(context or ()), oldest.piece.frames.shape[1]
-        inputs, lengths = {self.frames: np.zeros(shape, np.float32)}, np.zeros(rows, np.int32)
+        inputs: dict[str, np.ndarray] = {self.frames: np.zeros(shape, np.float32)}
+        lengths = np.zeros(rows, np.int32)
         if self.vector is not None and oldest.vector is not None:
             inputs[self.vector] = np.zeros((rows, len(oldest.vector)), np.float32)
             inputs[self.vector][: len(tasks)] = [task.vector for task in tasks]

@@ -45,7 +45,7 @@ def compute(
         output: Any node; by default the main output.
 
     Raises:
-        InputError: Names an utterance that does not suit the network, or whose output is not finite.
+        InputError: Names an utterance that does not suit the network, or gives NaN.
     """
     run = _Run(network, output, subsampling)
 
@@ -119,7 +119,7 @@ class _Run:
         self.no_output = np.zeros((0, network.width(output)), np.float32)
 
     def checked(self, given: Utterance | tuple[str, Frames]) -> Utterance:
-        utterance = Utterance(*given)
+        utterance = given if isinstance(given, Utterance) else Utterance(*given)
         key, frames, ivectors, _ = utterance
         width = self.network.width(self.frames)
         if frames.ndim != 2 or (len(frames) and frames.shape[1] != width):

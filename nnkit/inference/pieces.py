@@ -72,7 +72,7 @@ class Chunking:
 def xvector_pieces(
     frames: Frames, context: tuple[int, int], chunk_size: int | None, min_chunk_size: int
 ) -> Iterator[tuple[Piece, int]]:
-    """Each with its weight. A piece is padded only if it is short, and its first frame is time 0."""
+    """Each with its weight. Only a short piece is padded, and its first frame is time 0."""
     for start in range(0, len(frames), chunk_size or len(frames)):
         chunk = frames[start : start + (chunk_size or len(frames))]
         lacking = max(min_chunk_size, context[1] + 1) - len(chunk)

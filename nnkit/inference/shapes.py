@@ -45,7 +45,7 @@ class Shapes:
             best = (taken * (padded - lengths)).argmax()
             if taken[best] * (padded[best] - lengths[best]) <= COMPILE_FRAMES:
                 break
-            self._add(lengths[best], taken[best], ended)
+            self._add(lengths[best], int(taken[best]), ended)
         return next(shape for shape in self.shapes if shape.time >= length)
 
     def _add(self, time: int, pieces: int, ended: bool) -> None:

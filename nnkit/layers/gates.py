@@ -1,4 +1,4 @@
-"""The gated cores of Kaldi's LSTM and GRU layers. A network supplies the products and the delays."""
+"""The gated cores of Kaldi's LSTM and GRU layers. A network supplies the products and delays."""
 
 from collections.abc import Callable
 

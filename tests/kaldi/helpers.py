@@ -28,7 +28,7 @@ def compute(*arguments):
 
 
 def chain(width, *components, ivector=0):
-    """A config that runs `components` in turn. One may end in `<descriptor`, with {} for the last."""
+    """A config that runs `components` in turn. One may end in `<descriptor`; {} is the last."""
     lines, last = [f"input-node name=input dim={width}"], "input"
     if ivector:
         lines.append(f"input-node name=ivector dim={ivector}")

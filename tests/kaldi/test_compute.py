@@ -38,7 +38,8 @@ def model(tmp_path_factory):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--ivectors=ark:speakers --utt2spk=ark:utt2spk --apply-exp=true --frame-subsampling-factor=2",
+        "--ivectors=ark:speakers --utt2spk=ark:utt2spk --apply-exp=true "
+        "--frame-subsampling-factor=2",
         "--online-ivectors=ark:online --online_ivector_period=5 --frames-per-chunk=8 --utt2spk= "
         "--extra-left-context=3 --extra-left-context-initial=1 --frame-subsampling-factor=3",
     ],

@@ -197,17 +197,19 @@ def test_the_stored_updates(shared, case, before, after, steps):
 
 def test_every_descriptor(kaldi, tmp_path):
     descriptors = (
-        "Switch(Offset({}, -1), Offset({}, 2), {}), Round(Offset({}, 1), 3), ReplaceIndex({}, t, 2), "
-        "Sum(Scale(-0.5, {}), Const(1.5, 4), Offset(Sum(input, IfDefined(Offset(input, 9))), -1, 0)), "
-        "Failover(Offset({}, -6), Offset(input, 1)), IfDefined(Offset(Append({}, Offset(c1, -1)), -3))"
+        "Switch(Offset({}, -1), Offset({}, 2), {}), Round(Offset({}, 1), 3), {}, "
+        "Sum(Scale(-0.5, {}), Const(1.5, 4), "
+        "Offset(Sum(input, IfDefined(Offset(input, 9))), -1, 0)), "
+        "Failover(Offset({}, -6), Offset(input, 1)), "
+        "IfDefined(Offset(Append({}, Offset(c1, -1)), -3))"
     )
     config = chain(4, "Tanh dim=4", f"Affine input-dim=28 output-dim=4 <Append({descriptors})")
-    # Kaldi cannot find the context of a network that always reads time 2.
-    model = initialised(kaldi, tmp_path, config.replace("ReplaceIndex(c0, t, 2)", "c0"))
+    model = initialised(kaldi, tmp_path, config)
     net = nnkit.load(model)
     assert_kaldi_agrees(kaldi, tmp_path, net, model, features(4, 1, 2, 3, 14))
     formats.save_kaldi(formats.read_definition(tmp_path / "config"), tmp_path / "back")
     assert nnkit.load(tmp_path / "back").topology == net.topology
+    # Kaldi's programs cannot find the context of a network that always reads one time.
     (tmp_path / "config").write_text(chain(4, "NoOp dim=4 <ReplaceIndex(Offset({}, 1), t, 2)"))
     x = noise(0, 1, 6, 4)
     assert_close(
@@ -221,8 +223,10 @@ def test_older_layouts(kaldi, tmp_path):
         "<BiasParams> [ 1 0 ]\n<RankIn> 1 <RankOut> 1 <UpdatePeriod> 4 <NumSamplesHistory> 2000 "
         "<Alpha> 4 <MaxChangePerSample> 0 <IsGradient> F <UpdateCount> 1 <ActiveScalingCount> 0 "
         "<MaxChangeScaleStats> 1 <NaturalGradientAffineComponent>",
-        "b": "<TanhComponent> <Dim> 2 <ValueAvg> [ 0 1 ]\n<DerivAvg> [ 1 0 ]\n<Count> 5 </TanhComponent>",
-        "c": "<NormalizeComponent> <Dim> 2 <ValueAvg> [ ]\n<DerivAvg> [ ]\n<Count> 0 </NormalizeComponent>",
+        "b": "<TanhComponent> <Dim> 2 <ValueAvg> [ 0 1 ]\n<DerivAvg> [ 1 0 ]\n<Count> 5 "
+        "</TanhComponent>",
+        "c": "<NormalizeComponent> <Dim> 2 <ValueAvg> [ ]\n<DerivAvg> [ ]\n<Count> 0 "
+        "</NormalizeComponent>",
         "d": "<NoOpComponent> <Dim> 2 <ValueAvg> [ ]\n<DerivAvg> [ ]\n<Count> 0 </NoOpComponent>",
         "e": "<ClipGradientComponent> <Dim> 2 <ClippingThreshold> 30 <NormBasedClipping> T "
         "<NumElementsClipped> 1 <NumElementsProcessed> 4 </ClipGradientComponent>",

@@ -11,12 +11,13 @@ from tests.kaldi.helpers import assert_tables_close, compute
 from tests.training.test_cli import run
 
 QUICK = "fast_lstmp", "tdnn_stats_sad", "xvector"
-SLOW = """
+_SLOW = """
     blstmp cnn_tdnn_ocr cnn_tdnnf cnn_tdnnf_attention_specaug fast_lstm lstmp resnet_image
     rnnlm_fast_lstmp tdnn_attention tdnn_autoencoder tdnn_batchnorm_chain tdnn_fast_blstmp
     tdnn_fast_lstmp_dropout tdnn_fast_lstmp_xent tdnn_fast_norm_opgru tdnn_fast_pgru tdnn_gru
     tdnn_lstmb tdnn_norm_opgru tdnn_output_bottleneck tdnn_xent tdnnf tdnnf_no_ivector
-""".split()
+"""
+SLOW = _SLOW.split()
 every_recipe = pytest.mark.parametrize(
     "recipe", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
 )

@@ -73,7 +73,7 @@ class Field(NamedTuple):
     """One value.
 
     Attributes:
-        tokens: Its token, or older spellings after it. With none, it follows the last field's value.
+        tokens: Its token, or older spellings after it. If empty, it follows the last value.
         key: Its name in a config.
         default: Its value in a file that lacks it.
     """

@@ -26,8 +26,8 @@ def write_nnet3(network: Network, writer: TokenWriter, *, raw: bool = False) -> 
     width = topology.widths[output[0]]
     if transitions and {pdf_count(transitions), len(priors) or width} != {width}:
         raise ValueError(
-            f"{output[0]!r} has width {width}, but the transition model has {pdf_count(transitions)} "
-            f"pdfs, and there are {len(priors)} priors. Write it as a raw network."
+            f"{output[0]!r} has width {width}, but the transition model has "
+            f"{pdf_count(transitions)} pdfs, and there are {len(priors)} priors. Write it as raw."
         )
     inputless = {
         name for name, each in layers.items() if type_of(each, kept.get(name, {})) in INPUTLESS
