@@ -1,16 +1,21 @@
 """One jitted update of a model, with its training rules and statistics."""
 
+import importlib
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+import threadpoolctl
 from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
+from nnkit.errors import InputError
 from nnkit.gradients import apply_stats, value_and_grad
-from nnkit.modules import copy_of
+from nnkit.layers.preconditioners import Preconditioner
+from nnkit.modules import copy_of, modules_of_type
 
 
 class TrainState(NamedTuple):
@@ -40,6 +45,8 @@ class Trainer:
         self._optimiser, self._key = optax.with_extra_args_support(optimiser), key
         self._step = jax.jit(self._update, donate_argnums=0)
         self.state = TrainState(params, rest, optimiser.init(params), jnp.int32(0))
+        if modules_of_type(model, Preconditioner):
+            weakref.finalize(self, _one_lapack_thread().restore_original_limits)
 
     def step(self, batch: Any, **optimiser_arguments: Any) -> tuple[Array, Any]:
         """Returns what `loss` did, without waiting for it."""
@@ -61,3 +68,13 @@ class Trainer:
         params: Any = optax.apply_updates(state.params, updates)
         rest = nnx.state(model, nnx.Not(nnx.Param))
         return TrainState(params, rest, optimiser, state.steps + 1), result
+
+
+def diverged(epoch: int) -> InputError:
+    return InputError(f"Training diverged in epoch {epoch}; lower training.learning_rate.")
+
+
+def _one_lapack_thread() -> threadpoolctl.threadpool_limits:
+    """Natural gradient's SVDs are small, and OpenBLAS's idle threads spin on XLA's cores."""
+    importlib.import_module("scipy.linalg")  # JAX's LAPACK, which has to be loaded to be limited.
+    return threadpoolctl.threadpool_limits(1, "blas")

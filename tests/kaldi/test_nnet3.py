@@ -57,7 +57,8 @@ SIMPLE = (
 TRAINED = {
     "convolution": (
         f"{CONVOLUTION} height-out=6 offsets=-1,-2;-1,0;0,0;2,2 required-time-offsets=0",
-        f"{CONVOLUTION} height-out=3 height-subsample-out=2 time-offsets=-2,0 height-offsets=-1,0,1",
+        f"{CONVOLUTION} height-out=3 height-subsample-out=2 time-offsets=-2,0 "
+        "height-offsets=-1,0,1",
         "BatchNorm dim=6 block-dim=2",
     ),
     "tdnn": (
