@@ -8,11 +8,11 @@ from flax import nnx
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from nnkit.training import Evaluation, Monitor
+from nnkit.training import Evaluation, FrameScore, Monitor
 
 
 class ProgressBar(Monitor):
-    """Shows the loss per token, and the epoch's frames per second, padding excluded."""
+    """Shows the loss, and the epoch's frames per second, padding excluded."""
 
     def __init__(self, epochs: int):
         self._epochs = epochs
@@ -51,6 +51,13 @@ class ProgressBar(Monitor):
         line = self._describe(loss)
         if validation is not None:
             line += f"  valid loss {validation.loss:.4f}  WER {validation.errors.rate:.2%}"
+        self._bar.console.print(line)
+        self._begin_epoch(epoch + 1)
+
+    def hybrid_epoch(self, epoch: int, training: FrameScore, validation: FrameScore | None) -> None:
+        line = f"{self._describe(training.loss)}  accuracy {training.accuracy:.2%}"
+        if validation is not None:
+            line += f"  valid loss {validation.loss:.4f}  accuracy {validation.accuracy:.2%}"
         self._bar.console.print(line)
         self._begin_epoch(epoch + 1)
 

@@ -12,8 +12,10 @@ from nnkit.cli.app import app, naming, report
 from nnkit.cli.progress import ProgressBar
 from nnkit.ctc.search import MAX_BEAM
 from nnkit.errors import InputError
+from nnkit.training import hybrid
 
 MODEL_FILE = "model.safetensors"
+COUNTS_FILE = "pdf.counts"
 AllowCommands = Annotated[
     bool, typer.Option("--allow-commands", help="Run the shell commands that the data names.")
 ]
@@ -32,7 +34,7 @@ def train(
     ] = None,
     allow_commands: AllowCommands = False,
 ) -> None:
-    """Train a recogniser with CTC: a new LSTM, or any network."""
+    """Train a recogniser with CTC, or a hybrid model on alignments, as the config says."""
     settings = training.read_config(config)
     train_data = train_data or settings.data.train
     if train_data is None:
@@ -40,20 +42,11 @@ def train(
     model_path = out / MODEL_FILE
     if model_path.exists():
         raise InputError(f"{model_path}: already exists; remove it, or choose another --out.")
-    start = vocabulary = None
-    if initial is not None:
-        start = formats.load(initial)
-        with naming(initial):
-            settings, vocabulary = training.config_for(settings, start)
     valid = valid or settings.data.valid
-    corpus, validation = training.load_corpora(
-        settings, train_data, valid, vocabulary, allow_commands=allow_commands
-    )
-    _make_writable_directory(out)
-    report(f"train: {corpus}" + ("" if validation is None else f"; valid: {validation}"))
-    with ProgressBar(settings.training.epochs) as progress:
-        recogniser = training.train(settings, corpus, validation, progress, start)
-    formats.save_recogniser(recogniser, model_path)
+    if isinstance(settings, hybrid.HybridConfig):
+        _train_hybrid(settings, train_data, valid, initial, out, allow_commands)
+    else:
+        _train_ctc(settings, train_data, valid, initial, out, allow_commands)
     report(f"wrote {model_path}")
 
 
@@ -95,6 +88,52 @@ def synthesise(
     """Write a small synthetic corpus, with train, dev and test data directories."""
     data.synthesise_corpus(directory, seed)
     report(f"wrote a synthetic corpus to {directory}")
+
+
+def _train_ctc(
+    settings: training.Config,
+    train_data: Path,
+    valid: Path | None,
+    initial: Path | None,
+    out: Path,
+    allow_commands: bool,
+) -> None:
+    start = vocabulary = None
+    if initial is not None:
+        start = formats.load(initial)
+        with naming(initial):
+            settings, vocabulary = training.config_for(settings, start)
+    corpus, validation = training.load_corpora(
+        settings, train_data, valid, vocabulary, allow_commands=allow_commands
+    )
+    _make_writable_directory(out)
+    _report_corpora(corpus, validation)
+    with ProgressBar(settings.training.epochs) as progress:
+        recogniser = training.train(settings, corpus, validation, progress, start)
+    formats.save_recogniser(recogniser, out / MODEL_FILE)
+
+
+def _train_hybrid(
+    settings: hybrid.HybridConfig,
+    train_data: Path,
+    valid: Path | None,
+    initial: Path | None,
+    out: Path,
+    allow_commands: bool,
+) -> None:
+    network, corpus, validation = hybrid.prepare(
+        settings, train_data, valid, initial, allow_commands=allow_commands
+    )
+    _make_writable_directory(out)
+    _report_corpora(corpus, validation)
+    with ProgressBar(settings.training.epochs) as progress:
+        network = hybrid.train(settings, network, corpus, validation, progress)
+    hybrid.write_counts(network, corpus, out / COUNTS_FILE)
+    formats.save(network, out / MODEL_FILE)
+
+
+def _report_corpora(corpus: object, validation: object | None) -> None:
+    report(f"train: {corpus}" + ("" if validation is None else f"; valid: {validation}"))
 
 
 def _make_writable_directory(directory: Path) -> None:

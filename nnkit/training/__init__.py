@@ -1,18 +1,23 @@
 """Training a recogniser from data directories, and scoring its transcripts."""
 
-from nnkit.training.config import Config, read_config
+from nnkit.training import hybrid
+from nnkit.training.config import Config
 from nnkit.training.corpus import Corpus, load_corpora
-from nnkit.training.loop import Evaluation, Monitor, train
-from nnkit.training.scoring import WordErrors, word_errors
+from nnkit.training.loop import train
+from nnkit.training.monitor import Evaluation, Monitor
+from nnkit.training.scoring import FrameScore, WordErrors, word_errors
 from nnkit.training.start import config_for
+from nnkit.training.tasks import read_config
 
 __all__ = [
     "Config",
     "Corpus",
     "Evaluation",
+    "FrameScore",
     "Monitor",
     "WordErrors",
     "config_for",
+    "hybrid",
     "load_corpora",
     "read_config",
     "train",

@@ -1,6 +1,7 @@
-"""The YAML config of `nnkit train`."""
+"""The YAML config of CTC training."""
 
 from pathlib import Path
+from typing import Literal
 
 import pydantic
 
@@ -8,7 +9,6 @@ from nnkit.ctc import ModelConfig
 from nnkit.data import FeatureConfig
 from nnkit.data.tokens import Unit
 from nnkit.settings import Settings
-from nnkit.yaml_files import read_yaml
 
 
 class DataConfig(Settings):
@@ -62,12 +62,4 @@ class Config(Settings):
     model: ModelConfig = ModelConfig()
     augment: AugmentConfig = AugmentConfig()
     training: TrainingConfig = TrainingConfig()
-
-
-def read_config(path: str | Path) -> Config:
-    """Reads and validates a config.
-
-    Raises:
-        InputError: Names the line that is not YAML, or each key that is unknown or has a bad value.
-    """
-    return Config.parse(read_yaml(Path(path)), path)
+    task: Literal["ctc"] = "ctc"

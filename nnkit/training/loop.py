@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,38 +14,18 @@ from nnkit.ctc import CTCModel, Recogniser, ctc_loss, greedy_search
 from nnkit.ctc.network import NetworkModel
 from nnkit.ctc.recogniser import SHORTEST_BUCKET
 from nnkit.data import Batch, Batcher
-from nnkit.errors import InputError
 from nnkit.graph import Network
 from nnkit.graph.precomputing import Accumulator
 from nnkit.optim import UpdateOptions, with_update_options
 from nnkit.training.augment import Augmenter
 from nnkit.training.config import Config, TrainingConfig
 from nnkit.training.corpus import Corpus
-from nnkit.training.scoring import WordErrors, word_errors
+from nnkit.training.monitor import Evaluation, Monitor
+from nnkit.training.scoring import word_errors
 from nnkit.training.start import starting_model
-from nnkit.training.step import Trainer, TrainState
+from nnkit.training.step import Trainer, TrainState, diverged
 
 Model = CTCModel | NetworkModel
-
-
-class Evaluation(NamedTuple):
-    """The CTC loss per token, and the errors of greedy search."""
-
-    loss: float
-    errors: WordErrors
-
-
-class Monitor:
-    """Hears how training goes. Override what you need. Losses are per token."""
-
-    def start(self, model: Model, steps: int) -> None:
-        """Called before the first of `steps` steps."""
-
-    def step(self, loss: float, frames: int) -> None:
-        """Called after each step, with the number of frames that were not padding."""
-
-    def epoch(self, epoch: int, loss: float, validation: Evaluation | None) -> None:
-        """Called after each epoch, counting from 1."""
 
 
 def train(
@@ -87,20 +66,16 @@ def train(
             done, batch = batch, next(pending, None)
             loss = float(loss)
             if not math.isfinite(loss):
-                raise _diverged(epoch)
+                raise diverged(epoch)
             total += loss
             monitor.step(loss / int(done.label_lengths.sum()), int(done.lengths.sum()))
         validation = None if evaluate is None else evaluate()
         monitor.epoch(epoch, total / sum(map(len, corpus.labels)), validation)
     if not np.isfinite(optax.tree.norm(trainer.state.params)):
-        raise _diverged(settings.epochs)
+        raise diverged(settings.epochs)
     model = trainer.model()
     model.eval()
     return Recogniser(config.features, corpus.vocabulary, model)
-
-
-def _diverged(epoch: int) -> InputError:
-    return InputError(f"Training diverged in epoch {epoch}; lower training.learning_rate.")
 
 
 def _optimiser(

@@ -1,4 +1,4 @@
-"""Word error rate."""
+"""Word error rate and frame accuracy."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -28,6 +28,13 @@ class WordErrors(NamedTuple):
             f"WER {self.rate:.2%} [ {self.errors} / {self.words}, "
             f"{self.insertions} ins, {self.deletions} del, {self.substitutions} sub ]"
         )
+
+
+class FrameScore(NamedTuple):
+    """The cross-entropy per labelled frame, and the share of those whose best class is right."""
+
+    loss: float
+    accuracy: float
 
 
 def word_errors(

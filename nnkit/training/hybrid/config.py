@@ -1,0 +1,121 @@
+"""The YAML config of frame-level training."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import pydantic
+
+from nnkit.data import CmvnConfig
+from nnkit.settings import Settings
+from nnkit.training.config import DataConfig
+from nnkit.training.hybrid.dropout import parse_schedules
+
+MOST_PDFS = 1 << 20
+"""So that a stray id in the alignments does not size a layer beyond the memory."""
+
+
+class HybridDataConfig(DataConfig):
+    """Directories with features and alignments.
+
+    Attributes:
+        hold_out: The share of the training utterances to validate on, if there is no `valid`.
+    """
+
+    hold_out: float = pydantic.Field(default=0.0, ge=0, le=0.5)
+    cmvn: CmvnConfig = CmvnConfig()
+
+
+class HybridModelConfig(Settings):
+    """Where the network comes from, and how it is changed before training.
+
+    Attributes:
+        definition: A network to draw anew, relative to the config. Other paths are like the data's.
+        normalise: Puts the training set's normalisation in front of the `definition`.
+        init: A model to start from instead.
+        feature_transform: An nnet1 transform to put in front.
+        replace_output: Starts the output layer afresh, with `pdfs` outputs or the alignments'.
+        freeze: Patterns of the nodes that are not trained.
+        freeze_hidden: Trains only the output layer.
+        subsampling: Input frames for each output frame; by default the model's own.
+        transition_model: A Kaldi .mdl whose transition model is stored with the network.
+    """
+
+    definition: Path | None = None
+    normalise: bool = False
+    init: Path | None = None
+    feature_transform: Path | None = None
+    replace_output: bool = False
+    pdfs: int | None = pydantic.Field(default=None, ge=1, le=MOST_PDFS)
+    freeze: tuple[str, ...] = ()
+    freeze_hidden: bool = False
+    subsampling: int | None = pydantic.Field(default=None, ge=1, le=100)
+    transition_model: Path | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.definition and self.init:
+            raise ValueError("give one of definition and init.")
+        if self.normalise and (self.feature_transform or not self.definition):
+            raise ValueError("normalise is for a definition, with no feature_transform.")
+        if self.pdfs and not self.replace_output:
+            raise ValueError("pdfs sizes a new output layer; set replace_output too.")
+        return self
+
+
+class HybridTrainingConfig(Settings):
+    """Kaldi's SGD, on a loss that is summed over frames.
+
+    Attributes:
+        batch_size: Utterances, or streams.
+        chunk_frames: Trains on streams, with gradients that stop at each chunk of this length.
+        optimiser: Whose rules: `nnkit.optim.kaldi_sgd` or `nnkit.optim.clipped_momentum`.
+        learning_rate: One rate, or one for each epoch.
+        final_learning_rate: What one rate decays to, geometrically.
+        max_change: The longest step of the whole model; by default 2 for nnet3, and any for nnet1.
+        dropout: A schedule in Kaldi's syntax.
+    """
+
+    epochs: int = pydantic.Field(default=10, ge=1)
+    batch_size: int = pydantic.Field(default=16, ge=1)
+    chunk_frames: int | None = pydantic.Field(default=None, ge=1, le=100_000)
+    optimiser: Literal["nnet3", "nnet1"] = "nnet3"
+    learning_rate: tuple[pydantic.PositiveFloat, ...] = (1e-3,)
+    final_learning_rate: pydantic.PositiveFloat | None = None
+    momentum: float = pydantic.Field(default=0.0, ge=0, lt=1)
+    max_change: float | None = pydantic.Field(default=None, ge=0)
+    dropout: str = pydantic.Field(default="", coerce_numbers_to_str=True)
+
+    @pydantic.field_validator("learning_rate", mode="before")
+    @classmethod
+    def _listed(cls, rates: Any) -> Any:
+        return rates if isinstance(rates, list | tuple) else [rates]
+
+    @pydantic.field_validator("dropout")
+    @classmethod
+    def _check_dropout(cls, text: str) -> str:
+        parse_schedules(text)
+        return text
+
+    @pydantic.model_validator(mode="after")
+    def _check_rates(self) -> Self:
+        rates = len(self.learning_rate)
+        if rates not in (1, self.epochs):
+            raise ValueError(f"learning_rate has {rates} rates, expected 1 or {self.epochs}.")
+        if rates > 1 and self.final_learning_rate:
+            raise ValueError("final_learning_rate goes with one learning_rate, not with a list.")
+        return self
+
+
+class HybridConfig(Settings):
+    task: Literal["hybrid"] = "hybrid"
+    seed: int = pydantic.Field(default=0, ge=0, lt=1 << 31)
+    data: HybridDataConfig = HybridDataConfig()
+    model: HybridModelConfig = HybridModelConfig()
+    training: HybridTrainingConfig = HybridTrainingConfig()
+
+    def located_in(self, folder: Path) -> Self:
+        """With the definition's path taken from the config's folder."""
+        if self.model.definition is None:
+            return self
+        model = self.model.model_copy(update={"definition": folder / self.model.definition})
+        return self.model_copy(update={"model": model})

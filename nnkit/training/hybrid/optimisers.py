@@ -1,0 +1,67 @@
+"""The learning rates, and nnet3's or nnet1's update."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jaxtyping import Array, Float
+
+from nnkit.algebra import update_options
+from nnkit.formats.nnet1.editing import kept_settings
+from nnkit.graph import Network
+from nnkit.optim import clipped_momentum, kaldi_sgd, with_update_options
+from nnkit.training.hybrid.config import HybridTrainingConfig
+
+NNET3_MAX_CHANGE = 2.0
+_NNET1_BIASES = "bias", "peepholes"
+
+
+def learning_rates(
+    settings: HybridTrainingConfig, epoch_steps: Sequence[int]
+) -> Float[np.ndarray, " steps"]:
+    if len(settings.learning_rate) != 1:
+        return np.repeat(settings.learning_rate, epoch_steps)
+    first = settings.learning_rate[0]
+    return np.geomspace(first, settings.final_learning_rate or first, sum(epoch_steps))
+
+
+def optimiser_for(
+    network: Network, settings: HybridTrainingConfig, epoch_steps: Sequence[int], seed: int
+) -> optax.GradientTransformation:
+    """Its `update` needs `sequences=`."""
+    rates = jnp.asarray(learning_rates(settings, epoch_steps), jnp.float32)
+    components, limit = update_options(network), settings.max_change
+    if settings.optimiser == "nnet1":
+        descent = _nnet1_descent(network, rates.__getitem__, settings.momentum)
+        return with_update_options(descent, components, max_change=limit or 0.0, seed=seed)
+    limit = NNET3_MAX_CHANGE if limit is None else limit
+    return kaldi_sgd(
+        rates.__getitem__, components, momentum=settings.momentum, max_change=limit, seed=seed
+    )
+
+
+def _nnet1_descent(
+    network: Network, rate: Callable[[Any], Array], momentum: float
+) -> optax.GradientTransformation:
+    """Momentum with each component's `<GradClip>` and `<BiasLearnRateCoef>`."""
+    kept, rules = kept_settings(network), {}
+
+    def label(path: tuple, leaf: Array) -> str:
+        _, component, *_, attribute = (each.key for each in path if hasattr(each, "key"))
+        own, scale = kept.get(component, {}), 1.0
+        if attribute in _NNET1_BIASES and "BiasLearnRateCoef" in own:
+            # The component's own factor is applied afterwards, to the biases as well.
+            updates = update_options(network.components[component]).values()
+            factor = max((each.learning_rate_factor for each in updates), default=1.0)
+            scale = own["BiasLearnRateCoef"] / (factor or 1.0)
+        clip = max(own.get("GradClip", 0.0), 0.0)
+        name = f"{scale} {clip}"
+        rules[name] = optax.chain(clipped_momentum(rate, momentum, clip), optax.scale(scale))
+        return name
+
+    labels = jax.tree.map_with_path(label, nnx.state(network, nnx.Param))
+    return optax.partition(rules, lambda _: labels)

@@ -1,0 +1,54 @@
+"""The copy of a network that is trained. What is special to it stays out of the saved model."""
+
+from flax import nnx
+
+from nnkit import layers
+from nnkit.errors import InputError
+from nnkit.graph import Network, ops
+from nnkit.modules import copy_of, modules_of_type
+from nnkit.optim import UpdateOptions
+from nnkit.training.hybrid.config import HybridModelConfig
+from nnkit.training.hybrid.output_layer import final_softmax, output_layer
+
+
+def trainee_of(network: Network, settings: HybridModelConfig) -> Network:
+    """In training mode, with the frozen components held and no final `Softmax`."""
+    draft, softmax = network.draft(), final_softmax(network)
+    if softmax and isinstance(network.layer(softmax.name), layers.Softmax):
+        # The log of a posterior that has underflowed would have no gradient.
+        draft.nodes[softmax.name] = softmax._replace(op=ops.Identity())
+    trainee = network.finished(draft)
+    trainee.train()
+    for name in _frozen(network, settings) & trainee.components.keys():
+        _freeze(trainee.components[name])
+    return trainee
+
+
+def with_weights_of(trainee: Network, network: Network) -> Network:
+    """A copy of `network`, in inference mode, with the trainee's weights and statistics."""
+    network = copy_of(network)
+    for name, component in trainee.components.items():
+        nnx.update(network.components[name], nnx.state(component))
+    network.eval()
+    return network
+
+
+def _frozen(network: Network, settings: HybridModelConfig) -> set[str]:
+    frozen = (
+        network.components.keys() - {output_layer(network)} if settings.freeze_hidden else set()
+    )
+    for pattern in settings.freeze:
+        matched = {name for node in network.find(pattern) if (name := network.node(node).component)}
+        if not matched:
+            raise InputError(f"model.freeze: no layer matches {pattern!r}; nnkit info lists them.")
+        frozen |= matched
+    return frozen
+
+
+def _freeze(component: nnx.Module) -> None:
+    for module in modules_of_type(component, nnx.Module).values():
+        if isinstance(module, layers.BatchNorm):
+            module.eval()
+        elif any(isinstance(each, nnx.Param) for each in vars(module).values()):
+            # Without the orthonormal constraint too, which would move the weights at any rate.
+            module.update = UpdateOptions(learning_rate_factor=0.0)
