@@ -1,11 +1,13 @@
 """Gradients with Kaldi's training rules: self-repair, clip counts and natural gradient."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jax.core import Tracer
@@ -128,9 +130,7 @@ class _Call:
         return structure.unflatten([arrays.get(index, leaf) for index, leaf in enumerate(leaves)])
 
     def _pass(self, stats: Stats) -> _Pass:
-        taps = {
-            name: self._open(index, name, stats[name]) for index, name in enumerate(self._rules)
-        }
+        taps = self._open(stats)
 
         def loss(params: nnx.State, sinks: dict[str, Any]) -> tuple[Array, tuple]:
             model, others = objects = nnx.merge(self._graph, params, self._rest, copy=True)
@@ -154,13 +154,41 @@ class _Call:
         stats, again = _advance(modules_of_type(gradient_model, Rule))
         return _Pass(arrays, nnx.state(gradient_model, nnx.Param), mutated, stats, again)
 
-    def _open(self, index: int, name: str, state: Any) -> Any:
-        rule, key = self._rules[name], jax.random.fold_in(jax.random.key(self._seed), index)
+    def _open(self, stats: Stats) -> dict[str, Any]:
+        def open_layers(rule: Rule, state: Any, index: Array) -> Any:
+            def open_one(state: Any, key: Array) -> Any:
+                return rule.open(state, jax.random.fold_in(key, state.steps))
 
-        def open_one(state: Any, key: Array) -> Any:
-            return rule.open(state, jax.random.fold_in(key, state.steps))
+            key = jax.random.fold_in(jax.random.key(self._seed), index)
+            return rule.per_layer(open_one)(state, jax.random.split(key, state.steps.shape))
 
-        return rule.per_layer(open_one)(state, jax.random.split(key, state.steps.shape))
+        numbered = {name: (stats[name], np.int32(index)) for index, name in enumerate(self._rules)}
+        return _for_each_rule(open_layers, self._rules, numbered)
+
+
+def _for_each_rule(
+    function: Callable, rules: dict[str, Rule], arguments: dict[str, tuple]
+) -> dict[str, Any]:
+    """Rules that are alike share one compiled copy of `function`, or deep models compile slowly."""
+    groups, results = defaultdict[Any, list[str]](list), {}
+    for name, rule in rules.items():
+        types = tuple(map(jax.typeof, jax.tree.leaves(arguments[name])))
+        groups[type(rule), getattr(rule, "options", name), types].append(name)
+    for names in groups.values():
+        call = functools.partial(function, rules[names[0]])
+        if len(names) < 3:
+            results |= {name: call(*arguments[name]) for name in names}
+            continue
+        stacked = jax.tree.map(lambda *each: jnp.stack(each), *(arguments[name] for name in names))
+        leaves, structure = jax.tree.flatten(lax.map(lambda each, call=call: call(*each), stacked))
+        results |= dict(
+            zip(
+                names,
+                map(structure.unflatten, zip(*map(jnp.unstack, leaves), strict=True)),
+                strict=True,
+            )
+        )
+    return {name: results[name] for name in rules}
 
 
 def _set_taps(model: nnx.Module, stats: Stats, taps: dict[str, Any], sinks: dict[str, Any]) -> None:
@@ -194,13 +222,15 @@ def _advance(rules: dict[str, Rule]) -> tuple[Stats, Bool[Array, ""]]:
         moves = _finite(tap.sink) & (warming(rule, state, tap) | ~again)
         return choose(moves, rule.advance(state, tap), state)
 
-    def call(function: Callable, rule: Rule) -> Any:
-        return rule.per_layer(functools.partial(function, rule))(
-            rule.state.get_value(), rule.opened()
-        )
+    def call(function: Callable) -> dict[str, Any]:
+        def on_layers(rule: Rule, state: Any, tap: Any) -> Any:
+            return rule.per_layer(functools.partial(function, rule))(state, tap)
 
-    again = jnp.array([call(warming, rule).any() for rule in rules.values()], bool).any()
-    return {name: call(advance, rule) for name, rule in rules.items()}, again
+        return _for_each_rule(on_layers, rules, arguments)
+
+    arguments = {name: (rule.state.get_value(), rule.opened()) for name, rule in rules.items()}
+    again = jnp.array([each.any() for each in call(warming).values()], bool).any()
+    return call(advance), again
 
 
 def _finite(tree: Any) -> Bool[Array, ""]:

@@ -55,11 +55,14 @@ def kaldi():
 
 @pytest.fixture(autouse=True)
 def _compile_quickly(request):
-    """Compiling is most of the suite's time. Tests against an oracle keep LLVM's optimisations."""
+    """Compiling is most of the suite's time. Most against an oracle keep LLVM's optimisations."""
     optimised = {"torch", "kaldi", "shared", "model"} & set(request.fixturenames)
+    optimised = optimised and "compile_quickly" not in request.keywords
     jax.config.update("jax_disable_most_optimizations", not optimised)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+    if "slow" in request.keywords:
+        jax.clear_caches()
 
 
 @pytest.fixture

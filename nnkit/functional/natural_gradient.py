@@ -6,10 +6,12 @@ norm. That map is linear, so nnkit applies it to the summed gradient instead. Al
 rows is `FisherSums`, which add up over time steps, mapped axes and shared uses of a weight.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -19,6 +21,7 @@ from jaxtyping import Array, Bool, Float, Int
 from nnkit.functional.affine_maps import blocks
 from nnkit.functional.checks import check_range, check_size
 from nnkit.functional.intercept import Mask, Valid, intercept, sum_dtype, valid_rows
+from nnkit.functional.windows import Frames, Rows, spliced_affine
 
 WARM_UP_PASSES = 3
 EAGER_STEPS = 10
@@ -139,6 +142,37 @@ def watch_affine(
 ) -> Float[Array, "*rows out_features"]:
     """Returns `y`, an affine map of `x`, and takes both sides' sums in the backward pass."""
     return intercept(_affine_sums, y, mask, (watch.inputs.sink, watch.outputs.sink), (x, watch))
+
+
+def watch_spliced(
+    offsets: Sequence[int], frames: Frames, y: Rows, mask: Mask, watch: AffineWatch
+) -> Rows:
+    """`watch_affine` for a `spliced_affine`, without putting its inputs side by side."""
+
+    def sums(derivative: Array, valid: Valid, context: tuple) -> tuple:
+        (data, first, stop), (inputs, outputs) = context
+        seen = frames._replace(data=data.astype(inputs.basis.dtype), first=first, stop=stop)
+        width, count = len(offsets) * data.shape[2], valid.sum(dtype=inputs.basis.dtype)
+        has_one = inputs.basis.shape[1] > width
+
+        def along_basis(basis: Array) -> Array:
+            one = basis[:, width] if has_one else None
+            along = spliced_affine(offsets, seen, basis[:, :width], one, precision="highest")
+            return jnp.where(valid, along, 0)
+
+        along, pull_back = jax.vjp(along_basis, inputs.basis)
+        squares = seen._replace(data=jnp.square(seen.data).sum(axis=2, keepdims=True))
+        of_inputs = FisherSums(
+            count,
+            jnp.where(valid, sum(map(squares.at, offsets)), 0).sum() + has_one * count,
+            jnp.square(along).sum(axis=(0, 1)),
+            lax.cond(inputs.updating, lambda: pull_back(along)[0], lambda: inputs.sink.product),
+        )
+        return derivative, (of_inputs, fisher_sums(derivative, valid[..., 0], outputs))
+
+    context = (frames.data, frames.first, frames.stop), watch
+    frames = frames._replace(data=None, first=None, stop=None)
+    return intercept(sums, y, mask, (watch.inputs.sink, watch.outputs.sink), context)
 
 
 def watch_vector(

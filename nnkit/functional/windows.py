@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from nnkit.functional.affine_maps import blocks
+from nnkit.functional.affine_maps import affine, blocks, per_element_offset
 from nnkit.functional.intercept import sum_dtype
 
 Rows = Float[Array, "batch time features"]
@@ -131,6 +131,24 @@ def splice(frames: Frames, offsets: Sequence[int]) -> Rows:
         return gather(frames.data, jnp.broadcast_to(index, shape))
 
     return jnp.concatenate([*map(nearest, offsets)], axis=-1)
+
+
+def spliced_affine(
+    offsets: Sequence[int],
+    frames: Frames,
+    kernel: Float[Array, "out_features offsets*in_features"],
+    bias: Float[Array, " out_features"] | None = None,
+    **options: Any,
+) -> Rows:
+    """`affine` of the frames at `offsets`, side by side."""
+    (_, size, features), outs = frames.data.shape, len(kernel)
+    if outs >= features or size > 1.1 * len(frames.locate(0)):
+        return affine(jnp.concatenate([*map(frames.at, offsets)], axis=-1), kernel, bias, **options)
+    # The output is the narrower side, so it is the one to shift.
+    stacked = jnp.vstack(jnp.split(kernel, len(offsets), axis=1))
+    parts = jnp.split(affine(frames.data, stacked, **options), len(offsets), axis=-1)
+    y: Any = sum(frames._replace(data=part).at(n) for part, n in zip(parts, offsets, strict=True))
+    return y if bias is None else per_element_offset(y, bias.astype(parts[0].dtype))
 
 
 def time_height_convolution(

@@ -127,7 +127,10 @@ class Execution:
         )
         read = self._frames if isinstance(node.op, Windowed) else self.read
         inputs: list[Any] = [read(edge, grid) for edge in edges(node)]
-        return Value(node.op.apply(inputs, site), grid)
+        data: Any = node.op.apply(inputs, site)
+        if len(self.schedule.topology.consumers[node.name]) > 1 and not node.op.only_moves:
+            data = _computed_once(data)
+        return Value(data, grid)
 
     def _frames(self, edge: Edge, grid: Grid) -> Frames:
         window, span = edge.read, self.schedule.available(edge)
@@ -154,3 +157,15 @@ class Execution:
             one_hot = data == np.arange(op.features)[None, None]
             data = jnp.where(known, one_hot, jnp.nan).astype(jnp.result_type(float))
         return Value(data, grid)
+
+
+@jax.custom_jvp
+def _computed_once(data: Array) -> Array:
+    """XLA would compute it again for each reader, and a whole residual chain with it.
+
+    It does not repeat a division. An optimisation barrier does not stop it before JAX 0.11.
+    """
+    return data / jnp.where(jnp.isnan(data), 2, 1).astype(data.dtype)
+
+
+_computed_once.defjvp(lambda primals, tangents: (_computed_once(*primals), *tangents))

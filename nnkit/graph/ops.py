@@ -58,10 +58,12 @@ class Op:
     Attributes:
         arity: The fewest and the most inputs.
         timeless: The value is the same vector at all times, and reads no input.
+        only_moves: It does no arithmetic, so is cheap to repeat.
     """
 
     arity: ClassVar[tuple[int, float]] = (1, 1)
     timeless: ClassVar[bool] = False
+    only_moves: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -310,6 +312,7 @@ class Append(Op):
 class Slice(Op):
     """Features `start` up to `stop`, counted as in Python."""
 
+    only_moves = True
     start: int = 0
     stop: int | None = None
 
@@ -359,6 +362,7 @@ def future(delay: int = 1, fill: float = 0.0, out_features: int | None = None) -
 class Offset(Op):
     """Kaldi's: frame `t + shift`. The network's inputs repeat their edge frames to provide it."""
 
+    only_moves = True
     shift: int
 
     def read(self, index: int) -> Window:

@@ -75,7 +75,7 @@ class MatrixComponent(Component):
             bias = nnx.Param(normal("bias_stddev", shape[:1], mean, stddev, dtype, rngs))
         self.bias = bias
 
-    def apply(self, function: Any, x: Array) -> Array:
+    def apply(self, function: Any, x: Any) -> Array:
         bias = None if self.bias is None else self.bias[...]
         return function(x, self.kernel[...], bias, dtype=self.dtype, precision=self.precision)
 

@@ -1,6 +1,7 @@
 """Components that read several frames for each one that they give."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Unpack
 
 import jax.numpy as jnp
@@ -9,10 +10,10 @@ from flax import nnx
 from jaxtyping import Array
 
 from nnkit.functional import windows
-from nnkit.functional.affine_maps import affine, per_element_offset
+from nnkit.functional.affine_maps import per_element_offset
 from nnkit.functional.checks import check_divides, check_range, check_size
 from nnkit.functional.intercept import Mask
-from nnkit.functional.natural_gradient import watch_affine
+from nnkit.functional.natural_gradient import watch_spliced
 from nnkit.functional.windows import MAX_SHIFT, Frames, Window
 from nnkit.layers.affine import MatrixComponent, MatrixOptions
 from nnkit.layers.component import Component
@@ -89,10 +90,9 @@ class Tdnn(WindowComponent, MatrixComponent, Preconditioned):
         return Window.whole(self.time_offsets)
 
     def on_frames(self, frames: Frames, mask: Mask) -> Array:
-        x = jnp.concatenate([*map(frames.at, self.time_offsets)], axis=-1)
-        y = self.apply(affine, x)
+        y = self.apply(partial(windows.spliced_affine, self.time_offsets), frames)
         watch = self.preconditioner and self.preconditioner.opened()
-        return y if watch is None else watch_affine(x, y, mask, watch)
+        return y if watch is None else watch_spliced(self.time_offsets, frames, y, mask, watch)
 
     def precondition(self) -> None:
         if self.preconditioner is not None:

@@ -150,6 +150,7 @@ def test_the_simple_components(kaldi, tmp_path):
     assert made.topology == net.topology
 
 
+@pytest.mark.compile_quickly
 @pytest.mark.parametrize("case", TRAINED)
 def test_three_steps_of_nnet3_train(kaldi, tmp_path, case):
     model = initialised(kaldi, tmp_path, chain(12, *TRAINED[case], "LogSoftmax dim=6"))

@@ -18,8 +18,9 @@ _SLOW = """
     tdnn_lstmb tdnn_norm_opgru tdnn_output_bottleneck tdnn_xent tdnnf tdnnf_no_ivector
 """
 SLOW = _SLOW.split()
+SLOW_MARKS = pytest.mark.slow, pytest.mark.compile_quickly
 every_recipe = pytest.mark.parametrize(
-    "recipe", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
+    "recipe", [*QUICK, *(pytest.param(name, marks=SLOW_MARKS) for name in SLOW)]
 )
 
 

@@ -20,14 +20,14 @@ class Line:
         key = _KEY.search(text)
         self.kind = text[: key.start() if key else None].strip()
         while key:
-            if key[1] in self.values:
-                raise self.error(f"{key[1]} is repeated.")
             quoted = _QUOTED.match(text, key.end())
             following = _KEY.search(text, quoted.end() if quoted else key.end())
             plain = text[key.end() : following.start() if following else None].strip()
             if quoted and plain != quoted[0]:
                 raise self.error(f"{key[1]} has text after its closing quote.")
-            self.values[key[1]], key = quoted[2] if quoted else plain, following
+            # Kaldi's own recipes repeat keys, and it takes the first.
+            self.values.setdefault(key[1], quoted[2] if quoted else plain)
+            key = following
 
     def take(self, key: str, parse: Callable[[str], Any] = str, default: Any = ...) -> Any:
         if key not in self.values:
