@@ -4,6 +4,7 @@ Kaldi's start-up is subtracted, as nnkit's compiling is left out. Each row first
 programs and settings, one process on both cores and one on each, and then races the fastest.
 """
 
+import functools
 import os
 import statistics
 import subprocess
@@ -23,8 +24,8 @@ from nnkit import inference, tables
 from nnkit.training.step import Trainer
 
 ROUNDS = 3
-UTTERANCES, FRAMES = 64, 300
-CHUNKS, CHUNK_FRAMES, STEPS = 32, 150, 3
+UTTERANCES, FRAMES = 32, 300
+CHUNKS, CHUNK_FRAMES, STEPS = 16, 150, 2
 Command = Callable[[str], list[str]]
 """From the name of a share of the work."""
 
@@ -84,15 +85,8 @@ class Bench:
         ):
             self.write(name, part)
         flags = [f"--frame-subsampling-factor={subsampling}", f"--frames-per-chunk={FRAMES}"]
-        programs = [["nnet3-compute", *flags]] + [
-            [
-                "nnet3-compute-batch",
-                *flags,
-                f"--minibatch-size={size}",
-                f"--edge-minibatch-size={size}",
-            ]
-            for size in (8, 32)
-        ]
+        sizes = f"--minibatch-size={UTTERANCES}", f"--edge-minibatch-size={UTTERANCES}"
+        programs = [["nnet3-compute", *flags], ["nnet3-compute-batch", *flags, *sizes]]
         theirs = []
         for program in [["nnet-forward"]] if self.is_nnet1 else programs:
 
@@ -176,8 +170,12 @@ class Bench:
     ) -> None:
         """Each of `theirs` is a command, its work, its start-up, and how often it does the work."""
 
+        @functools.cache
+        def start_up(command: Command, *shares: str) -> float:
+            return self.seconds(command, list(shares))
+
         def their_seconds(command: Command, work: list[str], start: list[str], times: int) -> float:
-            return (self.seconds(command, work) - self.seconds(command, start)) / times
+            return (self.seconds(command, work) - start_up(command, *start)) / times
 
         def our_seconds() -> float:
             start = time.perf_counter()

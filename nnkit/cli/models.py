@@ -23,7 +23,8 @@ def init(
     """Build a network with random weights."""
     _check_new(model)
     network = formats.read_definition(config, seed)
-    formats.save(network, model)
+    with naming(config):
+        (formats.save_kaldi if model.suffix in (".raw", ".nnet") else formats.save)(network, model)
     report(f"wrote {model}: {network.summary().caption}")
 
 
@@ -34,14 +35,15 @@ class Format(StrEnum):
 @app.command()
 def convert(
     model: Annotated[str, typer.Argument(help="An nnkit, nnet3 or nnet1 model.")],
-    out: Annotated[Path, typer.Argument(help="A new model file.")],
+    out: Annotated[Path, typer.Argument(help="The file to write.")],
     to: Annotated[Format, typer.Option(help="The format to write.")],
     raw: Annotated[bool, typer.Option("--raw", help="Leave out a transition model.")] = False,
     feature_transform: Annotated[Path | None, typer.Option(help="One to put in front.")] = None,
     allow_commands: AllowCommands = False,
 ) -> None:
     """Write a model in another format."""
-    _check_new(out)
+    if out.is_file() and Path(model).is_file() and out.samefile(model):
+        raise InputError(f"{out}: is the model itself; choose another name.")
     network = read_model(model, {}, allow_commands=allow_commands)
     if feature_transform is not None:
         network = nnet1.with_transform(network, formats.load(feature_transform))
@@ -64,6 +66,11 @@ def info(
     network = read_model(model, None)
     with naming(model):
         print(network.dump(nodes or "*", values=values) if nodes or values else network.summary())
+        if "kaldi" in network.metadata and network.tagged("output") and not (nodes or values):
+            kaldi, (left, right) = network.metadata["kaldi"], network.context(network.topology.main_output)
+            transitions = "a" if "transition_model" in kaldi else "no"
+            priors = len(kaldi.get("priors", ()))
+            print(f"context {left} left, {right} right; {priors} priors; {transitions} transition model")
 
 
 @app.command()

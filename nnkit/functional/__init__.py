@@ -10,6 +10,7 @@ from nnkit.functional.activations import (
     inverted_dropout,
     log,
     log_softmax,
+    normalise,
     permute,
     pnorm,
     relu,
@@ -42,6 +43,7 @@ from nnkit.functional.clipping import (
     clip_repair_strength,
     scale_gradient,
 )
+from nnkit.functional.clipping import truncate_gradient
 from nnkit.functional.gmm import gmm_log_likelihood
 from nnkit.functional.lstm.api import (
     bidirectional_lstm,
@@ -106,6 +108,8 @@ __all__ = [
     "Watch",
     "advance_fisher",
     "affine",
+    "normalise",
+    "truncate_gradient",
     "batch_normalise",
     "batch_statistics",
     "bidirectional_lstm",

@@ -168,7 +168,7 @@ class TimeHeightConvolution(WindowComponent, MatrixComponent, Preconditioned):
 
 
 class RestrictedAttention(WindowComponent):
-    """Attention over nearby frames. See `functional.restricted_attention` for its input.
+    """Attention over nearby frames. See `windows.restricted_attention` for its input.
 
     Args:
         left: How many frames before it a frame attends to, `time_stride` apart; likewise `right`.

@@ -80,13 +80,13 @@ def with_update_options(
     def each(setting: str) -> dict[str, float]:
         return {path: getattr(options, setting) for path, options in components.items()}
 
-    constrained = any(each("orthonormal_constraint").values())
+    # Kaldi constrains a frozen matrix too, which moves it.
+    factors = each("learning_rate_factor")
+    scales = {path: s * bool(factors[path]) for path, s in each("orthonormal_constraint").items()}
     return optax.chain(
         add_l2(each("l2"), sequences) if any(each("l2").values()) else optax.identity(),
         optimiser,
-        scale_by_component(each("learning_rate_factor")),
+        scale_by_component(factors),
         limits.max_change(each("max_change"), max_change),
-        semi_orthogonal(each("orthonormal_constraint"), seed=seed)
-        if constrained
-        else optax.identity(),
+        semi_orthogonal(scales, seed=seed) if any(scales.values()) else optax.identity(),
     )

@@ -123,5 +123,5 @@ def test_sorted_lengths_take_few_shapes_too(order):
 
 def test_info_and_plot(model, tmp_path, capsys):
     assert run("info", model) == run("plot", model, tmp_path / "a.svg") == 0
-    assert "1 loops, 52 parameters" in capsys.readouterr().out
+    assert "1 loops, 52 parameters\ncontext 2 left, 1 right; 0 priors" in capsys.readouterr().out
     assert nnkit.load(model).context() == (2, 1)

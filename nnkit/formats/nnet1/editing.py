@@ -15,7 +15,8 @@ def with_transform(network: Network, transform: Network) -> Network:
 
     The transform's nodes and components get `transform.` before their names.
     """
-    entry = network.node(network.tagged("feature")[0])
+    features = map(network.node, network.tagged("feature"))
+    entry = next(node for node in features if not getattr(node.op, "per_sequence", False))
     source, result = transform.tagged("feature")[0], transform.tagged("output")[0]
     if transform.width(result) != network.width(entry.name):
         raise InputError(
