@@ -182,7 +182,7 @@ class Bench:
             ours()
             return time.perf_counter() - start
 
-        first = our_seconds()
+        ours()
         tried = [their_seconds(*each) for each in theirs]
         best = theirs[int(np.argmin(tried))]
         rounds = [(our_seconds(), their_seconds(*best)) for _ in range(ROUNDS)]
@@ -190,12 +190,12 @@ class Bench:
         setting = f"{len(best[1])} x {best[0]('')[0]}"
         rates = [f"{frames / seconds:,.0f}" for seconds in (our, their)]
         ratios = [f"{seconds / our:.2f}" for seconds in (their, min(tried[::2]))]
-        print_row([self.name, label, *rates, setting, *ratios, f"{max(first - our, 0):.1f}"])
+        print_row([self.name, label, *rates, setting, *ratios])
 
 
 def main(binaries: str, *definitions: str) -> None:
     print(describe_machine())
-    columns = ["nnkit", "Kaldi", "its best setting", "x that", "x one process", "first call, +s"]
+    columns = ["nnkit", "Kaldi", "its best setting", "x that", "x one process"]
     print_header("Input frames per second", ["model", "work", *columns])
     for definition in map(Path, definitions):
         with tempfile.TemporaryDirectory() as folder:

@@ -67,10 +67,15 @@ def info(
     with naming(model):
         print(network.dump(nodes or "*", values=values) if nodes or values else network.summary())
         if "kaldi" in network.metadata and network.tagged("output") and not (nodes or values):
-            kaldi, (left, right) = network.metadata["kaldi"], network.context(network.topology.main_output)
+            kaldi, (left, right) = (
+                network.metadata["kaldi"],
+                network.context(network.topology.main_output),
+            )
             transitions = "a" if "transition_model" in kaldi else "no"
             priors = len(kaldi.get("priors", ()))
-            print(f"context {left} left, {right} right; {priors} priors; {transitions} transition model")
+            print(
+                f"context {left} left, {right} right; {priors} priors; {transitions} transition model"
+            )
 
 
 @app.command()

@@ -42,8 +42,8 @@ from nnkit.functional.clipping import (
     clip_gradient,
     clip_repair_strength,
     scale_gradient,
+    truncate_gradient,
 )
-from nnkit.functional.clipping import truncate_gradient
 from nnkit.functional.gmm import gmm_log_likelihood
 from nnkit.functional.lstm.api import (
     bidirectional_lstm,
@@ -108,8 +108,6 @@ __all__ = [
     "Watch",
     "advance_fisher",
     "affine",
-    "normalise",
-    "truncate_gradient",
     "batch_normalise",
     "batch_statistics",
     "bidirectional_lstm",
@@ -139,6 +137,7 @@ __all__ = [
     "map_row_chunks",
     "moments",
     "needs_warm_up",
+    "normalise",
     "pack_cudnn",
     "pack_kaldi",
     "per_element_offset",
@@ -161,6 +160,7 @@ __all__ = [
     "sum_group",
     "tanh",
     "to_torch",
+    "truncate_gradient",
     "unpack_cudnn",
     "unpack_kaldi",
     "watch",
