@@ -1,5 +1,6 @@
 """The commands that make, show and change model files."""
 
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +13,13 @@ from nnkit.cli.recognition import AllowCommands
 from nnkit.errors import InputError
 from nnkit.formats import nnet1
 from nnkit.formats.models import read_model
+from nnkit.graph import Network
+
+Model = Annotated[str, typer.Argument(help="An nnkit, nnet3 or nnet1 model.")]
+
+
+class Format(StrEnum):
+    KALDI, KALDI_TEXT, NNKIT = "kaldi", "kaldi-text", "nnkit"
 
 
 @app.command()
@@ -23,18 +31,13 @@ def init(
     """Build a network with random weights."""
     _check_new(model)
     network = formats.read_definition(config, seed)
-    with naming(config):
-        (formats.save_kaldi if model.suffix in (".raw", ".nnet") else formats.save)(network, model)
+    _write(network, model)
     report(f"wrote {model}: {network.summary().caption}")
-
-
-class Format(StrEnum):
-    KALDI, KALDI_TEXT, NNKIT = "kaldi", "kaldi-text", "nnkit"
 
 
 @app.command()
 def convert(
-    model: Annotated[str, typer.Argument(help="An nnkit, nnet3 or nnet1 model.")],
+    model: Model,
     out: Annotated[Path, typer.Argument(help="The file to write.")],
     to: Annotated[Format, typer.Option(help="The format to write.")],
     raw: Annotated[bool, typer.Option("--raw", help="Leave out a transition model.")] = False,
@@ -47,62 +50,72 @@ def convert(
     network = read_model(model, {}, allow_commands=allow_commands)
     if feature_transform is not None:
         network = nnet1.with_transform(network, formats.load(feature_transform))
-    if to == Format.NNKIT:
-        formats.save(network, out)
-        return
-    with naming(model):
-        formats.save_kaldi(network, "-" if str(out) == "-" else out, to == Format.KALDI, raw=raw)
+    _write(network, out, to, raw)
 
 
 @app.command()
 def info(
-    model: Annotated[Path, typer.Argument(help="A model file.")],
+    model: Model,
     nodes: Annotated[
         str | None, typer.Option(help="Dump the nodes that match; * stands for any text.")
     ] = None,
     values: Annotated[bool, typer.Option("--values", help="Dump every weight too.")] = False,
+    allow_commands: AllowCommands = False,
 ) -> None:
     """Print a model's nodes."""
-    network = read_model(model, None)
+    network = read_model(model, None, allow_commands=allow_commands)
     with naming(model):
         print(network.dump(nodes or "*", values=values) if nodes or values else network.summary())
-        if "kaldi" in network.metadata and network.tagged("output") and not (nodes or values):
-            kaldi, (left, right) = (
-                network.metadata["kaldi"],
-                network.context(network.topology.main_output),
-            )
+        main, kaldi = network.topology.main_output, network.metadata.get("kaldi")
+        if kaldi and main and not (nodes or values):
+            context = "context {} left, {} right".format(*network.context(main))
             transitions = "a" if "transition_model" in kaldi else "no"
-            priors = len(kaldi.get("priors", ()))
             print(
-                f"context {left} left, {right} right; {priors} priors; {transitions} transition model"
+                f"{context}; {len(kaldi.get('priors', ()))} priors; {transitions} transition model"
             )
 
 
 @app.command()
 def plot(
-    model: Annotated[Path, typer.Argument(help="A model file.")],
+    model: Model,
     out: Annotated[Path, typer.Argument(help="A picture: .svg, .png, .pdf or .dot.")],
+    allow_commands: AllowCommands = False,
 ) -> None:
     """Draw a model's graph."""
-    read_model(model, None).draw().save(out)
+    read_model(model, None, allow_commands=allow_commands).draw().save(out)
 
 
 @app.command()
 def factorise(
-    model: Annotated[Path, typer.Argument(help="A model file.")],
+    model: Model,
     out: Annotated[Path, typer.Argument(help="A new model file.")],
     nodes: Annotated[str, typer.Option(help="Those to split; * stands for any text.")] = "*",
     energy: Annotated[float | None, typer.Option(help="The share of each matrix to keep.")] = None,
     rank: Annotated[int | None, typer.Option(help="Or else the rank to keep.")] = None,
     align: Annotated[int, typer.Option(help="Round each rank up to a multiple of this.")] = 1,
+    allow_commands: AllowCommands = False,
 ) -> None:
     """Split weight matrices in two by SVD, and print what that saves."""
     _check_new(out)
-    network = formats.load(model)
+    network = read_model(model, {}, allow_commands=allow_commands)
     with naming(model):
-        network, report = network.factorise(nodes, energy=energy, rank=rank, align=align)
-    formats.save(network, out)
-    print(report)
+        network, savings = network.factorise(nodes, energy=energy, rank=rank, align=align)
+    _write(network, out)
+    print(savings, file=sys.stderr if str(out) == "-" else sys.stdout)
+
+
+def _write(network: Network, path: Path, to: Format | None = None, raw: bool = False) -> None:
+    """Unless told, in Kaldi's format if the name is one of Kaldi's."""
+    piped = str(path) == "-"
+    if to is None:
+        to = Format.KALDI if piped or path.suffix in (".raw", ".mdl", ".nnet") else Format.NNKIT
+    if to != Format.NNKIT:
+        with naming(path):
+            formats.save_kaldi(network, "-" if piped else path, to == Format.KALDI, raw=raw)
+    elif piped:
+        raise InputError("nnkit's format cannot go to standard output; name a file.")
+    else:
+        formats.save(network, path)
 
 
 def _check_new(path: Path) -> None:

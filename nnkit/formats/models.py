@@ -41,7 +41,7 @@ def read_model(
     With `custom=None` it needs no user's own components, so the result may not run.
     """
     path = Path(name)
-    if path.is_dir() or (path.is_file() and _is_container(path)):
+    if name != "-" and (path.is_dir() or (path.is_file() and _is_container(path))):
         container = read_container(path)
         if container.kind == CTC:
             return recogniser_from(container).as_network()
@@ -53,6 +53,8 @@ def read_model(
 def read_definition(path: str | Path, seed: int | None = None) -> Network:
     """A new network from a YAML config, an nnet3 config or an nnet1 prototype."""
     text = read_text(Path(path))
+    if re.search(r"^\s*(input|[\w-]+-layer)\s+\S+=", text, re.MULTILINE):
+        raise InputError(f"{path}: is an xconfig; expand it with Kaldi's xconfig_to_configs.py.")
     if _NNET3_LINE.search(text):
         return nnet3.read_nnet3_config(path, seed or 0)
     if re.search(r"^\s*<", text, re.MULTILINE) and not re.search(r"^nodes:", text, re.MULTILINE):

@@ -101,6 +101,7 @@ class _Run:
         if output is None and not network.topology.main_output:
             raise ValueError("The network has no output; name a node to compute.")
         output = network.node(output or network.topology.main_output[0]).name
+        self.has_vector = bool(network.find(where=lambda n: getattr(n.op, "per_sequence", False)))
         self.network = network = _with_only(network, output)
         self.subsampling = network.subsampling if subsampling is None else subsampling
         check_size("subsampling", self.subsampling)
@@ -127,6 +128,9 @@ class _Run:
                 f"Utterance {key} has features of shape {frames.shape}, but the model takes "
                 f"{width} for each frame."
             )
+        if self.has_vector and not self.vector:
+            # The model takes one, but not for this output.
+            utterance, ivectors = utterance._replace(ivectors=None), None
         found = 0 if ivectors is None else ivectors.shape[-1]
         if found != (expected := self.network.width(self.vector) if self.vector else 0):
             raise InputError(

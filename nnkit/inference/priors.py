@@ -13,9 +13,12 @@ from nnkit.tables import open_input
 _RULED_OUT = float(np.sqrt(np.finfo(np.float32).max))
 
 
-def stored_log_priors(network: Network) -> Float[np.ndarray, " pdfs"]:
-    """Those of a `.mdl` file, or of hybrid training."""
-    priors = np.asarray(network.metadata.get("kaldi", {}).get("priors", ()), np.float32)
+def stored_log_priors(network: Network) -> Float[np.ndarray, " pdfs"] | None:
+    """Those of a `.mdl` file, or of hybrid training. A chain model's `.mdl` has `None`."""
+    kaldi = network.metadata.get("kaldi", {})
+    priors = np.asarray(kaldi.get("priors", ()), np.float32)
+    if not priors.size and "transition_model" in kaldi:
+        return None
     if not priors.size or not (priors > 0).all():
         raise ValueError(
             "has no priors." if not priors.size else "has priors that are not positive."

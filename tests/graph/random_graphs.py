@@ -53,7 +53,9 @@ class _Maker:
             lambda: g.offset(x, shift),
             lambda: g.offset(x, shift),
             lambda: g.add(ops.Round(self.pick([2, 3])), x),
-            lambda: g.add(ops.Switch(), x, g.offset(self.pool[-1], shift)),
+            lambda: g.add(
+                ops.Switch(), x, -x if self.exportable else g.offset(self.pool[-1], shift)
+            ),
             lambda: g.add(ops.Failover(), g.offset(x, shift), self.pool[-1]),
             lambda: g.add(
                 ops.At(), self.vector if self.causal or self.exportable else self.pool[0]

@@ -125,3 +125,24 @@ def test_info_and_plot(model, tmp_path, capsys):
     assert run("info", model) == run("plot", model, tmp_path / "a.svg") == 0
     assert "1 loops, 52 parameters\ncontext 2 left, 1 right; 0 priors" in capsys.readouterr().out
     assert nnkit.load(model).context() == (2, 1)
+
+
+def test_a_node_that_ignores_the_ivector(model, tmp_path):
+    net, utterance = nnkit.load(model), inference.Utterance("a", DATA["utt1"], noise(0, 2))
+    assert_close(dict(inference.compute(net, [utterance], output="input")), {"a": DATA["utt1"]}, 0)
+    formats.save_kaldi(net.connect("output", "input"), tmp_path / "m")
+    assert nnkit.load(tmp_path / "m").tagged("feature") == ["input", "ivector"]
+
+
+def test_kaldis_file_names_get_its_format(model, tmp_path, monkeypatch, capsysbinary):
+    monkeypatch.chdir(tmp_path)
+    assert run("factorise", model, "small.raw", "--rank=1") == 0
+    capsysbinary.readouterr()
+    assert run("init", model.with_name("config"), "-") == 0
+    assert (
+        capsysbinary.readouterr().out[:9]
+        == (tmp_path / "small.raw").read_bytes()[:9]
+        == b"\0B<Nnet3>"
+    )
+    assert run("convert", model, "-", "--to=nnkit") == 1
+    assert [each.name for each in tmp_path.iterdir()] == ["small.raw"]

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import nnkit
-from nnkit import InputError, algebra, formats
+from nnkit import InputError, algebra, formats, inference
 from nnkit.formats.nnet3.table import KINDS
 from nnkit.training.step import Trainer
 from tests.helpers import assert_close, noise
@@ -217,6 +217,24 @@ def test_every_descriptor(kaldi, tmp_path):
     assert_close(
         formats.read_definition(tmp_path / "config")(x).outputs["output"], x[:, [3] * 6], 0
     )
+
+
+def test_an_optional_switch_is_kaldis_or_is_refused(kaldi, tmp_path):
+    switch = "Switch(Offset({}, 3), {}, Offset({}, -2))"
+    optional = f"NoOp dim=2 <Sum({{}}, IfDefined({switch}), Failover({switch}, Offset({{}}, 1)))"
+    model = initialised(kaldi, tmp_path, chain(2, optional))
+    assert_kaldi_agrees(kaldi, tmp_path, nnkit.load(model), model, features(2, 2, 7))
+    formats.save_kaldi(nnkit.load(model), tmp_path / "back")
+    assert_kaldi_agrees(kaldi, tmp_path, nnkit.load(model), tmp_path / "back", features(2, 2, 7))
+    model = initialised(
+        kaldi, tmp_path, chain(2, f"Tanh dim=2 <{switch}", "NoOp dim=2 <Sum(input, IfDefined({}))")
+    )
+    with pytest.raises(InputError, match="asks where the Switch"):
+        nnkit.load(model)
+
+
+def test_a_chain_model_has_no_priors_to_subtract(small_model):
+    assert inference.stored_log_priors(small_model) is None
 
 
 def test_older_layouts(kaldi, tmp_path):

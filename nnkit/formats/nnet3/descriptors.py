@@ -40,6 +40,11 @@ class Descriptors:
         self._expect("")
         return terms[0] if len(terms) == 1 else self._node(ops.Append(), *terms)
 
+    def drop_unread(self) -> None:
+        read = {name for node in self.draft.nodes.values() for name in node.inputs}
+        for name in set(self._made.values()) - read:
+            del self.draft.nodes[name]
+
     def _terms(self, depth: int) -> list[str]:
         """As in Kaldi, an `Append` is moved outside whatever surrounds it."""
         word = self._next(str, "a node or a descriptor")
@@ -86,6 +91,12 @@ class Descriptors:
         return ops.OPS[word]()
 
     def _node(self, op: ops.Op, *inputs: str) -> str:
+        first = self.draft.nodes.get(inputs[0]) if inputs else None
+        if isinstance(op, ops.IfDefined | ops.Failover) and first and first.op == ops.Switch():
+            # Kaldi asks only whether the input that is chosen is defined.
+            return self._node(
+                first.op, *(self._node(op, each, *inputs[1:]) for each in first.inputs)
+            )
         if (op, inputs) not in self._made:
             self._count += 1
             name = self.draft.unused(f"{self._owner}#{self._count}")

@@ -6,6 +6,7 @@ import numpy as np
 
 from nnkit import layers as L
 from nnkit.formats.nnet3.components import type_of
+from nnkit.formats.nnet3.switches import check_switches
 from nnkit.graph import Network, Node, ops
 from nnkit.graph.lstm_wiring import wire_lstm
 from nnkit.graph.schedule import Schedule
@@ -29,6 +30,7 @@ def lower(network: Network) -> tuple[Topology, dict[str, Any], dict[str, dict]]:
     if lowering.refused:
         raise ValueError(f"nnet3 has nothing like {', '.join(lowering.refused[:12])}.")
     topology, components = lowering.draft.finish()
+    check_switches(topology)
     for output in outputs:
         schedule = Schedule(topology, (output,), frozenset(), 1)
         if inexact := [each.name for each in lowering.delays if not _is_exact(schedule, each)]:
@@ -44,7 +46,9 @@ class _Lowering:
         self.network, self.draft = network, network.draft()
         self.kept = dict(network.metadata.get("kaldi", {}).get("components", {}))
         self.refused, self.delays = list[str](), list[Node]()
-        self.draft.nodes = below(self.draft.nodes, outputs, run=True)
+        # Kaldi's programs refuse an i-vector for a model that has no input for one.
+        unused = network.find("ivector", kind=ops.Input)
+        self.draft.nodes = below(self.draft.nodes, [*outputs, *unused], run=True)
         for name, node in self.draft.nodes.items():
             if isinstance(node.op, ops.Precomputed):
                 if not node.op.ready:

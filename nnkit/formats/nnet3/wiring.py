@@ -10,6 +10,7 @@ from nnkit.formats.nnet3.components import Made
 from nnkit.formats.nnet3.descriptors import Descriptors
 from nnkit.formats.nnet3.fields import SIZE
 from nnkit.formats.nnet3.lines import Line
+from nnkit.formats.nnet3.switches import check_switches
 from nnkit.formats.nnet3.table import INPUTLESS
 from nnkit.graph import Network, ops
 from nnkit.graph.draft import Draft
@@ -39,8 +40,10 @@ def wire(
             except ValueError as error:
                 raise line.error(str(error)) from error
             line.finish()
+        descriptors.drop_unread()
         _mark_vectors(draft)
         topology, used = draft.finish()
+        check_switches(topology)
     except InputError:
         raise
     except ValueError as error:
