@@ -202,10 +202,12 @@ def test_every_descriptor(kaldi, tmp_path):
         "Switch(Offset({}, -1), Offset({}, 2), {}), Round(Offset({}, 1), 3), {}, "
         "Sum(Scale(-0.5, {}), Const(1.5, 4), "
         "Offset(Sum(input, IfDefined(Offset(input, 9))), -1, 0)), "
-        "Failover(Offset({}, -6), Offset(input, 1)), "
-        "IfDefined(Offset(Append({}, Offset(c1, -1)), -3))"
+        "Failover(Offset({}, -6), Offset(input, 1))"
     )
-    config = chain(4, "Tanh dim=4", f"Affine input-dim=28 output-dim=4 <Append({descriptors})")
+    loop = "Append({}, IfDefined(Offset(Append({}, Offset(c0, -1)), -3)))"
+    config = chain(
+        4, f"Affine input-dim=12 output-dim=4 <{loop}", f"Tanh dim=20 <Append({descriptors})"
+    )
     model = initialised(kaldi, tmp_path, config)
     net = nnkit.load(model)
     assert_kaldi_agrees(kaldi, tmp_path, net, model, features(4, 1, 2, 3, 14))
