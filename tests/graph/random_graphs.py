@@ -1,6 +1,5 @@
 """Seeded graphs with coupled loops, and CNTK's and Kaldi's kinds of delay."""
 
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -19,7 +18,7 @@ class _Maker:
         self.style, self.exportable = style or drawn, style == "kaldi"
         self.pool = [self.g.input("x", WIDTH)]
         self.vector = self.g.input("v", WIDTH, per_sequence=True)
-        self.bias = self.g.parameter("p", self.rng.normal(size=WIDTH), param_dtype=jnp.float64)
+        self.bias = self.g.parameter("p", self.rng.normal(size=WIDTH), param_dtype=float)
         self.shared = self.g.component("shared", self.matrix(layers.Affine, WIDTH))
 
     def pick(self, options):
@@ -27,7 +26,7 @@ class _Maker:
 
     def matrix(self, kind, columns):
         matrix = 0.5 * self.rng.normal(size=(WIDTH, columns + kind.has_bias))
-        return kind.from_matrix(matrix, param_dtype=jnp.float64)
+        return kind.from_matrix(matrix, param_dtype=float)
 
     def is_cntk(self):
         return self.style == "cntk" or (self.style == "both" and self.pick([True, False]))

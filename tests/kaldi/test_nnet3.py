@@ -211,8 +211,9 @@ def test_every_descriptor(kaldi, tmp_path):
     model = initialised(kaldi, tmp_path, config)
     net = nnkit.load(model)
     assert_kaldi_agrees(kaldi, tmp_path, net, model, features(4, 1, 2, 3, 14))
-    formats.save_kaldi(formats.read_definition(tmp_path / "config"), tmp_path / "back")
-    assert nnkit.load(tmp_path / "back").topology == net.topology
+    made = formats.read_definition(tmp_path / "config")
+    formats.save_kaldi(made, tmp_path / "back")
+    assert_kaldi_agrees(kaldi, tmp_path, made, tmp_path / "back", features(4, 1, 14))
     # Kaldi's programs cannot find the context of a network that always reads one time.
     (tmp_path / "config").write_text(chain(4, "NoOp dim=4 <ReplaceIndex(Offset({}, 1), t, 2)"))
     x = noise(0, 1, 6, 4)
@@ -247,7 +248,8 @@ def test_older_layouts(kaldi, tmp_path):
         "<MaxChangeScaleStats> 1 <NaturalGradientAffineComponent>",
         "b": "<TanhComponent> <Dim> 2 <ValueAvg> [ 0 1 ]\n<DerivAvg> [ 1 0 ]\n<Count> 5 "
         "</TanhComponent>",
-        "c": "<NormalizeComponent> <Dim> 2 <ValueAvg> [ ]\n<DerivAvg> [ ]\n<Count> 0 "
+        "c": "<NormalizeComponent> <Dim> 2 <TargetRms> 1 "
+        "<ValueAvg> [ ]\n<DerivAvg> [ ]\n<Count> 0 "
         "</NormalizeComponent>",
         "d": "<NoOpComponent> <Dim> 2 <ValueAvg> [ ]\n<DerivAvg> [ ]\n<Count> 0 </NoOpComponent>",
         "e": "<ClipGradientComponent> <Dim> 2 <ClippingThreshold> 30 <NormBasedClipping> T "
@@ -280,6 +282,7 @@ def test_older_layouts(kaldi, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", TRAINED)
 def test_streams_and_packing_give_what_whole_sequences_do(tmp_path, case):
     (tmp_path / "config").write_text(chain(12, *TRAINED[case]))

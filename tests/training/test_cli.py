@@ -152,6 +152,7 @@ def test_the_synthetic_corpus_follows_its_seed_and_overwrites_nothing(corpus, tm
         synthesise_corpus(tmp_path)
 
 
+@pytest.mark.slow
 def test_it_learns_real_speech(shared, tmp_path, capsys, monkeypatch):
     """A short run of the demo's model; `configs/digits.yaml` takes minutes."""
     monkeypatch.chdir(ROOT)
@@ -160,6 +161,7 @@ def test_it_learns_real_speech(shared, tmp_path, capsys, monkeypatch):
     assert word_error_rate(capsys.readouterr().err) <= 6
 
 
+@pytest.mark.slow
 def test_factorising_and_fine_tuning(corpus, model, tmp_path, capsys):
     small, config = tmp_path / "small", tmp_path / "tune.yaml"
     config.write_text("training: {epochs: 3, batch_size: 16}")

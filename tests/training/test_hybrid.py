@@ -268,7 +268,7 @@ def test_kaldis_files_are_taken_in(tmp_path, shared):
         )
 
 
-@pytest.mark.slow
+@pytest.mark.accuracy
 @pytest.mark.parametrize(("recipe", "kaldis_accuracy"), [("blstm", 0.824), ("tdnn_lstm", 0.848)])
 def test_kaldi_decodes_the_recipes_models(tmp_path, kaldi, shared, recipe, kaldis_accuracy):
     data, config = shared / "kaldi/fsdd_hybrid", ROOT / f"configs/hybrid/{recipe}.yaml"

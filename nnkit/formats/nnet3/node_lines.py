@@ -161,7 +161,7 @@ class NodeLines:
                 return self._combined("Switch", inputs, _Form.FORWARDING, _Form.FORWARDING)
             case ops.Sum():
                 return self._combined("Sum", inputs, _Form.CONSTANT, _Form.SUM)
-        return self._combined(type(op).__name__, inputs, _Form.CONSTANT, _Form.OPTIONAL)
+        return self._combined(type(op).__name__, inputs, _Form.OPTIONAL, _Form.OPTIONAL)
 
     def _moved(self, op: ops.Offset | ops.Round | ops.At, name: str) -> _Text:
         if isinstance(op, ops.Offset):
