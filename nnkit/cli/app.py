@@ -12,6 +12,10 @@ import typer
 from nnkit import __version__
 from nnkit.errors import InputError
 
+AllowCommands = Annotated[
+    bool, typer.Option("--allow-commands", help="Run the shell commands that the data names.")
+]
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 

@@ -12,8 +12,7 @@ import typer
 from typer.core import TyperCommand
 
 from nnkit import inference, tables
-from nnkit.cli.app import app, naming, report
-from nnkit.cli.recognition import AllowCommands
+from nnkit.cli.app import AllowCommands, app, naming, report
 from nnkit.errors import InputError
 from nnkit.formats import nnet1
 from nnkit.formats.models import read_model

@@ -8,8 +8,7 @@ from typing import Annotated
 import typer
 
 from nnkit import formats
-from nnkit.cli.app import app, naming, report
-from nnkit.cli.recognition import AllowCommands
+from nnkit.cli.app import AllowCommands, app, naming, report
 from nnkit.errors import InputError
 from nnkit.formats import nnet1
 from nnkit.formats.models import read_model

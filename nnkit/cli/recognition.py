@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from nnkit import data, formats, training
-from nnkit.cli.app import app, naming, report
+from nnkit.cli.app import AllowCommands, app, naming, report
 from nnkit.cli.progress import ProgressBar
 from nnkit.ctc.search import MAX_BEAM
 from nnkit.errors import InputError
@@ -16,9 +16,6 @@ from nnkit.training import hybrid
 
 MODEL_FILE = "model.safetensors"
 COUNTS_FILE = "pdf.counts"
-AllowCommands = Annotated[
-    bool, typer.Option("--allow-commands", help="Run the shell commands that the data names.")
-]
 
 
 @app.command()
