@@ -23,9 +23,7 @@ def batch_statistics(x: Float[Array, "*rows width"], mask: Mask, block: int) -> 
     """Each `block` of features in each valid row is a sample."""
     samples = blocks(x.astype(sum_dtype(x.dtype)), block).reshape(-1, x.shape[-1] // block, block)
     valid = valid_rows(x, mask).reshape(-1, 1, 1)
-    count: Array = jnp.sum(valid, dtype=samples.dtype) * jnp.asarray(
-        samples.shape[1], samples.dtype
-    )
+    count = jnp.asarray(valid.sum(dtype=samples.dtype) * samples.shape[1])
 
     def average(values: Array) -> Array:
         return jnp.where(valid, values, 0).sum(axis=(0, 1)) / jnp.maximum(count, 1)
