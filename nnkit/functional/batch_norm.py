@@ -23,7 +23,7 @@ def batch_statistics(x: Float[Array, "*rows width"], mask: Mask, block: int) -> 
     """Each `block` of features in each valid row is a sample."""
     samples = blocks(x.astype(sum_dtype(x.dtype)), block).reshape(-1, x.shape[-1] // block, block)
     valid = valid_rows(x, mask).reshape(-1, 1, 1)
-    count = jnp.asarray(valid.sum(dtype=samples.dtype) * samples.shape[1])
+    count = valid.sum(dtype=samples.dtype) * samples.shape[1]
 
     def average(values: Array) -> Array:
         return jnp.where(valid, values, 0).sum(axis=(0, 1)) / jnp.maximum(count, 1)
@@ -34,7 +34,7 @@ def batch_statistics(x: Float[Array, "*rows width"], mask: Mask, block: int) -> 
 
 def pool_statistics(old: BatchStatistics, new: BatchStatistics, kept: ArrayLike) -> BatchStatistics:
     """The statistics of both sets of samples, those of `old` being weighted by `kept`."""
-    count = kept * old.samples + new.samples
+    count = old.samples * kept + new.samples
     share = new.samples / jnp.where(count > 0, count, 1)
     step = new.mean - old.mean
     variance = (1 - share) * (old.variance + share * jnp.square(step)) + share * new.variance
