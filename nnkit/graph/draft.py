@@ -57,6 +57,8 @@ class Draft:
         self.rngs = nnx.Rngs(0) if rngs is None else rngs
         self._names_by_id = {id(each): name for name, each in self.components.items()}
         self._first_components = list(self.components.values())
+        # Held even once replaced, or a new object could get the id of one, and so its name.
+        self._known: list[Any] = []
         self._counts = Counter[str]()
 
     def add(
@@ -91,6 +93,7 @@ class Draft:
         self.components[name] = component
         if component is what or isinstance(component, Function):
             self._names_by_id[id(what)] = name
+            self._known.append(what)
         return name
 
     def op_for(

@@ -71,6 +71,14 @@ def test_awkward_names_and_shared_modules():
     assert (net.node("KEYS").name, net.node("Y").name) == ("keys", "Y")
 
 
+def test_a_new_layer_is_never_taken_for_one_that_was_replaced():
+    draft = nnkit.Builder().draft
+    for index in range(50):
+        name = f"layer{index}"
+        assert draft.op_for(name, L.Cosine(3)) == ops.Layer(name)
+        draft.components[name] = None
+
+
 def two_ways(g, x):
     g["h"] = x + g.past("h", name="before") + g.future("h", name="after")
 
