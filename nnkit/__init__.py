@@ -3,19 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nnkit import algebra, functional, graph, layers, optim
+from nnkit import algebra, functional, graph, layers, optim, transducer
 from nnkit.algebra import update_options
 from nnkit.errors import InputError
 from nnkit.functional import LSTMState, frame_mask
 from nnkit.gradients import apply_stats, value_and_grad
 from nnkit.graph import Builder, Network, NetworkState
 from nnkit.layers import LSTM
+from nnkit.transducer import Transducer, rnnt_loss
 
 if TYPE_CHECKING:
     from nnkit import formats
     from nnkit.formats import load, save
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "LSTM",
@@ -24,6 +25,7 @@ __all__ = [
     "LSTMState",
     "Network",
     "NetworkState",
+    "Transducer",
     "algebra",
     "apply_stats",
     "formats",
@@ -33,7 +35,9 @@ __all__ = [
     "layers",
     "load",
     "optim",
+    "rnnt_loss",
     "save",
+    "transducer",
     "update_options",
     "value_and_grad",
 ]

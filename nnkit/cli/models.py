@@ -11,8 +11,11 @@ from nnkit import formats
 from nnkit.cli.app import AllowCommands, app, naming, report
 from nnkit.errors import InputError
 from nnkit.formats import nnet1
-from nnkit.formats.models import read_model
+from nnkit.formats.container import read_container
+from nnkit.formats.models import is_transducer_file, read_model
+from nnkit.formats.transducer_file import transducer_from
 from nnkit.graph import Network
+from nnkit.transducer.architecture import Architecture
 
 Model = Annotated[str, typer.Argument(help="An nnkit, nnet3 or nnet1 model.")]
 
@@ -62,9 +65,11 @@ def info(
     allow_commands: AllowCommands = False,
 ) -> None:
     """Print a model's nodes."""
-    network = read_model(model, None, allow_commands=allow_commands)
+    network, rest = _shown(model, allow_commands)
     with naming(model):
         print(network.dump(nodes or "*", values=values) if nodes or values else network.summary())
+        if rest and not (nodes or values):
+            print(rest)
         main, kaldi = network.topology.main_output, network.metadata.get("kaldi")
         if kaldi and main and not (nodes or values):
             context = "context {} left, {} right".format(*network.context(main))
@@ -81,7 +86,7 @@ def plot(
     allow_commands: AllowCommands = False,
 ) -> None:
     """Draw a model's graph."""
-    read_model(model, None, allow_commands=allow_commands).draw().save(out)
+    _shown(model, allow_commands)[0].draw().save(out)
 
 
 @app.command()
@@ -101,6 +106,15 @@ def factorise(
         network, savings = network.factorise(nodes, energy=energy, rank=rank, align=align)
     _write(network, out)
     print(savings, file=sys.stderr if str(out) == "-" else sys.stdout)
+
+
+def _shown(model: str, allow_commands: bool) -> tuple[Network, str]:
+    """The network or a transducer's encoder, and the rest of a transducer in words."""
+    if not is_transducer_file(Path(model)):
+        return read_model(model, None, allow_commands=allow_commands), ""
+    transducer = transducer_from(read_container(Path(model))).model
+    assert isinstance(transducer.encoder, Network)
+    return transducer.encoder, str(Architecture.of(transducer))
 
 
 def _write(network: Network, path: Path, to: Format | None = None, raw: bool = False) -> None:

@@ -42,6 +42,10 @@ class ProgressBar(Monitor):
         self._bar.update(self._task, total=steps)
         self._begin_epoch(1)
 
+    def baseline(self, validation: Evaluation) -> None:
+        self._bar.console.print(f"before training  {_scores(validation)}")
+        self._begin_epoch(1)
+
     def step(self, loss: float, frames: int) -> None:
         self._frames += frames
         self._frames_per_second = self._frames / (time.perf_counter() - self._started)
@@ -49,9 +53,7 @@ class ProgressBar(Monitor):
 
     def epoch(self, epoch: int, loss: float, validation: Evaluation | None) -> None:
         line = self._describe(loss)
-        if validation is not None:
-            line += f"  valid loss {validation.loss:.4f}  WER {validation.errors.rate:.2%}"
-        self._bar.console.print(line)
+        self._bar.console.print(line if validation is None else f"{line}  {_scores(validation)}")
         self._begin_epoch(epoch + 1)
 
     def hybrid_epoch(self, epoch: int, training: FrameScore, validation: FrameScore | None) -> None:
@@ -68,3 +70,8 @@ class ProgressBar(Monitor):
     def _describe(self, loss: float) -> str:
         epoch = f"epoch {self._epoch}/{self._epochs}"
         return f"{epoch}  loss {loss:.4f}  {self._frames_per_second:,.0f} frames/s"
+
+
+def _scores(validation: Evaluation) -> str:
+    risk = "" if validation.risk is None else f"  risk {validation.risk:.5f}"
+    return f"valid loss {validation.loss:.4f}  WER {validation.errors.rate:.2%}{risk}"

@@ -1,6 +1,5 @@
-"""The commands that train and decode."""
+"""The commands that train."""
 
-import sys
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -10,8 +9,8 @@ import typer
 from nnkit import data, formats, training
 from nnkit.cli.app import AllowCommands, app, naming, report
 from nnkit.cli.progress import ProgressBar
-from nnkit.ctc.search import MAX_BEAM
 from nnkit.errors import InputError
+from nnkit.formats.models import read_trainable
 from nnkit.training import hybrid
 
 MODEL_FILE = "model.safetensors"
@@ -31,7 +30,7 @@ def train(
     ] = None,
     allow_commands: AllowCommands = False,
 ) -> None:
-    """Train a recogniser with CTC, or a hybrid model on alignments, as the config says."""
+    """Train a CTC recogniser, a transducer or a hybrid model, as the config says."""
     settings = training.read_config(config)
     train_data = train_data or settings.data.train
     if train_data is None:
@@ -43,38 +42,8 @@ def train(
     if isinstance(settings, hybrid.HybridConfig):
         _train_hybrid(settings, train_data, valid, initial, out, allow_commands)
     else:
-        _train_ctc(settings, train_data, valid, initial, out, allow_commands)
+        _train_recogniser(settings, train_data, valid, initial, out, allow_commands)
     report(f"wrote {model_path}")
-
-
-@app.command()
-def decode(
-    model: Annotated[Path, typer.Argument(help="A model file.")],
-    directory: Annotated[Path, typer.Option("--data", help="A Kaldi data directory.")],
-    beam: Annotated[
-        int | None, typer.Option(min=1, max=MAX_BEAM, help="Use prefix search, not greedy.")
-    ] = None,
-    allow_commands: AllowCommands = False,
-) -> None:
-    """Print "key words" lines, and the word error rate if there are transcripts."""
-    recogniser = formats.load_recogniser(model)
-    utterances = data.read_data_directory(
-        directory,
-        stored_features=recogniser.features.kind == "table",
-        allow_commands=allow_commands,
-    )
-    features = data.load_features(utterances, recogniser.features, allow_commands=allow_commands)
-    hypotheses = recogniser.transcribe(features, beam)
-    scored = []
-    for utterance, words in zip(utterances, hypotheses, strict=True):
-        print(utterance.key, *words)
-        if utterance.words is not None:
-            scored.append((utterance.words, words))
-    sys.stdout.flush()
-    if any(reference for reference, _ in scored):
-        unscored = len(utterances) - len(scored)
-        note = f" ({unscored} without a transcript not scored)" if unscored else ""
-        report(f"{training.word_errors(*zip(*scored, strict=True))}{note}")
 
 
 @app.command()
@@ -87,8 +56,8 @@ def synthesise(
     report(f"wrote a synthetic corpus to {directory}")
 
 
-def _train_ctc(
-    settings: training.Config,
+def _train_recogniser(
+    settings: training.Config | training.TransducerConfig,
     train_data: Path,
     valid: Path | None,
     initial: Path | None,
@@ -97,7 +66,7 @@ def _train_ctc(
 ) -> None:
     start = vocabulary = None
     if initial is not None:
-        start = formats.load(initial)
+        start = read_trainable(initial)
         with naming(initial):
             settings, vocabulary = training.config_for(settings, start)
     corpus, validation = training.load_corpora(

@@ -1,7 +1,8 @@
 """Speech recognition with an LSTM and connectionist temporal classification."""
 
-from nnkit.ctc.model import CTCModel, ModelConfig, ctc_loss
+from nnkit.ctc.model import CTCModel, ctc_loss
 from nnkit.ctc.recogniser import Recogniser
 from nnkit.ctc.search import beam_search, greedy_search
+from nnkit.encoder import ModelConfig
 
 __all__ = ["CTCModel", "ModelConfig", "Recogniser", "beam_search", "ctc_loss", "greedy_search"]

@@ -10,7 +10,6 @@ from nnkit import layers
 from nnkit.ctc.model import CTCModel
 from nnkit.functional.sequences import Lengths
 from nnkit.graph import Builder, Network
-from nnkit.modules import copy_of
 
 
 class NetworkModel(nnx.Module):
@@ -41,13 +40,7 @@ class NetworkModel(nnx.Module):
 
 def network_of(model: CTCModel) -> Network:
     g, stack = Builder(), model.config.stack_frames
-    x = g.input("input", model.feature_mean.size)
-    x = g.layer(layers.FixedBias(-model.feature_mean[...]), x, name="centred")
-    x = g.layer(layers.FixedScale(model.feature_scale[...]), x, name="normalised")
-    if stack > 1:
-        later = [g.future(x, delay, name=f"next{delay}") for delay in range(1, stack)]
-        x = g.append(x, *later, name="stacked")
-    x = g.layer(copy_of(model.lstm), x, name="lstm", stride=stack)
+    x = model.wire(g)
     assert model.output.bias is not None
     matrix = jnp.hstack([model.output.kernel[...].T, model.output.bias[...][:, None]])
     x = g.layer(layers.Affine.from_matrix(matrix), x, name="logits")

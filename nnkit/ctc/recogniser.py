@@ -10,14 +10,12 @@ from jaxtyping import Array, Float
 from nnkit.ctc.model import CTCModel
 from nnkit.ctc.network import NetworkModel, network_of
 from nnkit.ctc.search import beam_search, greedy_search
-from nnkit.data import Batcher, FeatureConfig, Vocabulary
+from nnkit.data import FeatureConfig, Vocabulary
+from nnkit.data.batching import decoding_batches
 from nnkit.data.features import Features
 from nnkit.graph import Network
 from nnkit.settings import Settings
 
-BATCH_SIZE = 32
-# Padding is cheap, since the LSTM stops at a batch's longest sequence, and compiling is not.
-SHORTEST_BUCKET = 512
 METADATA_KEY = "recogniser"
 
 
@@ -37,13 +35,12 @@ class Recogniser:
     @classmethod
     def from_network(cls, network: Network) -> "Recogniser":
         """The inverse of `as_network`."""
-        stored = network.metadata.get(METADATA_KEY)
-        if stored is None:
+        if METADATA_KEY not in network.metadata:
             raise ValueError(
                 "The network is not a recogniser: it has no features or tokens. "
                 "`nnkit train --init` makes one of it."
             )
-        features, vocabulary = (each for _, each in _Metadata.parse(stored, METADATA_KEY))
+        features, vocabulary = stored_settings(network)
         return cls(features, vocabulary, NetworkModel(network, features.dimension, vocabulary.size))
 
     def as_network(self) -> Network:
@@ -57,17 +54,11 @@ class Recogniser:
         self, features: Sequence[Features], beam: int | None = None
     ) -> list[tuple[str, ...]]:
         """Each utterance's words, in the order given: greedily, or by prefix search with `beam`."""
-        for index, frames in enumerate(features):
-            if np.shape(frames)[1:] != (self.features.dimension,):
-                raise ValueError(
-                    f"features[{index}] has shape {np.shape(frames)}, expected "
-                    f"(frames, {self.features.dimension}): one matrix per utterance."
-                )
+        batches = decoding_batches(features, self.features.dimension)
         model = nnx.clone(self.model)
         model.eval()
         transcripts: list[tuple[str, ...]] = [()] * len(features)
-        batches = Batcher(features, batch_size=BATCH_SIZE, shortest_bucket=SHORTEST_BUCKET)
-        for batch in batches.epoch():
+        for batch in batches:
             log_probs, steps = map(np.asarray, _run(model, batch.features, batch.lengths))
             for row in np.flatnonzero(batch.indices >= 0):
                 scores = log_probs[row, : steps[row]]
@@ -78,6 +69,11 @@ class Recogniser:
                 ids = greedy_search(scores) if beam is None else beam_search(scores, beam)[0][0]
                 transcripts[batch.indices[row]] = self.vocabulary.decode(ids)
         return transcripts
+
+
+def stored_settings(network: Network) -> tuple[FeatureConfig, Vocabulary]:
+    stored = _Metadata.parse(network.metadata[METADATA_KEY], METADATA_KEY)
+    return stored.features, stored.vocabulary
 
 
 @nnx.jit

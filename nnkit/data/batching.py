@@ -10,6 +10,9 @@ from jaxtyping import Float, Int
 MOST_BATCH_FRAMES = 1 << 16
 # Batches hold similar lengths, but sort by a length this uncertain so that epochs differ.
 LENGTH_JITTER = 0.15
+DECODING_BATCH_SIZE = 32
+# In decoding, padding is cheap, since loops stop at the longest sequence, and compiling is not.
+DECODING_BUCKET = 512
 
 
 class Batch(NamedTuple):
@@ -96,3 +99,17 @@ class Batcher:
             batch.labels[row, : len(labels)], batch.label_lengths[row] = labels, len(labels)
             batch.indices[row] = index
         return batch
+
+
+def decoding_batches(
+    features: Sequence[Float[np.ndarray, "frames features"]],
+    dimension: int,
+    batch_size: int = DECODING_BATCH_SIZE,
+) -> Iterator[Batch]:
+    for index, frames in enumerate(features):
+        if np.shape(frames)[1:] != (dimension,):
+            raise ValueError(
+                f"features[{index}] has shape {np.shape(frames)}, expected "
+                f"(frames, {dimension}): one matrix per utterance."
+            )
+    return Batcher(features, batch_size=batch_size, shortest_bucket=DECODING_BUCKET).epoch()

@@ -6,16 +6,18 @@ from typing import Literal, Self
 
 import pydantic
 
+from nnkit.scoring import words_of_pieces
 from nnkit.settings import Settings
 
-Unit = Literal["words", "characters"]
+Unit = Literal["words", "characters", "pieces"]
 BLANK = 0
 
 
 class Vocabulary(Settings):
     """A model's output units. Id 0 is the blank, and `tokens[i]` has id `i + 1`.
 
-    With characters, a space is the token between words.
+    With characters, a space is the token between words. With pieces, transcripts are already split
+    into word pieces, in which `_` or `▁` marks a word's boundary.
     """
 
     unit: Unit
@@ -41,7 +43,11 @@ class Vocabulary(Settings):
 
     def decode(self, ids: Iterable[int]) -> tuple[str, ...]:
         tokens = [self.tokens[index - 1] for index in ids if index != BLANK]
-        return tuple(tokens if self.unit == "words" else "".join(tokens).split())
+        return self.words("".join(tokens).split() if self.unit == "characters" else tokens)
+
+    def words(self, transcript: Sequence[str]) -> tuple[str, ...]:
+        """What a line of `text` is scored as."""
+        return words_of_pieces(transcript) if self.unit == "pieces" else tuple(transcript)
 
     @cached_property
     def _ids(self) -> dict[str, int]:
@@ -49,4 +55,4 @@ class Vocabulary(Settings):
 
 
 def _split(words: Sequence[str], unit: Unit) -> Sequence[str]:
-    return words if unit == "words" else " ".join(words)
+    return " ".join(words) if unit == "characters" else words

@@ -1,7 +1,8 @@
 """nnkit's model container: safetensors, with a versioned JSON description in its metadata."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from nnkit.errors import InputError, raise_problems
 from nnkit.files import write_atomically
 
 FORMAT_VERSION = 1
-CTC, NETWORK = "ctc", "network"
+KINDS = CTC, NETWORK, TRANSDUCER = "ctc", "network", "transducer"
 _METADATA_KEY = "nnkit"
 
 
@@ -33,16 +34,26 @@ def write_container(
 
 
 def read_container(path: Path) -> Container:
+    with _opened(path) as (file, kind, description):
+        tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+    return Container(path, kind, description, tensors)
+
+
+def read_kind(path: Path) -> str:
+    with _opened(path) as (_, kind, _):
+        return kind
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, str, dict[str, Any]]]:
     if not path.is_file():
         cause = "is a directory; name the model file in it" if path.is_dir() else "no such file"
         raise InputError(f"{path}: {cause}.")
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            kind, description = _read_header(path, (file.metadata() or {}).get(_METADATA_KEY))
-            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+            yield file, *_read_header(path, (file.metadata() or {}).get(_METADATA_KEY))
     except (safetensors.SafetensorError, OSError, TypeError) as error:
         raise InputError(f"{path}: not an nnkit model, or a damaged one: {error}") from error
-    return Container(path, kind, description, tensors)
 
 
 def check_tensors(container: Container, shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -68,9 +79,8 @@ def _read_header(path: Path, text: str | None) -> tuple[str, dict[str, Any]]:
             f"{path}: has format version {version!r}, and this nnkit reads {FORMAT_VERSION}; "
             "upgrade nnkit."
         )
-    if kind not in (CTC, NETWORK):
+    if kind not in KINDS:
         raise InputError(
-            f"{path}: holds a {kind!r} model, and this nnkit reads {CTC!r} and {NETWORK!r}; "
-            "upgrade nnkit."
+            f"{path}: holds a {kind!r} model, and this nnkit reads {list(KINDS)}; upgrade nnkit."
         )
     return kind, header

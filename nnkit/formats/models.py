@@ -8,12 +8,14 @@ from typing import Any
 from nnkit.errors import InputError
 from nnkit.files import read_text
 from nnkit.formats import nnet1, nnet3
-from nnkit.formats.container import CTC, read_container
+from nnkit.formats.container import CTC, TRANSDUCER, read_container, read_kind
 from nnkit.formats.network_config import read_network_config
 from nnkit.formats.network_file import network_from, save_network
 from nnkit.formats.recogniser_file import recogniser_from
+from nnkit.formats.transducer_file import transducer_from
 from nnkit.graph import Network
 from nnkit.tables import TokenReader, open_input, open_output
+from nnkit.transducer.recogniser import TransducerRecogniser
 
 _NNET3_LINE = re.compile(
     r"^\s*(component|(input|output|component|dim-range)-node)\s+\S+=", re.MULTILINE
@@ -45,9 +47,22 @@ def read_model(
         container = read_container(path)
         if container.kind == CTC:
             return recogniser_from(container).as_network()
+        if container.kind == TRANSDUCER:
+            raise InputError(
+                f"{path}: holds a transducer, which is not one network. `nnkit decode` and "
+                "nnkit.formats.load_recogniser read it."
+            )
         return network_from(container, custom)
     with open_input(name, allow_commands=allow_commands) as reader:
         return _read_kaldi(reader)
+
+
+def read_trainable(path: Path) -> Network | TransducerRecogniser:
+    return transducer_from(read_container(path)) if is_transducer_file(path) else load(path)
+
+
+def is_transducer_file(path: Path) -> bool:
+    return path.is_file() and _is_container(path) and read_kind(path) == TRANSDUCER
 
 
 def read_definition(path: str | Path, seed: int | None = None) -> Network:

@@ -72,6 +72,11 @@ class _Description(Settings):
 
 
 def save_network(network: Network, path: Path) -> None:
+    write_container(path, NETWORK, *stored_form(network))
+
+
+def stored_form(network: Network) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The description and the tensors."""
     tensors, ties, first_names = {}, {}, {}
     for component, module in network.components.items():
         for name, slot in _slots(component, module):
@@ -107,7 +112,7 @@ def save_network(network: Network, path: Path) -> None:
         },
         "metadata": network.metadata,
     }
-    write_container(path, NETWORK, description, tensors)
+    return description, tensors
 
 
 def network_from(container: Container, custom: Mapping[str, Any] | None) -> Network:

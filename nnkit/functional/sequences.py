@@ -7,32 +7,54 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 Lengths = ArrayLike | Sequence[int]
 
 
-def checked_lengths(lengths: Lengths | None, batch: int, time: int) -> Int[Array, " batch"] | None:
+def is_traced(*trees: object) -> bool:
+    """Whether any of their arrays has no value yet, as under `jit`."""
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def checked_lengths(
+    lengths: Lengths | None, batch: int, time: int, name: str = "lengths", axis: str = "time"
+) -> Int[Array, " batch"] | None:
     """Returns `lengths` as int32. Values that are traced, and so cannot be checked, are clamped."""
     if lengths is None:
         return None
-    traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(lengths))
+    traced = is_traced(lengths)
     values = jnp.asarray(lengths) if traced else np.asarray(lengths)
     if values.shape != (batch,):
+        count = "frame count" if axis == "time" else "count"
         raise ValueError(
-            f"lengths has shape {values.shape}, expected ({batch},): one frame count per sequence."
+            f"{name} has shape {values.shape}, expected ({batch},): one {count} per sequence."
         )
     if batch and not jnp.issubdtype(values.dtype, jnp.integer):
-        raise ValueError(f"lengths has dtype {values.dtype}, expected integers.")
+        raise ValueError(f"{name} has dtype {values.dtype}, expected integers.")
     if traced:
         return jnp.clip(jnp.asarray(values, jnp.int32), 0, time)
     outside = np.flatnonzero((values < 0) | (values > time))
     if outside.size:
         raise ValueError(
-            f"lengths[{outside[0]}] is {values[outside[0]]}, expected 0 to {time}, "
-            "the size of the time axis."
+            f"{name}[{outside[0]}] is {values[outside[0]]}, expected 0 to {time}, "
+            f"the size of the {axis} axis."
         )
     return jnp.asarray(values, jnp.int32)
+
+
+def lengths_or_full(
+    lengths: Lengths | None, batch: int, time: int, name: str = "lengths", axis: str = "time"
+) -> Int[Array, " batch"]:
+    """`checked_lengths`, with the whole axis for `None`."""
+    checked = checked_lengths(lengths, batch, time, name, axis)
+    return jnp.full(batch, time, jnp.int32) if checked is None else checked
+
+
+def zero_padding(
+    sequences: Float[ArrayLike, "batch time features"], lengths: Int[Array, " batch"]
+) -> Float[Array, "batch time features"]:
+    return jnp.where(frame_mask(lengths, jnp.shape(sequences)[1])[..., None], sequences, 0)
 
 
 def frame_mask(lengths: Int[Array | np.ndarray, " batch"], time: int) -> Bool[Array, "batch time"]:

@@ -4,7 +4,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from jax.typing import ArrayLike
 
+from nnkit.functional.checks import check_size
 from nnkit.graph import ops
 from nnkit.graph.draft import Draft
 from nnkit.graph.grids import round_up
@@ -57,37 +59,56 @@ class FactorisationReport(tuple[Factorised, ...]):
         return self.table()._repr_html_()
 
 
+def check_truncation(energy: float | None, rank: int | None, align: int) -> None:
+    if (energy is None) == (rank is None):
+        raise ValueError("Give one of energy and rank.")
+    if energy is not None and not 0 < energy <= 1:
+        raise ValueError(f"energy is {energy}, expected a number above 0 and at most 1.")
+    check_size("rank", 1 if rank is None else rank)
+    check_size("align", align)
+
+
+def svd_factors(
+    name: str, matrix: ArrayLike, energy: float | None, rank: int | None, align: int
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Two matrices whose product is nearest to `matrix`, and its relative error."""
+    matrix = np.asarray(matrix, np.float64)
+    if not np.isfinite(matrix).all():
+        raise ValueError(f"{name} has weights that are NaN or infinite.")
+    left, values, right = np.linalg.svd(matrix, full_matrices=False)
+    energies = np.square(values)
+    if rank is None:
+        rank = 1 + int(np.searchsorted(np.cumsum(energies), (energy or 1) * energies.sum()))
+    rank = round_up(rank, align)
+    # Each factor gets the root of the values, so that both learn at a like rate.
+    roots = np.sqrt(values[:rank])
+    error = np.sqrt(energies[rank:].sum() / (energies.sum() or 1))
+    return left[:, :rank] * roots, roots[:, None] * right[:rank], float(error)
+
+
 def factorise_component(
     draft: Draft, name: str, energy: float | None, rank: int | None, align: int
 ) -> Factorised:
     """Puts the first factor in a new node before each that applies the component."""
     layer: Affine = draft.components[name]
-    kernel = np.asarray(layer.kernel[...], np.float64)
-    rows, columns = kernel.shape
-    if not np.isfinite(kernel).all():
-        raise ValueError(f"Component {name!r} has weights that are NaN or infinite.")
-    left, values, right = np.linalg.svd(kernel, full_matrices=False)
-    energies = np.square(values)
-    if rank is None:
-        rank = 1 + int(np.searchsorted(np.cumsum(energies), (energy or 1) * energies.sum()))
-    rank = round_up(rank, align)
-    saved = kernel.size - rank * (rows + columns)
+    rows, columns = layer.kernel.shape
+    second, first, error = svd_factors(
+        f"Component {name!r}", layer.kernel[...], energy, rank, align
+    )
+    rank = len(first)
+    saved = rows * columns - rank * (rows + columns)
     others = (each for stored, each in draft.components.items() if stored != name)
     if saved <= 0 or any(getattr(each, "kernel", None) is layer.kernel for each in others):
         return Factorised(name, (rows, columns), None, 0, 0.0)
 
-    # Each factor gets the root of the values, so that both learn at a like rate.
-    roots = np.sqrt(values[:rank])
-    second = left[:, :rank] * roots
     if layer.bias is not None:
         second = np.column_stack([second, np.asarray(layer.bias[...], np.float64)])
     options = arguments_of(layer) | {"update": replace(layer.update, orthonormal_constraint=0.0)}
     del options["in_features"], options["out_features"]
     draft.components[name] = type(layer).from_matrix(second, **options)
-    first = Linear.from_matrix(roots[:, None] * right[:rank], **options)
-    stored = draft.add_component(draft.unused(f"{name}.svd", draft.components), first)
+    narrowing = Linear.from_matrix(first, **options)
+    stored = draft.add_component(draft.unused(f"{name}.svd", draft.components), narrowing)
     for node in [node for node in draft.nodes.values() if node.component == name]:
         narrow = draft.add(draft.unused(f"{node.name}.svd"), ops.Layer(stored), node.inputs)
         draft.nodes[node.name] = node._replace(inputs=(narrow,))
-    error = np.sqrt(energies[rank:].sum() / (energies.sum() or 1))
-    return Factorised(name, (rows, columns), rank, saved, float(error))
+    return Factorised(name, (rows, columns), rank, saved, error)

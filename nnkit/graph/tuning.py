@@ -9,10 +9,10 @@ import numpy as np
 from flax import nnx
 
 from nnkit import layers
-from nnkit.functional.checks import check_range, check_size
+from nnkit.functional.checks import check_range
 from nnkit.graph import ops
 from nnkit.graph.base import Graph, Names
-from nnkit.graph.factorising import FactorisationReport, factorise_component
+from nnkit.graph.factorising import FactorisationReport, check_truncation, factorise_component
 from nnkit.graph.lstm_wiring import wire_lstm
 from nnkit.graph.precomputing import Accumulator
 from nnkit.graph.running import Inputs, Runnable
@@ -162,12 +162,7 @@ class Tunable(Runnable):
             rank: Or else how many of them.
             align: The rank is rounded up to a multiple of this.
         """
-        if (energy is None) == (rank is None):
-            raise ValueError("Give one of energy and rank.")
-        if energy is not None and not 0 < energy <= 1:
-            raise ValueError(f"energy is {energy}, expected a number above 0 and at most 1.")
-        check_size("rank", 1 if rank is None else rank)
-        check_size("align", align)
+        check_truncation(energy, rank, align)
         kinds = layers.Affine | layers.LSTM
         matched = self._matched(
             pattern, "affine or LSTM node", where=lambda n: isinstance(self._component(n), kinds)

@@ -1,11 +1,11 @@
 """Training a recogniser from data directories, and scoring its transcripts."""
 
+from nnkit.scoring import FrameScore, WordErrors, word_errors
 from nnkit.training import hybrid
-from nnkit.training.config import Config
+from nnkit.training.config import Config, TransducerConfig
 from nnkit.training.corpus import Corpus, load_corpora
 from nnkit.training.loop import train
 from nnkit.training.monitor import Evaluation, Monitor
-from nnkit.training.scoring import FrameScore, WordErrors, word_errors
 from nnkit.training.start import config_for
 from nnkit.training.tasks import read_config
 
@@ -15,6 +15,7 @@ __all__ = [
     "Evaluation",
     "FrameScore",
     "Monitor",
+    "TransducerConfig",
     "WordErrors",
     "config_for",
     "hybrid",

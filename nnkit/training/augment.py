@@ -7,14 +7,14 @@ from jaxtyping import Float
 
 from nnkit.data import Batch
 from nnkit.data.features import Features
-from nnkit.training.config import Config
+from nnkit.training.config import RecogniserConfig
 
 
 @dataclass(frozen=True)
 class Augmenter:
     """Applies `config.augment`. Masked values become `mean`, which the model normalises to zero."""
 
-    config: Config
+    config: RecogniserConfig
     mean: Float[np.ndarray, " features"]
     rng: np.random.Generator
 
@@ -24,7 +24,7 @@ class Augmenter:
             frames = batch.features[row, : lengths[row]]
             retimed = self._retime(frames, longest=features.shape[1])
             labels = batch.labels[row, : batch.label_lengths[row]].tolist()
-            if self.config.model.has_room(len(retimed), labels):
+            if self.config.has_room(len(retimed), labels):
                 frames = retimed
             features[row, : len(frames)], lengths[row] = (
                 self._mask(self._amplify(frames)),

@@ -1,6 +1,7 @@
 """Loads and checks all the data, so that no fault in it appears after training has started."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from nnkit.data import Utterance, Vocabulary, load_features, read_data_directory
 from nnkit.data.features import Features
 from nnkit.errors import InputError, raise_problems
-from nnkit.training.config import Config
+from nnkit.training.config import RecogniserConfig
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,21 @@ class Corpus:
     labels: list[list[int]]
     vocabulary: Vocabulary
 
+    def __post_init__(self) -> None:
+        size = self.vocabulary.size
+        raise_problems(
+            [
+                f"{utterance.key} has the token id {odd[0]}, expected a label: 1 to {size - 1}."
+                for utterance, ids in zip(self.utterances, self.labels, strict=True)
+                if (odd := [each for each in ids if not 0 < each < size])
+            ]
+        )
+
+    def references(self, indices: Iterable[int]) -> list[tuple[str, ...]]:
+        """The words of a batch's utterances; none for a row that only fills it."""
+        transcripts = (self.utterances[index].words if index >= 0 else () for index in indices)
+        return [self.vocabulary.words(transcript or ()) for transcript in transcripts]
+
     def __str__(self) -> str:
         speakers = {utterance.speaker for utterance in self.utterances} - {None}
         summary = f"{len(self.utterances):,} utterances, {sum(map(len, self.features)):,} frames"
@@ -33,7 +49,7 @@ class Corpus:
 
 
 def load_corpora(
-    config: Config,
+    config: RecogniserConfig,
     train: str | Path,
     valid: str | Path | None = None,
     vocabulary: Vocabulary | None = None,
@@ -72,7 +88,7 @@ def _load(
     directory: Path,
     utterances: list[Utterance],
     vocabulary: Vocabulary,
-    config: Config,
+    config: RecogniserConfig,
     allow_commands: bool,
 ) -> Corpus:
     transcripts = [utterance.words or () for utterance in utterances]
@@ -94,7 +110,7 @@ def _load(
             f"tokens at {config.model.stack_frames} frames a step. "
             "Remove it, or lower model.stack_frames."
             for utterance, frames, ids in zip(utterances, features, labels, strict=True)
-            if not config.model.has_room(len(frames), ids)
+            if not config.has_room(len(frames), ids)
         ]
     )
     return Corpus(utterances, features, labels, vocabulary)

@@ -1,67 +1,70 @@
-"""The epochs of CTC training."""
+"""The epochs of CTC and transducer training."""
 
 import math
-from collections.abc import Callable
+from functools import partial
+from itertools import compress
+from statistics import fmean
+from typing import Any
 
-import jax
 import numpy as np
 import optax
 from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
 from nnkit.algebra import update_options
-from nnkit.ctc import CTCModel, Recogniser, ctc_loss, greedy_search
-from nnkit.ctc.network import NetworkModel
-from nnkit.ctc.recogniser import SHORTEST_BUCKET
-from nnkit.data import Batch, Batcher
-from nnkit.graph import Network
+from nnkit.ctc import Recogniser
+from nnkit.data import Batcher
+from nnkit.data.batching import DECODING_BUCKET
 from nnkit.graph.precomputing import Accumulator
 from nnkit.optim import UpdateOptions, with_update_options
+from nnkit.scoring import word_errors
 from nnkit.training.augment import Augmenter
-from nnkit.training.config import Config, TrainingConfig
+from nnkit.training.config import RecogniserConfig, TrainingConfig
 from nnkit.training.corpus import Corpus
+from nnkit.training.criteria import Criterion, RiskCriterion, criterion_for
 from nnkit.training.monitor import Evaluation, Monitor
-from nnkit.training.scoring import word_errors
-from nnkit.training.start import starting_model
-from nnkit.training.step import Trainer, TrainState, diverged
-
-Model = CTCModel | NetworkModel
+from nnkit.training.start import Start
+from nnkit.training.step import Trainer, diverged
+from nnkit.transducer.recogniser import TransducerRecogniser
 
 
 def train(
-    config: Config,
+    config: RecogniserConfig,
     corpus: Corpus,
     valid: Corpus | None = None,
     monitor: Monitor | None = None,
-    start: Network | None = None,
-) -> Recogniser:
+    start: Start | None = None,
+) -> Recogniser | TransducerRecogniser:
     """Trains a new model, and returns it as of the last epoch, in inference mode.
 
     Args:
-        start: A network to train a copy of instead. Load the corpora with `config_for` it.
+        start: A model to train a copy of instead. Load the corpora with `config_for` it.
     """
-    monitor = monitor or Monitor()
+    monitor, settings = monitor or Monitor(), config.training
     rngs, rng = nnx.Rngs(config.seed), np.random.default_rng(config.seed)
-    settings, sizes = config.training, (config.features.dimension, corpus.vocabulary.size)
     batches = Batcher(corpus.features, corpus.labels, batch_size=settings.batch_size)
-    if start is None:
-        model = CTCModel(config.model, *sizes, rngs=rngs)
-        model.fit_normalisation(corpus.features)
-    else:
-        model = starting_model(start, sizes, batches)
+    criterion = criterion_for(config, corpus)
+    model = criterion.model(start, batches, rngs)
+    model.train()
     steps = settings.epochs * len(batches)
     optimiser = _optimiser(settings, steps, update_options(model))
-    trainer = Trainer(model, _summed_loss, optimiser, config.seed, rngs.dropout())
-    evaluate = None if valid is None else _evaluator(trainer, valid, settings.batch_size)
+
+    def summed_loss(model: nnx.Module, batch: Any, key: PRNGKeyArray) -> tuple[Array, None]:
+        return criterion.loss(model, batch, key).sum(), None
+
+    trainer = Trainer(model, summed_loss, optimiser, config.seed, rngs.dropout())
+    evaluate = valid and partial(_evaluate, criterion, trainer, valid, settings.batch_size)
     augment = Augmenter(config, Accumulator.of(corpus.features).mean.astype(np.float32), rng)
 
     monitor.start(model, steps)
+    if evaluate and isinstance(criterion, RiskCriterion):
+        monitor.baseline(evaluate())
     for epoch in range(1, settings.epochs + 1):
         total = 0.0
         pending = map(augment, batches.epoch(rng))
         batch = next(pending)
         while batch is not None:
-            loss, _ = trainer.step(batch)
+            loss, _ = trainer.step(criterion.prepare(trainer.infer, batch))
             # The next batch is made while this step runs.
             done, batch = batch, next(pending, None)
             loss = float(loss)
@@ -75,7 +78,7 @@ def train(
         raise diverged(settings.epochs)
     model = trainer.model()
     model.eval()
-    return Recogniser(config.features, corpus.vocabulary, model)
+    return criterion.recogniser(model)
 
 
 def _optimiser(
@@ -95,32 +98,16 @@ def _optimiser(
     return with_update_options(adam, components, sequences=settings.batch_size)
 
 
-def _summed_loss(model: Model, batch: Batch, key: PRNGKeyArray) -> tuple[Array, None]:
-    log_probs, steps = model(batch.features, batch.lengths, key=key)
-    return ctc_loss(log_probs, steps, batch.labels, batch.label_lengths).sum(), None
-
-
-def _evaluator(trainer: Trainer, corpus: Corpus, batch_size: int) -> Callable[[], Evaluation]:
+def _evaluate(criterion: Criterion, trainer: Trainer, corpus: Corpus, size: int) -> Evaluation:
     batches = Batcher(
-        corpus.features, corpus.labels, batch_size=batch_size, shortest_bucket=SHORTEST_BUCKET
+        corpus.features, corpus.labels, batch_size=size, shortest_bucket=DECODING_BUCKET
     )
-
-    @jax.jit
-    def run(state: TrainState, batch: Batch) -> tuple[Array, Array, Array]:
-        trained = trainer.model(state)
-        trained.eval()
-        log_probs, steps = trained(batch.features, batch.lengths)
-        return log_probs, steps, ctc_loss(log_probs, steps, batch.labels, batch.label_lengths)
-
-    def evaluate() -> Evaluation:
-        total, references, hypotheses = 0.0, [], []
-        for batch in batches.epoch():
-            log_probs, steps, losses = jax.device_get(run(trainer.state, batch))
-            total += float(losses[batch.label_lengths > 0].sum())
-            for row in np.flatnonzero(batch.indices >= 0):
-                references.append(corpus.utterances[batch.indices[row]].words or ())
-                ids = greedy_search(log_probs[row, : steps[row]])
-                hypotheses.append(corpus.vocabulary.decode(ids))
-        return Evaluation(total / sum(map(len, corpus.labels)), word_errors(references, hypotheses))
-
-    return evaluate
+    total, risks, references, hypotheses = 0.0, [], [], []
+    for batch in batches.epoch():
+        scored, rows = criterion.score(trainer.infer, batch, corpus), batch.indices >= 0
+        total += float(scored.losses[batch.label_lengths > 0].sum())
+        references += corpus.references(batch.indices[rows])
+        hypotheses += map(corpus.vocabulary.decode, compress(scored.hypotheses, rows))
+        risks += [] if scored.risks is None else scored.risks[rows].tolist()
+    loss, errors = total / sum(map(len, corpus.labels)), word_errors(references, hypotheses)
+    return Evaluation(loss, errors, fmean(risks) if risks else None)

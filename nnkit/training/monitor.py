@@ -4,14 +4,19 @@ from typing import NamedTuple
 
 from flax import nnx
 
-from nnkit.training.scoring import FrameScore, WordErrors
+from nnkit.scoring import FrameScore, WordErrors
 
 
 class Evaluation(NamedTuple):
-    """The CTC loss per token, and the errors of greedy search."""
+    """The loss per token, and the errors of greedy search or of minimum-risk training's beam.
+
+    Attributes:
+        risk: In minimum-risk training, the mean expected risk.
+    """
 
     loss: float
     errors: WordErrors
+    risk: float | None = None
 
 
 class Monitor:
@@ -20,11 +25,14 @@ class Monitor:
     def start(self, model: nnx.Module, steps: int) -> None:
         """Called before the first of `steps` steps."""
 
+    def baseline(self, validation: Evaluation) -> None:
+        """Called before minimum-risk training, with the scores that it starts from."""
+
     def step(self, loss: float, frames: int) -> None:
         """Called after each step, with the number of frames that were not padding."""
 
     def epoch(self, epoch: int, loss: float, validation: Evaluation | None) -> None:
-        """Called after each epoch of CTC training, counting from 1."""
+        """Called after each epoch of CTC or transducer training, counting from 1."""
 
     def hybrid_epoch(self, epoch: int, training: FrameScore, validation: FrameScore | None) -> None:
         """Called after each epoch of frame-level training, counting from 1."""

@@ -1,41 +1,51 @@
-"""Training that starts from an existing network."""
+"""Training that starts from an existing model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
-from nnkit.ctc import Recogniser
-from nnkit.ctc.network import NetworkModel
-from nnkit.ctc.recogniser import METADATA_KEY
+from nnkit.ctc.recogniser import METADATA_KEY, stored_settings
 from nnkit.data import Batcher, Vocabulary
 from nnkit.errors import InputError
 from nnkit.graph import Network
-from nnkit.training.config import Config
+from nnkit.training.config import RecogniserConfig, TransducerConfig
+from nnkit.transducer.recogniser import TransducerRecogniser
+
+Start = Network | TransducerRecogniser
+AnyConfig = TypeVar("AnyConfig", bound=RecogniserConfig)
 
 
-def config_for(config: Config, network: Network) -> tuple[Config, Vocabulary | None]:
-    """`config` with the network's frame rate and, if it is a recogniser, features and tokens."""
-    changes = {"model": config.model.model_copy(update={"stack_frames": network.subsampling})}
-    if METADATA_KEY not in network.metadata:
+def config_for(config: AnyConfig, start: Start) -> tuple[AnyConfig, Vocabulary | None]:
+    """`config` with the model's frame rate and, if it is a recogniser, features and tokens."""
+    changes, stored = {}, None
+    if isinstance(start, Network):
+        changes["model"] = config.model.model_copy(update={"stack_frames": start.subsampling})
+        stored = stored_settings(start) if METADATA_KEY in start.metadata else None
+    elif isinstance(config, TransducerConfig):
+        stored = start.features, start.vocabulary
+        if "max_symbols" not in config.model_fields_set:
+            changes["max_symbols"] = start.max_symbols
+    else:
+        raise InputError("It is a transducer, so the config needs 'task: transducer'.")
+    if stored is None:
         return config.model_copy(update=changes), None
-    recogniser = Recogniser.from_network(network)
-    own = {"features": recogniser.features, "tokens": recogniser.vocabulary.unit}
+    features, vocabulary = stored
+    own = {"features": features, "tokens": vocabulary.unit}
     for name, value in own.items():
         if name in config.model_fields_set and getattr(config, name) != value:
             raise InputError(f"The config's {name} differ from the model's; leave them out.")
-    return config.model_copy(update=changes | own), recogniser.vocabulary
+    return config.model_copy(update=changes | own), vocabulary
 
 
-def starting_model(network: Network, sizes: tuple[int, int], batches: Batcher) -> NetworkModel:
-    """A copy in training mode, with any means and deviations that it lacked."""
+def precomputed(network: Network, check: Callable[[Network], object], batches: Batcher) -> Network:
+    """A copy, with any means and deviations that it lacked. `check` sees that it has one input."""
     try:
-        NetworkModel(network, *sizes)
+        check(network)
         (name,) = network.inputs_of(network.tagged("output"))
-        model = NetworkModel(network.precompute(_Features(name, batches), again=False), *sizes)
+        return network.precompute(_Features(name, batches), again=False)
     except ValueError as error:
         raise InputError(str(error)) from error
-    model.train()
-    return model
 
 
 class _Features:

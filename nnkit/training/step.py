@@ -44,6 +44,7 @@ class Trainer:
         self._differentiate = value_and_grad(loss, has_aux=True, seed=seed)
         self._optimiser, self._key = optax.with_extra_args_support(optimiser), key
         self._step = jax.jit(self._update, donate_argnums=0)
+        self._infer = jax.jit(self._run_in_inference_mode, static_argnums=0)
         self.state = TrainState(params, rest, optimiser.init(params), jnp.int32(0))
         if modules_of_type(model, Preconditioner):
             weakref.finalize(self, _one_lapack_thread().restore_original_limits)
@@ -53,10 +54,19 @@ class Trainer:
         self.state, result = self._step(self.state, batch, optimiser_arguments)
         return result
 
+    def infer(self, function: Callable[..., Any], *arrays: Any) -> Any:
+        """`function(model, *arrays)`, jitted, with the model in inference mode."""
+        return self._infer(function, self.state, *arrays)
+
     def model(self, state: TrainState | None = None) -> Any:
         """It shares its buffers with the state, so the next step spoils it."""
         state = state or self.state
         return nnx.merge(self._graph, state.params, state.rest, copy=True)
+
+    def _run_in_inference_mode(self, function: Callable, state: TrainState, *arrays: Any) -> Any:
+        model = self.model(state)
+        model.eval()
+        return function(model, *arrays)
 
     def _update(self, state: TrainState, batch: Any, arguments: dict) -> tuple[TrainState, Any]:
         model, key = self.model(state), jax.random.fold_in(self._key, state.steps)

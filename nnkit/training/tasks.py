@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from nnkit.errors import InputError
-from nnkit.training.config import Config
+from nnkit.training.config import Config, TransducerConfig
 from nnkit.training.hybrid import HybridConfig
 from nnkit.yaml_files import read_yaml
 
 
-def read_config(path: str | Path) -> Config | HybridConfig:
+def read_config(path: str | Path) -> Config | TransducerConfig | HybridConfig:
     """Reads and validates a config.
 
     Raises:
@@ -18,6 +18,8 @@ def read_config(path: str | Path) -> Config | HybridConfig:
     task = values.get("task", "ctc") if isinstance(values, dict) else "ctc"
     if task == "hybrid":
         return HybridConfig.parse(values, path).located_in(Path(path).parent)
+    if task == "transducer":
+        return TransducerConfig.parse(values, path)
     if task != "ctc":
-        raise InputError(f"{path}: task is {task!r}, expected 'ctc' or 'hybrid'.")
+        raise InputError(f"{path}: task is {task!r}, expected 'ctc', 'transducer' or 'hybrid'.")
     return Config.parse(values, path)

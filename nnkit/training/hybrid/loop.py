@@ -8,6 +8,7 @@ import numpy as np
 
 from nnkit.errors import InputError
 from nnkit.graph import Network
+from nnkit.scoring import FrameScore
 from nnkit.training.hybrid.batches import Streams, Utterances
 from nnkit.training.hybrid.config import HybridConfig, HybridTrainingConfig
 from nnkit.training.hybrid.corpus import AlignedCorpus
@@ -18,7 +19,6 @@ from nnkit.training.hybrid.ports import Ports
 from nnkit.training.hybrid.priors import with_priors
 from nnkit.training.hybrid.trainee import trainee_of, with_weights_of
 from nnkit.training.monitor import Monitor
-from nnkit.training.scoring import FrameScore
 from nnkit.training.step import Trainer, TrainState, diverged
 
 

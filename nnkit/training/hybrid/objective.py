@@ -10,10 +10,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nnkit.graph import Network
 from nnkit.graph.streams import NetworkState
+from nnkit.scoring import FrameScore
 from nnkit.training.hybrid.batches import FrameBatch
 from nnkit.training.hybrid.dropout import set_proportions
 from nnkit.training.hybrid.ports import Ports
-from nnkit.training.scoring import FrameScore
 
 
 class Carry(NamedTuple):

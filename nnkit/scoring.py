@@ -1,5 +1,6 @@
 """Word error rate and frame accuracy."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -49,3 +50,8 @@ def word_errors(
         edits.update(edit.tag for edit in Levenshtein.editops(reference, hypothesis))
         words += len(reference)
     return WordErrors(edits["replace"], edits["insert"], edits["delete"], words)
+
+
+def words_of_pieces(pieces: Iterable[str]) -> tuple[str, ...]:
+    """Joins word pieces, in which `_` or `▁` marks a word's boundary."""
+    return tuple(word for word in re.split("[_▁]", "".join(pieces)) if word)

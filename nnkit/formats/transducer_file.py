@@ -1,0 +1,70 @@
+"""The model file of a transducer: its encoder as a network, and the rest by their settings."""
+
+from pathlib import Path
+from typing import Any
+
+import pydantic
+from flax import nnx
+
+from nnkit.data import FeatureConfig, Vocabulary
+from nnkit.errors import InputError
+from nnkit.formats.container import NETWORK, TRANSDUCER, Container, write_container
+from nnkit.formats.network_file import network_from, stored_form
+from nnkit.formats.weights import fill_weights, weights_of
+from nnkit.graph import Network
+from nnkit.settings import Settings
+from nnkit.transducer import Transducer
+from nnkit.transducer.architecture import MOST_SYMBOLS, Architecture, encoder_width
+from nnkit.transducer.recogniser import TransducerRecogniser
+
+_ENCODER = "encoder/"
+
+
+class _Description(Settings):
+    features: FeatureConfig
+    vocabulary: Vocabulary
+    max_symbols: int = pydantic.Field(ge=1, le=MOST_SYMBOLS)
+    architecture: Architecture
+    encoder: dict[str, Any]
+
+
+def save_transducer(recogniser: TransducerRecogniser, path: Path) -> None:
+    model = recogniser.model
+    if not isinstance(model.encoder, Network):
+        raise ValueError(
+            f"The encoder is a {type(model.encoder).__name__}, and a model file needs an "
+            "nnkit.Network. Checkpoint any other with Orbax."
+        )
+    encoder, tensors = stored_form(model.encoder)
+    description = _Description(
+        features=recogniser.features,
+        vocabulary=recogniser.vocabulary,
+        max_symbols=recogniser.max_symbols,
+        architecture=Architecture.of(model),
+        encoder={},
+    )
+    tensors = {_ENCODER + name: tensor for name, tensor in tensors.items()}
+    header = description.model_dump(mode="json") | {"encoder": encoder}
+    write_container(path, TRANSDUCER, header, tensors | weights_of(_rest(model)))
+
+
+def transducer_from(container: Container) -> TransducerRecogniser:
+    path, _, header, tensors = container
+    stored = _Description.parse(header, path)
+    own = {n.removeprefix(_ENCODER): t for n, t in tensors.items() if n.startswith(_ENCODER)}
+    encoder = network_from(Container(path, NETWORK, stored.encoder, own), {})
+    try:
+        sizes = encoder_width(encoder, stored.features.dimension), stored.vocabulary.size
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from error
+    # Abstract, so that nothing is drawn or allocated on the word of a header alone.
+    model = nnx.eval_shape(lambda: stored.architecture.build(nnx.Module(), *sizes, nnx.Rngs(0)))
+    rest = {name: tensor for name, tensor in tensors.items() if not name.startswith(_ENCODER)}
+    fill_weights(_rest(model), container._replace(tensors=rest))
+    model.encoder = encoder
+    model.eval()
+    return TransducerRecogniser(stored.features, stored.vocabulary, model, stored.max_symbols)
+
+
+def _rest(model: Transducer) -> dict[str, Any]:
+    return {"predictor": model.predictor, "joint": model.joint, "simple_joint": model.simple_joint}

@@ -1,0 +1,100 @@
+"""The part of a transducer that every search runs: predictor, joint and language model."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from nnkit.functional.checks import check_range
+from nnkit.functional.intercept import sum_dtype
+from nnkit.modules import copy_of
+from nnkit.transducer.joint import Joint
+from nnkit.transducer.model import Transducer
+from nnkit.transducer.predictors import Stepper
+
+# A model that rules out the blank would otherwise leave no hypothesis at all.
+LEAST_BLANK_SCORE = -1e4
+
+
+class Prediction(NamedTuple):
+    """All that depends on a hypothesis's labels alone.
+
+    Attributes:
+        bonus: The language model's weighted score for each next token.
+    """
+
+    predicted: Float[Array, "*rows features"]
+    bonus: Float[Array, "*rows tokens"] | None
+    states: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Decoder:
+    predictor: Stepper
+    joint: Joint
+    language_model: Stepper | None
+    lm_weight: float | Array
+    blank: int = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, model: Transducer, language_model: Stepper | None, lm_weight: float) -> Self:
+        if not isinstance(model, Transducer):
+            raise ValueError(f"model is a {type(model).__name__}, expected a Transducer.")
+        if not isinstance(language_model, nnx.Module | None):
+            raise ValueError(
+                f"language_model is a {type(language_model).__name__}, expected an nnx.Module "
+                "with initial_state(batch) and step(tokens, state)."
+            )
+        check_range("lm_weight", lm_weight, 0)
+        return cls(model.predictor, model.joint, language_model, lm_weight, model.blank)
+
+    def for_inference(self) -> Self:
+        predictor, language_model = copy_of((self.predictor, self.language_model), buffers=False)
+        for module in predictor, language_model:
+            if isinstance(module, nnx.Module):
+                module.eval()
+        return replace(self, predictor=predictor, language_model=language_model)
+
+    def start(self, batch: int) -> Prediction:
+        steppers = self.predictor, self.language_model
+        states = tuple(None if each is None else each.initial_state(batch) for each in steppers)
+        return self.predict(jnp.full(batch, self.blank, jnp.int32), states)
+
+    def predict(self, tokens: Int[Array, " rows"], states: Any) -> Prediction:
+        predicted, state = self.predictor.step(tokens, states[0])
+        predicted = self.joint.project_predicted(predicted)
+        if self.language_model is None:
+            return Prediction(predicted, None, (state, None))
+        scores, lm_state = self.language_model.step(tokens, states[1])
+        if scores.shape != (expected := (len(tokens), self.joint.tokens)):
+            raise ValueError(f"The language model gave shape {scores.shape}, expected {expected}.")
+        # A weight of zero turns off even a score of -inf.
+        bonus = jnp.where(self.lm_weight > 0, self.lm_weight * scores, 0)
+        return Prediction(predicted, bonus, (state, lm_state))
+
+    def scores(
+        self, frames: Float[Array, "*#rows features"], prediction: Prediction
+    ) -> tuple[Float[Array, "*rows"], Float[Array, "*rows tokens"]]:
+        """What the blank adds to a score, and what each label does. Any NaN shows in the first."""
+        logits = self.joint.weights(frames, prediction.predicted)
+        scores = jax.nn.log_softmax(logits.astype(sum_dtype(logits.dtype)))
+        blank = jnp.maximum(scores[..., self.blank], LEAST_BLANK_SCORE)
+        is_blank = jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1) == self.blank
+        if prediction.bonus is not None:
+            bonus = jnp.where(is_blank, 0, prediction.bonus).astype(scores.dtype)
+            scores, blank = scores + bonus, jnp.where(jnp.isnan(bonus).any(-1), jnp.nan, blank)
+        return blank, jnp.where(is_blank, -jnp.inf, scores)
+
+
+def where_rows(condition: Array, chosen: Any, other: Any) -> Any:
+    """`jnp.where` on pytrees, by their leading axes."""
+
+    def where(chosen: Array, other: Array) -> Array:
+        mask = condition.reshape(condition.shape + (1,) * (chosen.ndim - condition.ndim))
+        return jnp.where(mask, chosen, other)
+
+    return jax.tree.map(where, chosen, other)

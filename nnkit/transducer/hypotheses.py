@@ -1,0 +1,82 @@
+"""What a search returns, and what it carries from chunk to chunk."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+
+class Hypothesis(NamedTuple):
+    """One entry of an n-best list. See `Hypotheses`."""
+
+    tokens: tuple[int, ...]
+    frames: tuple[int, ...]
+    score: float
+    posterior: float
+
+
+class SearchState(NamedTuple):
+    """Streams between two chunks. Every array has the batch first.
+
+    Attributes:
+        elapsed: The frames that each stream has had.
+        memory: The search's own: predictions and predictor states.
+    """
+
+    tokens: Int[Array, "batch n capacity"]
+    frames: Int[Array, "batch n capacity"]
+    lengths: Int[Array, "batch n"]
+    scores: Float[Array, "batch n"]
+    elapsed: Int[Array, " batch"]
+    memory: Any
+
+
+class Hypotheses(NamedTuple):
+    """Each utterance's n-best list, the best first.
+
+    Attributes:
+        tokens: -1 on padding.
+        frames: The encoder's frame at which each token was emitted; -1 on padding.
+        scores: The log-probability of the paths found, plus any language model's share.
+            It is -inf where a list is short, and NaN for an utterance on which the model gave NaN.
+        posteriors: The softmax of the scores, after any length normalisation.
+        state: For the call with the next chunk.
+    """
+
+    tokens: Int[Array, "batch n capacity"]
+    frames: Int[Array, "batch n capacity"]
+    lengths: Int[Array, "batch n"]
+    scores: Float[Array, "batch n"]
+    posteriors: Float[Array, "batch n"]
+    state: SearchState | None
+
+    def lists(self) -> list[list[Hypothesis]]:
+        """As Python values, without the padding."""
+        self.check()
+        return [
+            [
+                Hypothesis(
+                    tuple(tokens[:length].tolist()),
+                    tuple(frames[:length].tolist()),
+                    float(score),
+                    float(posterior),
+                )
+                for tokens, frames, length, score, posterior in zip(*row, strict=True)
+                if score > -np.inf
+            ]
+            for row in zip(*jax.device_get(self[:5]), strict=True)
+        ]
+
+    def check(self) -> None:
+        for row in np.flatnonzero(np.isnan(np.asarray(self.scores)).any(axis=1))[:1]:
+            raise ValueError(f"The model's output for utterance {row} is NaN.")
+
+
+def ranked(state: SearchState, length_normalise: bool) -> Hypotheses:
+    """The start counts in the length, so that the empty hypothesis has one."""
+    merit = state.scores / (state.lengths + 1 if length_normalise else 1)
+    arrays = [state.tokens, state.frames, state.lengths, state.scores, jax.nn.softmax(merit)]
+    order = jnp.arange(len(merit))[:, None], jnp.argsort(-merit, axis=1, stable=True)
+    return Hypotheses._make([*(each[order] for each in arrays), state])

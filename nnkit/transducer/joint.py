@@ -1,0 +1,130 @@
+"""The joint network as a Flax NNX module."""
+
+from typing import Self
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from nnkit.functional.checks import check_size
+from nnkit.graph.factorising import check_truncation, svd_factors
+from nnkit.modules import copy_of
+from nnkit.transducer.joint_weights import Activation, JointWeights
+
+
+class Joint(nnx.Module):
+    """Sums a frame and a prediction, and applies an activation and an output layer.
+
+    Args:
+        features: The width of the sum.
+        tokens: The number of ids, the blank included.
+        encoder_features: If given, frames have this width, and are first projected.
+        predictor_features: Likewise for predictions.
+        rank: Makes the output layer two factors with this width between them.
+        dtype: The type of matrix products' operands. The logits are at least float32.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        tokens: int,
+        *,
+        encoder_features: int | None = None,
+        predictor_features: int | None = None,
+        activation: Activation = "tanh",
+        rank: int | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: lax.PrecisionLike = None,
+        rngs: nnx.Rngs,
+    ):
+        sizes = {
+            "features": features,
+            "tokens": tokens,
+            "encoder_features": encoder_features,
+            "predictor_features": predictor_features,
+            "rank": rank,
+        }
+        for name, size in sizes.items():
+            check_size(name, 1 if size is None else size)
+
+        def projection(width: int | None) -> nnx.Linear | None:
+            if width is None:
+                return None
+            return nnx.Linear(
+                width,
+                features,
+                dtype=dtype,
+                param_dtype=param_dtype,
+                precision=precision,
+                rngs=rngs,
+            )
+
+        def matrix(*shape: int) -> nnx.Param:
+            return nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), shape, param_dtype))
+
+        self.features, self.tokens = features, tokens
+        self.encoder_features = encoder_features or features
+        self.predictor_features = predictor_features or features
+        self.activation: Activation = activation
+        self.dtype, self.precision = dtype, precision
+        self.encoder_projection = projection(encoder_features)
+        self.predictor_projection = projection(predictor_features)
+        self.bottleneck = nnx.data(None if rank is None else matrix(features, rank))
+        self.kernel = matrix(rank or features, tokens)
+        self.bias = nnx.Param(jnp.zeros(tokens, param_dtype))
+        self.weights  # noqa: B018 (checks the activation)
+
+    @property
+    def rank(self) -> int | None:
+        return None if self.bottleneck is None else self.bottleneck.shape[1]
+
+    @property
+    def weights(self) -> JointWeights:
+        """All that follows the projections, as the loss functions take it."""
+        bottleneck = None if self.bottleneck is None else self.bottleneck[...]
+        options = self.activation, self.dtype, self.precision
+        return JointWeights(self.kernel[...], self.bias[...], bottleneck, *options)
+
+    def project_encoded(self, encoded: Float[Array, "*rows width"]) -> Float[Array, "*rows sum"]:
+        return _projected("encoder", self.encoder_projection, self.encoder_features, encoded)
+
+    def project_predicted(
+        self, predicted: Float[Array, "*rows width"]
+    ) -> Float[Array, "*rows sum"]:
+        return _projected(
+            "predictor", self.predictor_projection, self.predictor_features, predicted
+        )
+
+    def __call__(
+        self,
+        encoded: Float[Array, "batch time encoder_features"],
+        predicted: Float[Array, "batch positions predictor_features"],
+    ) -> Float[Array, "batch time positions tokens"]:
+        """The logits of every frame with every prediction."""
+        encoded, predicted = self.project_encoded(encoded), self.project_predicted(predicted)
+        return self.weights(encoded[:, :, None], predicted[:, None])
+
+    def factorise(
+        self, *, energy: float | None = None, rank: int | None = None, align: int = 1
+    ) -> Self:
+        """A copy whose output layer is split in two by SVD. See `Network.factorise`."""
+        check_truncation(energy, rank, align)
+        kernel = self.kernel[...]
+        if self.bottleneck is not None:
+            kernel = jnp.matmul(self.bottleneck[...], kernel, precision=lax.Precision.HIGHEST)
+        *factors, _ = svd_factors("The joint", kernel, energy, rank, align)
+        joint = copy_of(self)
+        joint.bottleneck, joint.kernel = (nnx.Param(jnp.asarray(f, kernel.dtype)) for f in factors)
+        return joint
+
+
+def _projected(source: str, projection: nnx.Linear | None, width: int, rows: Array) -> Array:
+    if rows.shape[-1] != width:
+        raise ValueError(
+            f"The {source}'s output has width {rows.shape[-1]}, and the joint expects {width}. "
+            f"Build it with {source}_features={rows.shape[-1]}."
+        )
+    return rows if projection is None else projection(rows)

@@ -1,0 +1,115 @@
+"""The transducer's lattice, and the one recursion that every loss and the alignment share.
+
+Node `(t, u)` has seen `t` frames and emitted `u` labels. A blank leads from it to `(t + 1, u)`,
+and the next label to `(t, u + 1)`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from nnkit.functional.sequences import frame_mask
+from nnkit.functional.sharding import vary_like
+from nnkit.transducer.transcripts import Targets
+
+# Stands for log 0. With a true -inf, the difference of two dead ends would be NaN.
+IMPOSSIBLE = -1e30
+
+
+class Edges(NamedTuple):
+    """A number for each node's two ways out: its log-probability, unless said otherwise."""
+
+    blank: Float[Array, "*nodes"]
+    label: Float[Array, "*nodes"]
+
+
+class Alignment(NamedTuple):
+    """The likeliest path through each lattice.
+
+    Attributes:
+        frames: The frame at which each label is emitted; -1 on padding, or if there is no path.
+        scores: The path's log-probability.
+    """
+
+    frames: Int[Array, "batch labels"]
+    scores: Float[Array, " batch"]
+
+
+def lattice_loss(
+    edges: Edges, targets: Targets, fast_emit: float | Array = 0.0
+) -> Float[Array, " batch"]:
+    """The negative log of the sum over all paths. FastEmit scales the label edges' gradient."""
+    label = jnp.maximum(edges.label, IMPOSSIBLE)
+    label += fast_emit * (label - lax.stop_gradient(label))
+    return -_total(Edges(edges.blank, label), targets, _log_add)
+
+
+def occupancy(edges: Edges, targets: Targets) -> tuple[Float[Array, " batch"], Edges]:
+    """The log-likelihoods, and the posterior probability of taking each edge."""
+    return _with_gradient(edges, targets, _log_add)
+
+
+def best_path(edges: Edges, targets: Targets) -> Alignment:
+    scores, taken = _with_gradient(edges, targets, _better)
+    emitted = taken.label[:, :, :-1]
+    times = jnp.arange(emitted.shape[1])[None, :, None]
+    return Alignment(jnp.where(emitted > 0, times, -1).max(axis=1, initial=-1), scores)
+
+
+def _with_gradient(edges: Edges, targets: Targets, add: Callable) -> tuple[Array, Edges]:
+    totals, pull_back = jax.vjp(lambda edges: _total(edges, targets, add), edges)
+    return totals, pull_back(jnp.ones_like(totals))[0]
+
+
+def _total(edges: Edges, targets: Targets, add: Callable[[Array, Array], Array]) -> Array:
+    """Sweeps the anti-diagonals, since the nodes of one do not depend on each other."""
+    batch, time, positions = edges.blank.shape
+    nodes = targets.nodes(time)
+    has_label = nodes & frame_mask(targets.label_lengths, positions)[:, None]
+    # Past its last frame a path takes free blanks, so every utterance ends on the last diagonal.
+    blank = _diagonals(jnp.where(nodes, jnp.maximum(edges.blank, IMPOSSIBLE), 0), 0)
+    label = jnp.where(has_label, jnp.maximum(edges.label, IMPOSSIBLE), IMPOSSIBLE)
+    label = _diagonals(label, IMPOSSIBLE)
+
+    def step(reached: Array, leaving: tuple[Array, Array]) -> tuple[Array, None]:
+        by_blank, by_label = reached + leaving[0], (reached + leaving[1])[:, :-1]
+        return add(by_blank, jnp.pad(by_label, ((0, 0), (1, 0)), constant_values=IMPOSSIBLE)), None
+
+    start = jnp.full((batch, positions), IMPOSSIBLE, blank.dtype).at[:, 0].set(0)
+    reached, _ = lax.scan(step, vary_like(blank, start), (blank, label))
+    total = jnp.take_along_axis(reached, targets.label_lengths[:, None], axis=1)[:, 0]
+    total = jnp.where(total < IMPOSSIBLE / 2, -jnp.inf, total)
+    return jnp.where(targets.sound, total, jnp.nan)
+
+
+def _diagonals(
+    values: Float[Array, "batch time positions"], fill: float
+) -> Float[Array, "diagonals batch positions"]:
+    """Delays position `u` by `u` steps. As a reshape it needs no scatter in the backward pass."""
+    batch, time, positions = values.shape
+    count = time + positions - 1
+    rows = jnp.pad(values.swapaxes(1, 2), ((0, 0), (0, 0), (0, positions)), constant_values=fill)
+    flat = rows.reshape(batch, positions * (count + 1))[:, : positions * count]
+    return flat.reshape(batch, positions, count).transpose(2, 0, 1)
+
+
+@jax.custom_jvp
+def _log_add(left: Array, right: Array) -> Array:
+    return jnp.maximum(left, right) + jnp.log1p(jnp.exp(-jnp.abs(left - right)))
+
+
+@_log_add.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    # These shares sum to one. JAX's own drift from it by the rounding of a large sum at each step.
+    left, right = primals
+    share, rest = jax.nn.sigmoid(left - right), jax.nn.sigmoid(right - left)
+    return _log_add(left, right), share * tangents[0] + rest * tangents[1]
+
+
+def _better(left: Array, right: Array) -> Array:
+    """Unlike `maximum`, it gives a tie's whole gradient to one side."""
+    return jnp.where((left >= right) | jnp.isnan(left), left, right)

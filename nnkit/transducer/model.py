@@ -1,0 +1,220 @@
+"""An encoder, a predictor and a joint, as one module."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from nnkit.functional.sequences import Lengths, lengths_or_full
+from nnkit.transducer import losses
+from nnkit.transducer.encoders import run_encoder
+from nnkit.transducer.joint import Joint
+from nnkit.transducer.lattice import Alignment, Edges
+from nnkit.transducer.losses import Labels, PrunedLoss
+from nnkit.transducer.predictors import Predictor, split_key
+from nnkit.transducer.risk import Candidates, RiskLoss, expected_risk
+from nnkit.transducer.transcripts import checked_blank, checked_targets
+
+Features = Float[ArrayLike, "batch time features"]
+
+
+class _Sides(NamedTuple):
+    encoded: Array
+    predicted: Array
+    labels: Labels
+    steps: Array
+    label_lengths: Lengths | None
+
+
+class SimpleJoint(nnx.Module):
+    """The output layers that guide the pruned loss. Decoding does not use them."""
+
+    def __init__(self, joint: Joint, *, rngs: nnx.Rngs):
+        options = {"dtype": joint.dtype, "param_dtype": joint.kernel.dtype, "rngs": rngs}
+        self.acoustic = nnx.Linear(joint.encoder_features, joint.tokens, **options)
+        self.language = nnx.Linear(joint.predictor_features, joint.tokens, **options)
+
+
+class Transducer(nnx.Module):
+    """An RNN-T. Its methods take a padded batch, and give a result for each utterance.
+
+    Args:
+        encoder: A `Network` with one input and output, or any module. It gets the lengths if it
+            has a parameter for them. It returns frames, or `(frames, lengths)` if it subsamples.
+        predictor: `LSTMPredictor`, `StatelessPredictor`, or a module with the same methods.
+        blank: The blank's index. It is also the predictor's first input.
+        simple_joint: Needed by `pruned_loss`.
+    """
+
+    def __init__(
+        self,
+        encoder: nnx.Module,
+        predictor: Predictor,
+        joint: Joint,
+        *,
+        blank: int = 0,
+        simple_joint: SimpleJoint | None = None,
+    ):
+        self.encoder, self.predictor, self.joint = encoder, predictor, joint
+        self.simple_joint = nnx.data(simple_joint)
+        self.blank = checked_blank(blank, joint.tokens)
+
+    def encode(
+        self, features: Features, lengths: Lengths | None = None, *, key: PRNGKeyArray | None = None
+    ) -> tuple[Float[Array, "batch steps output"], Int[Array, " batch"]]:
+        """The encoder's frames and their lengths, as a search takes them."""
+        features = jnp.asarray(features)
+        if features.ndim < 2:
+            raise ValueError(f"features has shape {features.shape}, expected (batch, time, width).")
+        return run_encoder(
+            self.encoder, features, lengths_or_full(lengths, *features.shape[:2]), key
+        )
+
+    def predict(
+        self,
+        labels: Labels,
+        label_lengths: Lengths | None = None,
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "batch labels+1 output"]:
+        """The predictor's output before each label, and after the last."""
+        if np.ndim(labels) != 2:
+            raise ValueError(f"labels has shape {np.shape(labels)}, expected (batch, labels).")
+        batch, count = np.shape(labels)
+        shape = batch, 0, count + 1, self.joint.tokens
+        targets = checked_targets(labels, None, label_lengths, shape, self.blank)
+        # The last column is always the blank.
+        tokens = jnp.roll(targets.labels, 1, axis=1)
+        return self.predictor(tokens, targets.label_lengths + 1, key=key)
+
+    def loss(
+        self,
+        features: Features,
+        lengths: Lengths | None,
+        labels: Labels,
+        label_lengths: Lengths | None,
+        *,
+        fast_emit: float = 0.0,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, " batch"]:
+        """The exact loss, by `fused_rnnt_loss`."""
+        sides = self._sides(features, lengths, labels, label_lengths, key)
+        return losses.fused_rnnt_loss(*self._joined(sides), blank=self.blank, fast_emit=fast_emit)
+
+    def pruned_loss(
+        self,
+        features: Features,
+        lengths: Lengths | None,
+        labels: Labels,
+        label_lengths: Lengths | None,
+        *,
+        width: int = 5,
+        smoothing: float = 0.25,
+        fast_emit: float = 0.0,
+        key: PRNGKeyArray | None = None,
+    ) -> PrunedLoss:
+        """See `pruned_rnnt_loss`."""
+        if self.simple_joint is None:
+            raise ValueError("The pruned loss needs simple_joint=SimpleJoint(joint, rngs=rngs).")
+        sides = self._sides(features, lengths, labels, label_lengths, key)
+        simple = self.simple_joint.acoustic(sides[0]), self.simple_joint.language(sides[1])
+        joint, encoded, predicted, *targets = self._joined(sides)
+        options = {"width": width, "smoothing": smoothing, "fast_emit": fast_emit}
+        return losses.pruned_rnnt_loss(
+            joint, encoded, predicted, simple, *targets, blank=self.blank, **options
+        )
+
+    def risk_loss(
+        self,
+        features: Features,
+        lengths: Lengths | None,
+        labels: Labels,
+        label_lengths: Lengths | None,
+        candidates: Candidates,
+        *,
+        rnnt_weight: float = 0.01,
+        posterior_scale: float = 1.0,
+        length_normalise: bool = False,
+        fast_emit: float = 0.0,
+        key: PRNGKeyArray | None = None,
+    ) -> RiskLoss:
+        """The expected risk over an n-best list, interpolated with the RNN-T loss.
+
+        Each candidate's posterior is from its exact likelihood, not from its score in the search.
+
+        Args:
+            candidates: From `score_candidates`.
+            rnnt_weight: That of the transcript's own loss, which keeps training stable.
+            posterior_scale: Multiplies the log-likelihoods. Below 1 it flattens the posteriors.
+            length_normalise: Divide each log-likelihood by its number of labels plus one.
+        """
+        sides = self._sides(features, lengths, labels, label_lengths, key)
+        batch, count, longest = candidates.labels.shape
+        if batch != len(sides.encoded):
+            raise ValueError(f"There are {batch} lists for {len(sides.encoded)} utterances.")
+        joint, encoded, *rest = self._joined(sides)
+        rnnt = losses.fused_rnnt_loss(joint, encoded, *rest, blank=self.blank, fast_emit=fast_emit)
+
+        tokens = candidates.labels.reshape(batch * count, longest)
+        token_counts = jnp.where(candidates.valid, candidates.lengths, 0)
+        predicted = self.predict(tokens, token_counts.ravel(), key=split_key(key)[1])
+        scores = -losses.fused_rnnt_loss(
+            joint,
+            jnp.repeat(encoded, count, axis=0),
+            self.joint.project_predicted(predicted),
+            tokens,
+            jnp.where(candidates.valid, sides.steps[:, None], 0).ravel(),
+            token_counts.ravel(),
+            blank=self.blank,
+        ).reshape(batch, count)
+        scores *= posterior_scale / (token_counts + 1 if length_normalise else 1)
+        risk = expected_risk(scores, candidates.risks, candidates.valid)
+        return RiskLoss(risk + rnnt_weight * rnnt, risk, rnnt)
+
+    def align(
+        self,
+        features: Features,
+        lengths: Lengths | None,
+        labels: Labels,
+        label_lengths: Lengths | None,
+    ) -> Alignment:
+        """Forced alignment, in the encoder's output frames."""
+        sides = self._sides(features, lengths, labels, label_lengths, None)
+        return losses.rnnt_align(*self._joined(sides), blank=self.blank)
+
+    def occupancy(
+        self,
+        features: Features,
+        lengths: Lengths | None,
+        labels: Labels,
+        label_lengths: Lengths | None,
+    ) -> Edges:
+        """See `rnnt_occupancy`."""
+        sides = self._sides(features, lengths, labels, label_lengths, None)
+        return losses.rnnt_occupancy(*self._joined(sides), blank=self.blank)
+
+    def _sides(
+        self,
+        features: Features,
+        lengths: Lengths | None,
+        labels: Labels,
+        label_lengths: Lengths | None,
+        key: PRNGKeyArray | None,
+    ) -> _Sides:
+        first, second = split_key(key)
+        predicted = self.predict(labels, label_lengths, key=second)
+        encoded, steps = self.encode(features, lengths, key=first)
+        return _Sides(encoded, predicted, labels, steps, label_lengths)
+
+    def _joined(self, sides: _Sides) -> tuple:
+        """The arguments of the loss functions."""
+        encoded = self.joint.project_encoded(sides.encoded)
+        return (
+            self.joint.weights,
+            encoded,
+            self.joint.project_predicted(sides.predicted),
+            *sides[2:],
+        )

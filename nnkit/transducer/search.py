@@ -1,0 +1,194 @@
+"""Greedy and beam search: jitted, batched, with fixed shapes, on whole utterances or chunks."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float
+
+from nnkit.functional.checks import check_range, check_size
+from nnkit.functional.sequences import Lengths, is_traced, lengths_or_full
+from nnkit.transducer.beam import beam_chunk, beam_memory
+from nnkit.transducer.decoder import Decoder, Prediction, where_rows
+from nnkit.transducer.greedy import greedy_chunk
+from nnkit.transducer.hypotheses import Hypotheses, SearchState, ranked
+from nnkit.transducer.model import Transducer
+from nnkit.transducer.predictors import Stepper
+
+MAX_BEAM = 1024
+MAX_SYMBOLS = 10
+Encoded = Float[ArrayLike, "batch time features"]
+
+
+class _Plan(NamedTuple):
+    """`beam` is `None` for greedy search."""
+
+    beam: int | None
+    max_symbols: int
+    capacity: int
+    length_normalise: bool
+
+
+def beam_search(
+    model: Transducer,
+    encoded: Encoded,
+    lengths: Lengths | None = None,
+    state: SearchState | None = None,
+    *,
+    beam: int = 4,
+    max_symbols: int = MAX_SYMBOLS,
+    length_normalise: bool = False,
+    language_model: Stepper | None = None,
+    lm_weight: float = 1.0,
+    max_tokens: int | None = None,
+    reset: Bool[ArrayLike, " batch"] | None = None,
+) -> Hypotheses:
+    """Each utterance's n-best list. The predictor runs in inference mode, whatever its own.
+
+    Args:
+        encoded: The encoder's output, as `model.encode` gives it.
+        lengths: Its valid frames; all by default.
+        state: The last result's, if this is the next chunk of the same streams.
+        beam: How many hypotheses are kept, and returned.
+        max_symbols: The most labels that one frame may emit.
+        length_normalise: Rank by each score over its number of labels plus one.
+        language_model: Its `step` gives a score for each next token, which a label adds to its
+            own. The blank's is not used.
+        lm_weight: Multiplies those scores.
+        max_tokens: Fixes the size of the token axis, as a loop over chunks needs; a hypothesis
+            that fills it stops growing. By default it grows to hold all that could be emitted.
+        reset: True for the streams of `state` that start afresh with this chunk.
+
+    Raises:
+        ValueError: The model gave NaN. Under `jit`, that utterance's scores are NaN instead.
+    """
+    check_beam(beam)
+    decoder = Decoder.of(model, language_model, lm_weight)
+    plan = _Plan(beam, max_symbols, 0, length_normalise)
+    return _search(decoder, encoded, lengths, state, reset, plan, max_tokens)
+
+
+def greedy_search(
+    model: Transducer,
+    encoded: Encoded,
+    lengths: Lengths | None = None,
+    state: SearchState | None = None,
+    *,
+    max_symbols: int = MAX_SYMBOLS,
+    language_model: Stepper | None = None,
+    lm_weight: float = 1.0,
+    max_tokens: int | None = None,
+    reset: Bool[ArrayLike, " batch"] | None = None,
+) -> Hypotheses:
+    """Takes the likeliest token at every step, and so gives lists of one. See `beam_search`."""
+    decoder = Decoder.of(model, language_model, lm_weight)
+    plan = _Plan(None, max_symbols, 0, False)
+    return _search(decoder, encoded, lengths, state, reset, plan, max_tokens)
+
+
+def check_beam(beam: int) -> None:
+    check_size("beam", beam)
+    check_range("beam", beam, 1, MAX_BEAM)
+
+
+def checked_frames(encoded: Encoded, lengths: Lengths | None) -> tuple[Array, Array]:
+    encoded = jnp.asarray(encoded)
+    if encoded.ndim != 3 or not len(encoded):
+        raise ValueError(f"encoded has shape {encoded.shape}, expected (batch, time, features).")
+    return encoded, lengths_or_full(lengths, *encoded.shape[:2])
+
+
+def _search(
+    decoder: Decoder,
+    encoded: Encoded,
+    lengths: Lengths | None,
+    state: SearchState | None,
+    reset: ArrayLike | None,
+    plan: _Plan,
+    max_tokens: int | None,
+) -> Hypotheses:
+    check_size("max_symbols", plan.max_symbols)
+    encoded, lengths = checked_frames(encoded, lengths)
+    if state is not None:
+        _check_state(state, len(encoded), plan.beam)
+    if reset is not None:
+        reset = jnp.asarray(reset).astype(bool)
+        if reset.shape != lengths.shape:
+            raise ValueError(f"reset has shape {reset.shape}, expected {lengths.shape}.")
+    capacity = _capacity(state, encoded.shape[1] * plan.max_symbols, max_tokens)
+    result = _run(decoder, encoded, lengths, state, reset, plan._replace(capacity=capacity))
+    if not is_traced(result.scores):
+        result.check()
+    return result
+
+
+def _check_state(state: SearchState, batch: int, beam: int | None) -> None:
+    if not isinstance(state, SearchState):
+        raise ValueError(f"state is a {type(state).__name__}, expected the last result's state.")
+    greedy = isinstance(state.memory, Prediction)
+    found, expected = (
+        f"{streams} streams with " + ("greedy search" if width is None else f"a beam of {width}")
+        for streams, width in [
+            (len(state.scores), None if greedy else state.scores.shape[1]),
+            (batch, beam),
+        ]
+    )
+    if found != expected:
+        raise ValueError(f"state is of {found}, and this call has {expected}.")
+
+
+def _capacity(state: SearchState | None, most_new: int, max_tokens: int | None) -> int:
+    old = 0 if state is None else state.tokens.shape[2]
+    if max_tokens is not None:
+        check_size("max_tokens", max_tokens)
+        check_range("max_tokens", max_tokens, old)
+        return max_tokens
+    if state is None or is_traced(state.lengths):
+        return max(old + most_new, 1)
+    needed = int(np.asarray(state.lengths).max()) + most_new
+    # Doubling, so that a long stream compiles only a few times.
+    return old if needed <= old else max(needed, 2 * old)
+
+
+@partial(jax.jit, static_argnames="plan")
+def _run(
+    decoder: Decoder,
+    encoded: Array,
+    lengths: Array,
+    state: SearchState | None,
+    reset: Array | None,
+    plan: _Plan,
+) -> Hypotheses:
+    decoder = decoder.for_inference()
+    encoded = decoder.joint.project_encoded(encoded)
+    if not encoded.shape[1]:
+        encoded = jnp.pad(encoded, ((0, 0), (0, 1), (0, 0)))
+    fresh = _fresh_state(decoder, encoded, plan)
+    if state is None:
+        state = fresh
+    else:
+        room = (0, 0), (0, 0), (0, plan.capacity - state.tokens.shape[2])
+        tokens, frames = (jnp.pad(each, room, constant_values=-1) for each in state[:2])
+        state = state._replace(tokens=tokens, frames=frames)
+        state = state if reset is None else where_rows(reset, fresh, state)
+    run_chunk = greedy_chunk if plan.beam is None else beam_chunk
+    state = run_chunk(decoder, encoded, lengths, state, plan.max_symbols)
+    return ranked(state, plan.length_normalise)
+
+
+def _fresh_state(decoder: Decoder, encoded: Array, plan: _Plan) -> SearchState:
+    shape = len(encoded), plan.beam or 1
+    start = jax.tree.map(lambda leaf: jnp.repeat(leaf, shape[0], axis=0), decoder.start(1))
+    dtype = jax.eval_shape(decoder.scores, encoded[:, 0], start)[0].dtype
+    nothing = jnp.full((*shape, plan.capacity), -1, jnp.int32)
+    return SearchState(
+        nothing,
+        nothing,
+        jnp.zeros(shape, jnp.int32),
+        jnp.full(shape, -jnp.inf, dtype).at[:, 0].set(0),
+        jnp.zeros(shape[0], jnp.int32),
+        start if plan.beam is None else beam_memory(start, plan.beam),
+    )
