@@ -5,10 +5,12 @@ import importlib.util
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import hypothesis
 import jax
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -30,6 +32,23 @@ def _require(present, reason):
 def torch():
     _require(importlib.util.find_spec("torch"), "PyTorch is not installed")
     return importlib.import_module("torch")
+
+
+@pytest.fixture(scope="session")
+def torchaudio(tmp_path_factory):
+    """Its loss and gradient. It needs its own PyTorch, so TORCHAUDIO_PYTHON may name a Python."""
+    python = os.environ.get("TORCHAUDIO_PYTHON")
+    _require(python or importlib.util.find_spec("torchaudio"), "torchaudio is not installed")
+
+    def run(*arguments):
+        path = tmp_path_factory.mktemp("torchaudio") / "arrays.npz"
+        np.savez(path, *arguments)
+        script = ROOT / "tests/transducer/torchaudio_loss.py"
+        subprocess.run([python or sys.executable, script, path], check=True)
+        with np.load(path) as results:
+            return [*results.values()]
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
+BATCH_AXIS = "batch"
+
 
 def vary_like(x: Array, tree: Any) -> Any:
     """Under `shard_map`, marks each leaf as differing between shards wherever `x` does.
@@ -33,3 +35,17 @@ def sharded_by_compiler(function: Callable, x: Array, batch_axes: Any) -> Callab
         batch_axes,
     )
     return jax.sharding.auto_axes(function, axes=sharding.mesh.explicit_axes, out_sharding=results)
+
+
+def per_shard(function: Callable, shared: Any, *batched: Any) -> Any:
+    """`function(shared, *batched)`, on each device's own rows if the mesh has a "batch" axis.
+
+    It is for loops whose steps mix the rows, which the compiler would run whole on every device.
+    """
+    mesh, rows = jax.sharding.get_abstract_mesh(), len(jax.tree.leaves(batched)[0])
+    if BATCH_AXIS not in mesh.auto_axes or rows % mesh.shape[BATCH_AXIS]:
+        return function(shared, *batched)
+    split = PartitionSpec(BATCH_AXIS)
+    specs = (PartitionSpec(), *[split] * len(batched))
+    mapped = jax.shard_map(function, in_specs=specs, out_specs=split, axis_names={BATCH_AXIS})
+    return mapped(shared, *batched)

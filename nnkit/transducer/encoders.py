@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from nnkit.functional.sequences import frame_mask, zero_padding
 from nnkit.graph import Network
 from nnkit.graph.user_code import call_on_frames
+from nnkit.layers.component import Component
 
 # Ours, and Flax's.
 _LENGTH_PARAMETERS = ("lengths", "seq_lengths")
@@ -40,6 +41,9 @@ def run_encoder(
 
 
 def _call(encoder: Any, features: Array, lengths: Array, key: PRNGKeyArray | None) -> Any:
+    mask = frame_mask(lengths, features.shape[1])
+    if isinstance(encoder, Component):
+        return encoder(features, mask)
     parameters = inspect.signature(encoder).parameters
     required = [
         name
@@ -48,6 +52,6 @@ def _call(encoder: Any, features: Array, lengths: Array, key: PRNGKeyArray | Non
     ]
     names = [name for name in _LENGTH_PARAMETERS if name in parameters] + required[1:2]
     if not names:
-        return call_on_frames(encoder, [features], frame_mask(lengths, features.shape[1]))
+        return call_on_frames(encoder, [features], mask)
     options = {names[0]: lengths} | ({"key": key} if "key" in parameters else {})
     return encoder(zero_padding(features, lengths), **options)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from nnkit.functional.intercept import sum_dtype
 from nnkit.functional.sequences import zero_padding
-from nnkit.functional.sharding import vary_like
+from nnkit.functional.sharding import per_shard, vary_like
 from nnkit.graph.grids import ceil_div
 from nnkit.transducer.edges import edges_of, normalisers_of
 from nnkit.transducer.joint_weights import JointWeights
@@ -88,6 +88,12 @@ def fused_edges(
     blank: int,
 ) -> Edges:
     """Equal to `edges_of` the joint's logits, on all nodes that are not padding."""
+    return per_shard(partial(_fused_edges, blank=blank), joint, encoded, predicted, targets)
+
+
+def _fused_edges(
+    joint: JointWeights, encoded: Array, predicted: Array, targets: Targets, blank: int
+) -> Edges:
     (batch, time, _), positions = encoded.shape, predicted.shape[1]
     dtype = sum_dtype(jnp.result_type(encoded, predicted, joint.kernel))
     if not batch * time:

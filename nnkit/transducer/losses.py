@@ -5,8 +5,9 @@ Padding may hold anything. A transcript with the blank or an id out of range is 
 or, if it is traced and so cannot be checked, has a loss of NaN.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from nnkit.functional.checks import check_range, check_size
 from nnkit.functional.sequences import Lengths
+from nnkit.functional.sharding import sharded_by_compiler
 from nnkit.transducer.edges import edges_of
 from nnkit.transducer.fused import fused_edges
 from nnkit.transducer.joint_weights import JointWeights
@@ -40,6 +42,13 @@ class PrunedLoss(NamedTuple):
     pruned: Float[Array, " batch"]
     simple: Float[Array, " batch"]
     starts: Int[Array, "batch time"]
+
+
+class _Sides(NamedTuple):
+    joint: JointWeights
+    encoded: Encoded
+    predicted: Predicted
+    targets: Targets
 
 
 def rnnt_loss(
@@ -70,7 +79,7 @@ def rnnt_loss(
     check_range("fast_emit", fast_emit, 0)
     blank = checked_blank(blank, logits.shape[3])
     targets = checked_targets(labels, frame_lengths, label_lengths, logits.shape, blank)
-    return _loss(logits, targets, fast_emit, blank)
+    return _loss(logits, targets, fast_emit, blank=blank)
 
 
 def fused_rnnt_loss(
@@ -86,8 +95,8 @@ def fused_rnnt_loss(
 ) -> Float[Array, " batch"]:
     """`rnnt_loss` of `joint(encoded[:, :, None], predicted[:, None])`, which is never formed."""
     check_range("fast_emit", fast_emit, 0)
-    checked = _checked(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
-    return _fused_loss(joint, encoded, predicted, *checked, fast_emit)
+    sides, blank = _checked(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
+    return _fused_loss(sides, fast_emit, blank=blank)
 
 
 def pruned_rnnt_loss(
@@ -119,12 +128,12 @@ def pruned_rnnt_loss(
     check_range("smoothing", smoothing, 0, 1, below=True)
     check_size("width", width)
     check_range("width", width, 2)
-    checked = _checked(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
+    sides, blank = _checked(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
     expected = [(*each.shape[:2], joint.tokens) for each in (encoded, predicted)]
     if (shapes := [jnp.shape(each) for each in simple]) != expected:
         raise ValueError(f"simple has shapes {shapes}, expected {expected}.")
     width = min(width, predicted.shape[1])
-    return _pruned_loss(joint, encoded, predicted, simple, *checked, fast_emit, smoothing, width)
+    return _pruned_loss(sides, tuple(simple), fast_emit, smoothing, blank=blank, width=width)
 
 
 def rnnt_align(
@@ -138,8 +147,8 @@ def rnnt_align(
     blank: int = 0,
 ) -> Alignment:
     """Forced alignment: when the likeliest path emits each label. See `fused_rnnt_loss`."""
-    checked = _checked(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
-    return _align(joint, encoded, predicted, *checked)
+    sides, blank = _checked(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
+    return _align(sides, blank=blank)
 
 
 def rnnt_occupancy(
@@ -153,8 +162,8 @@ def rnnt_occupancy(
     blank: int = 0,
 ) -> Edges:
     """The posterior of each node's blank and label, as `[batch, time, labels + 1]` each."""
-    checked = _checked(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
-    return _occupancy(joint, encoded, predicted, *checked)
+    sides, blank = _checked(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
+    return _occupancy(sides, blank=blank)
 
 
 def _checked(
@@ -165,7 +174,7 @@ def _checked(
     frame_lengths: Lengths | None,
     label_lengths: Lengths | None,
     blank: int,
-) -> tuple[Targets, int]:
+) -> tuple[_Sides, int]:
     if not isinstance(joint, JointWeights):
         raise ValueError(
             f"joint is a {type(joint).__name__}, expected JointWeights, such as a Joint's weights."
@@ -177,38 +186,42 @@ def _checked(
             )
     blank = checked_blank(blank, joint.tokens)
     shape = (*encoded.shape[:2], predicted.shape[1], joint.tokens)
-    return checked_targets(labels, frame_lengths, label_lengths, shape, blank), blank
+    targets = checked_targets(labels, frame_lengths, label_lengths, shape, blank)
+    return _Sides(joint, encoded, predicted, targets), blank
 
 
-@partial(jax.jit, static_argnames="blank")
-def _loss(logits: Array, targets: Targets, fast_emit: float, blank: int) -> Array:
+def _compiled(function: Callable) -> Callable:
+    """Jits a function of logits or sides, whose results have the batch first."""
+
+    def run(first: Any, *others: Any, **settings: int) -> Any:
+        batched = first.encoded if isinstance(first, _Sides) else first
+        return sharded_by_compiler(partial(function, **settings), batched, 0)(first, *others)
+
+    run.__name__ = function.__name__
+    return jax.jit(run, static_argnames=("blank", "width"))
+
+
+@_compiled
+def _loss(logits: Array, targets: Targets, fast_emit: float, *, blank: int) -> Array:
     return lattice_loss(edges_of(logits, targets.labels[:, None], blank), targets, fast_emit)
 
 
-@partial(jax.jit, static_argnames="blank")
-def _fused_loss(
-    joint: JointWeights,
-    encoded: Encoded,
-    predicted: Predicted,
-    targets: Targets,
-    blank: int,
-    fast_emit: float,
-) -> Array:
-    return lattice_loss(fused_edges(joint, encoded, predicted, targets, blank), targets, fast_emit)
+@_compiled
+def _fused_loss(sides: _Sides, fast_emit: float, *, blank: int) -> Array:
+    return lattice_loss(fused_edges(*sides, blank), sides.targets, fast_emit)
 
 
-@partial(jax.jit, static_argnames=("blank", "width"))
+@_compiled
 def _pruned_loss(
-    joint: JointWeights,
-    encoded: Encoded,
-    predicted: Predicted,
+    sides: _Sides,
     simple: tuple[Array, Array],
-    targets: Targets,
-    blank: int,
     fast_emit: float,
     smoothing: float,
+    *,
+    blank: int,
     width: int,
 ) -> PrunedLoss:
+    targets = sides.targets
     guide = simple_edges(*simple, targets, blank, smoothing)
     likelihood, posteriors = occupancy(lax.stop_gradient(guide), targets)
     # The posteriors are the likelihood's gradient, so its lattice need not be swept again.
@@ -216,19 +229,15 @@ def _pruned_loss(
         change = jnp.where(posterior > 0, edge - lax.stop_gradient(edge), 0)
         likelihood += scale * (posterior * change).sum(axis=(1, 2))
     starts = band_starts(posteriors, targets, width)
-    edges = banded_edges(joint, encoded, predicted, targets, blank, starts, width)
+    edges = banded_edges(*sides, blank, starts, width)
     return PrunedLoss(lattice_loss(edges, targets, fast_emit), -likelihood, starts)
 
 
-@partial(jax.jit, static_argnames="blank")
-def _align(
-    joint: JointWeights, encoded: Encoded, predicted: Predicted, targets: Targets, blank: int
-) -> Alignment:
-    return best_path(fused_edges(joint, encoded, predicted, targets, blank), targets)
+@_compiled
+def _align(sides: _Sides, *, blank: int) -> Alignment:
+    return best_path(fused_edges(*sides, blank), sides.targets)
 
 
-@partial(jax.jit, static_argnames="blank")
-def _occupancy(
-    joint: JointWeights, encoded: Encoded, predicted: Predicted, targets: Targets, blank: int
-) -> Edges:
-    return occupancy(fused_edges(joint, encoded, predicted, targets, blank), targets)[1]
+@_compiled
+def _occupancy(sides: _Sides, *, blank: int) -> Edges:
+    return occupancy(fused_edges(*sides, blank), sides.targets)[1]

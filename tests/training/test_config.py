@@ -39,7 +39,7 @@ def test_numbers_mean_what_they_look_like(tmp_path):
         ("model: {layers: yes}", "model.layers is 'yes'.*integer"),
         ("model: {dropout: 1.5}", "model.dropout is '1.5'.*less than 1"),
         ("training: {learning_rate: nan}", "training.learning_rate.*finite"),
-        ("tokens: phones", "tokens is 'phones'.*'words' or 'characters'"),
+        ("tokens: phones", "tokens is 'phones'.*'words', 'characters' or 'pieces'"),
         ("seed: 1\nseed: 2", r"c.yaml:2: .*seed is repeated"),
         ("model:\n\tlayers: 2", r"c.yaml:2: .*use spaces, not tabs"),
         ("seed: !!python/name:os.getpid", "not valid YAML"),
