@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from nnkit import layers
 from nnkit.functional.sequences import Lengths, lengths_or_full, zero_padding
 from nnkit.graph import Builder
+from nnkit.graph.builder import Ref
 from nnkit.graph.precomputing import Accumulator
 from nnkit.layers import LSTM
 from nnkit.modules import copy_of
@@ -80,7 +81,7 @@ class LSTMEncoder(nnx.Module):
         y, _ = self.lstm(x.reshape(batch, x.shape[1] // stack, stack * width), steps, key=key)
         return y, steps
 
-    def wire(self, g: Builder, tags: tuple[str, ...] = ()) -> str:
+    def wire(self, g: Builder, tags: tuple[str, ...] = ()) -> Ref:
         """Adds an input and a copy of this encoder. The network's subsampling is `stack_frames`."""
         stack = self.config.stack_frames
         x = g.input("input", self.feature_mean.size)

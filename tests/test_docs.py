@@ -64,3 +64,11 @@ def test_the_notebook():
     assert names["loss"] < 0.02
     continued, reset = np.abs(names["second"] - names["whole"][:, 6:]).max(axis=(1, 2))
     assert continued < 1e-5 < 0.1 < reset
+
+
+def test_the_transducer_page():
+    names = run_examples("docs/transducer.md")
+    assert names["best"].tokens == names["partial"].lists()[0][0].tokens == (1, 3, 2)
+    assert (names["frames"] >= 0).tolist() == [[True] * 3, [True, True, False]]
+    assert names["errors"] == (0, 0, 0, 2)
+    assert names["candidates"].risks[:, 0].tolist() == [0, 0]

@@ -141,7 +141,7 @@ class RiskCriterion(TransducerCriterion):
         return batch, self._candidates(infer(self._search, batch), batch, self.corpus)
 
     def loss(self, model: Any, batch: Any, key: PRNGKeyArray | None) -> Float[Array, " batch"]:
-        return self._risk(model, *batch, key).total
+        return self._risk(model, batch[0], batch[1], key).total
 
     def score(self, infer: Infer, batch: Batch, corpus: Corpus) -> Scored:
         hypotheses = infer(self._search, batch)

@@ -83,8 +83,9 @@ class Architecture(Settings):
 
     def build(self, encoder: nnx.Module, width: int, tokens: int, rngs: nnx.Rngs) -> Transducer:
         predictor = self.predictor.build(tokens, rngs)
-        widths = {"encoder_features": width, "predictor_features": predictor.out_features}
-        joint = Joint(tokens=tokens, **self.joint.model_dump(), **widths, rngs=rngs)
+        settings = self.joint.model_dump()
+        settings |= {"encoder_features": width, "predictor_features": predictor.out_features}
+        joint = Joint(tokens=tokens, **settings, rngs=rngs)
         simple_joint = SimpleJoint(joint, rngs=rngs) if self.simple_joint else None
         return Transducer(encoder, predictor, joint, simple_joint=simple_joint)
 

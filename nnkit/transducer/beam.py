@@ -81,7 +81,7 @@ def beam_chunk(
 
         may_grow = (running & (now.symbols < max_symbols))[:, None] & (waiting.lengths < capacity)
         totals = jnp.where(may_grow, waiting.scores, -jnp.inf)[..., None] + labels
-        scores, choices = _best(totals.reshape(batch, -1), beam)
+        scores, choices = lax.top_k(totals.reshape(batch, -1), beam)
         # A hypothesis only loses by going on, so one below the worst that ended is out already.
         wanted = scores > ended.scores[:, -1:]
         parents, tokens = waiting.take(choices // labels.shape[-1]), choices % labels.shape[-1]
@@ -99,7 +99,8 @@ def beam_chunk(
             now.frame + (running & ~stays),
             jnp.where(stays, now.symbols + 1, 0),
             spoilt,
-            *where_rows(stays, (grown, ended), (ended, ended.emptied())),
+            where_rows(stays, grown, ended),
+            where_rows(stays, ended, ended.emptied()),
             cache,
             lax.dynamic_update_index_in_dim(now.tree, nodes, number, 0),
         )
@@ -116,10 +117,6 @@ def beam_chunk(
     scores = jnp.where(last.spoilt[:, None], jnp.nan, best.scores)
     memory = _Memory(best.keys, best.slots, last.cache)
     return SearchState(tokens, frames, counts, scores, state.elapsed + lengths, memory)
-
-
-def _best(scores: Float[Array, "batch options"], count: int) -> tuple[Array, Array]:
-    return lax.top_k(scores, count)
 
 
 def _merged(old: _Beam, new: _Beam) -> _Beam:

@@ -15,6 +15,8 @@ Keys = UInt32[Array, "*shape 2"]
 
 # Room for the ended, the waiting and the new hypotheses, and as many again that were dropped.
 SLOTS_PER_HYPOTHESIS = 4
+# Few hypotheses are new in a round. A CPU predicts this many at a time, at nearly its full rate.
+CPU_GROUP = 16
 
 
 def extended(keys: Keys, tokens: Int[Array, "*shape"]) -> Keys:
@@ -81,7 +83,7 @@ class Cache(NamedTuple):
             )
 
         on_cpu = jax.default_backend() == "cpu"
-        group = max(beam, batch * beam // 4) if on_cpu else batch * beam
+        group = min(CPU_GROUP, wanted.size) if on_cpu else wanted.size
         places = jnp.arange(batch)[:, None], written
         cache = Cache(
             self.keys.at[places].set(keys, mode="drop"),

@@ -47,7 +47,7 @@ class _Tiling(NamedTuple):
         return cls(batch, rows, tile[0], columns, tile[1], ceil_div(tiles, steps))
 
     @property
-    def count(self) -> int:
+    def tiles(self) -> int:
         return self.batch * self.rows * self.columns
 
     def cut(self, nodes: Array) -> Array:
@@ -112,7 +112,7 @@ def _fused_edges(
     operands = vary_like(encoded, jax.tree.map(lambda leaf: leaf.astype(dtype), operands))
     labels = _strips(targets.labels, tiling.columns, tiling.positions)
     wanted = tiling.cut(targets.nodes(time)).any(axis=(1, 2))
-    tiles = _tiled_edges(tiling, blank, operands, labels, wanted)
+    tiles: Any = _tiled_edges(tiling, blank, operands, labels, wanted)
     return Edges(*(tiling.join(each)[:, :time, :positions] for each in tiles))
 
 
@@ -140,7 +140,7 @@ def _forward(
             (edges, normalisers),
         )
 
-    empty = jnp.zeros_like(operands.encoded, shape=(tiling.count, tiling.frames, tiling.positions))
+    empty = jnp.zeros_like(operands.encoded, shape=(tiling.tiles, tiling.frames, tiling.positions))
     edges, normalisers = visit(wanted, tiling.per_step, step, (Edges(empty, empty), empty))
     return edges, (operands, labels, normalisers)
 

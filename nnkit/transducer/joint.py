@@ -4,6 +4,7 @@ from typing import Self
 
 import jax.numpy as jnp
 from flax import nnx
+from flax.typing import PrecisionLike
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
@@ -37,7 +38,7 @@ class Joint(nnx.Module):
         rank: int | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
-        precision: lax.PrecisionLike = None,
+        precision: PrecisionLike = None,
         rngs: nnx.Rngs,
     ):
         sizes = {

@@ -99,7 +99,7 @@ def test_a_version_1_file_gives_the_outputs_it_always_did(tmp_path):
     for path in STORED, tmp_path / "again":
         recogniser, features = formats.load_recogniser(path), np.float32(expected["features"])
         losses = recogniser.model.pruned_loss(features[None], None, [[1, 2, 1]], None, width=2)
-        assert_close(losses[:2], np.array(expected["losses"])[:, None].tolist())
+        assert_close(np.concatenate(losses[:2]), np.array(expected["losses"]))
         (entries,) = recogniser.search([features], 3)
         assert [list(each.tokens) for each in entries] == expected["tokens"]
     recogniser.model.train()

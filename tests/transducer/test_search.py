@@ -66,15 +66,20 @@ def test_a_narrow_beam_never_overrates_a_transcript():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_both_beam_searches_find_the_same_best_transcript(seed):
-    model, encoded = small_model(6, seed=seed, sharpness=4, blank_bias=4), 2 * noise(seed, 6, 6, 5)
-    fast, reference = (s(model, encoded, beam=16).lists() for s in (beam_search, best_first_search))
-    assert [row[0].tokens for row in fast] == [row[0].tokens for row in reference]
-    assert any(row[0].tokens for row in fast)
+def test_both_beam_searches_find_the_likeliest_transcript(seed):
+    model, encoded = small_model(seed=seed, sharpness=4), 2 * noise(seed, 3, 3, 5)
+    transcripts = [ids for count in range(7) for ids in itertools.product([1, 2], repeat=count)]
+    totals = [
+        [logsumexp(scores) for _, scores in capped_scores(model, frames, transcripts, 2)]
+        for frames in encoded
+    ]
+    for search in beam_search, best_first_search:
+        lists = search(model, encoded, beam=8, max_symbols=2).lists()
+        assert [row[0].tokens for row in lists] == [transcripts[i] for i in np.argmax(totals, 1)]
 
 
 def test_greedy_search_takes_the_likeliest_token_each_time():
-    model, encoded = small_model(5, blank=4, blank_bias=1), 2 * noise(0, 40, 5)
+    model, encoded = small_model(5, "stateless", blank=4, blank_bias=1), noise(0, 40, 5)
     ((found,),) = greedy_search(model, encoded[None], max_symbols=2).lists()
     (log_probs,), tokens, frames, score = lattices(model, encoded, [found.tokens]), [], [], 0
     for time, row in enumerate(log_probs):
