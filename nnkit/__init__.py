@@ -1,20 +1,19 @@
 """A JAX toolkit for speech and sequences."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
-
-from nnkit import algebra, functional, graph, layers, optim, transducer
-from nnkit.algebra import update_options
-from nnkit.errors import InputError
-from nnkit.functional import LSTMState, frame_mask
-from nnkit.gradients import apply_stats, value_and_grad
-from nnkit.graph import Builder, Network, NetworkState
-from nnkit.layers import LSTM
-from nnkit.transducer import Transducer, rnnt_loss
+import importlib.util
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from nnkit import formats
+    from nnkit import algebra, formats, functional, graph, layers, optim, transducer
+    from nnkit.algebra import update_options
+    from nnkit.errors import InputError
     from nnkit.formats import load, save
+    from nnkit.functional import LSTMState, frame_mask
+    from nnkit.gradients import apply_stats, value_and_grad
+    from nnkit.graph import Builder, Network, NetworkState
+    from nnkit.layers import LSTM
+    from nnkit.transducer import Transducer, rnnt_loss
 
 __version__ = "0.3.0"
 
@@ -42,10 +41,35 @@ __all__ = [
     "value_and_grad",
 ]
 
+# A name is imported when it is first used, so that `nnkit --help` does not wait for JAX.
+_HOMES = {
+    "LSTM": "layers",
+    "Builder": "graph",
+    "InputError": "errors",
+    "LSTMState": "functional",
+    "Network": "graph",
+    "NetworkState": "graph",
+    "Transducer": "transducer",
+    "apply_stats": "gradients",
+    "frame_mask": "functional",
+    "load": "formats",
+    "rnnt_loss": "transducer",
+    "save": "formats",
+    "update_options": "algebra",
+    "value_and_grad": "gradients",
+}
 
-def __getattr__(name: str) -> Any:
-    # Model files need the audio and validation libraries, which are slow to import.
-    if name not in ("formats", "load", "save"):
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _HOMES:
+            globals()[name] = getattr(importlib.import_module(f"nnkit.{_HOMES[name]}"), name)
+            return globals()[name]
+        if name.isidentifier() and name[0] != "_" and importlib.util.find_spec(f"nnkit.{name}"):
+            return importlib.import_module(f"nnkit.{name}")
         raise AttributeError(f"module 'nnkit' has no attribute {name!r}")
-    module = importlib.import_module("nnkit.formats")
-    return module if name == "formats" else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,11 +1,16 @@
-"""The program. Results go to stdout, and everything else to stderr."""
+"""The program. Results go to stdout, and everything else to stderr.
+
+A command imports what it needs when it runs, so that `--help` does not wait for JAX.
+"""
 
 import logging
+import os
+import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -16,17 +21,59 @@ AllowCommands = Annotated[
     bool, typer.Option("--allow-commands", help="Run the shell commands that the data names.")
 ]
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(add_completion=False)
 
 
-def main(arguments: list[str] | None = None) -> None:
+def main(arguments: list[str] | None = None) -> NoReturn:
     logging.basicConfig(format="nnkit: %(message)s")
     try:
-        app(arguments, prog_name="nnkit")
-    except (InputError, OSError) as error:
-        for line in str(error).splitlines():
-            report(f"nnkit: error: {line}")
-        sys.exit(1)
+        status = _run(sys.argv[1:] if arguments is None else arguments)
+        _flush_results()
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        cause = " ".join(error.format_message().split())
+        cause += "" if cause.endswith((".", "?", "?)")) else "."
+        _fail(f"{cause} See '{context.command_path if context else 'nnkit'} --help'.", 2)
+    except (KeyboardInterrupt, typer.Abort):
+        _fail("Interrupted.", 128 + signal.SIGINT)
+    except BrokenPipeError:
+        _fail("The output's reader closed the pipe before the end.")
+    except InputError as error:
+        _fail(str(error))
+    except OSError as error:
+        place = "" if error.filename is None else f"{error.filename}: "
+        _fail(f"{place}{error.strerror}." if error.strerror else str(error))
+    sys.exit(status)
+
+
+def _run(arguments: list[str]) -> int:
+    """Calling `app` would print a box for a usage error, and nothing for Ctrl-C or a lost pipe."""
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("nnkit", [*arguments] or ["--help"]) as context:
+            command.invoke(context)
+    except typer.Exit as stop:
+        return stop.exit_code if arguments else 2
+    return 0
+
+
+def _flush_results() -> None:
+    if sys.stdout is None:
+        return
+    try:
+        sys.stdout.flush()
+    except OSError:
+        # Or Python would try again as it exits, and print that failure too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    with suppress(OSError):
+        _flush_results()
+    for line in message.splitlines():
+        report(f"nnkit: error: {line}")
+    sys.exit(status)
 
 
 def _print_version(wanted: bool) -> None:

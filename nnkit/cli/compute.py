@@ -4,18 +4,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import jax
-import numpy as np
 import typer
 from typer.core import TyperCommand
 
-from nnkit import inference, tables
 from nnkit.cli.app import AllowCommands, app, naming, report
 from nnkit.errors import InputError
-from nnkit.formats import nnet1
-from nnkit.formats.models import read_model
+
+if TYPE_CHECKING:
+    import numpy as np
 
 _TRUTH = {"true": True, "t": True, "1": True, "": True, "false": False, "f": False, "0": False}
 
@@ -99,6 +97,12 @@ def compute(
             "--online-ivectors needs --online-ivector-period, and --utt2spk --ivectors."
         )
 
+    import jax
+
+    from nnkit import inference, tables
+    from nnkit.formats import nnet1
+    from nnkit.formats.models import read_model
+
     with ExitStack() as stack:
         if use_gpu == UseGpu.NO:
             stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
@@ -160,8 +164,14 @@ def _unless_negative(frames: int) -> int | None:
 
 
 def _scores(
-    output: np.ndarray, apply_log: bool, priors: np.ndarray | None, scale: float, apply_exp: bool
-) -> np.ndarray:
+    output: "np.ndarray",
+    apply_log: bool,
+    priors: "np.ndarray | None",
+    scale: float,
+    apply_exp: bool,
+) -> "np.ndarray":
+    import numpy as np
+
     if apply_log:
         if (output < 0).any():
             raise InputError("--apply-log needs probabilities, but the output has negative values.")
