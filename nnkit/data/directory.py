@@ -20,6 +20,7 @@ class Utterance:
         path: The audio file; for a command or stored features, the table that lists them.
         words: The transcript; `None` if the directory has none for this key.
         command: What writes the audio, as wav.scp has it, with the final `|`.
+        channel: The segment's own, counted from 0, which overrides the config's.
     """
 
     key: str
@@ -29,6 +30,7 @@ class Utterance:
     words: tuple[str, ...] | None = None
     speaker: str | None = None
     command: str | None = None
+    channel: int | None = None
 
 
 class _Entry(NamedTuple):
@@ -94,10 +96,11 @@ def read_data_directory(
     utterances = []
     for key, (place, value) in entries.items():
         try:
-            recording, start, end = (key, 0.0, None) if segments is None else _parse_segment(value)
+            segment = (key, 0.0, None, None) if segments is None else _parse_segment(value)
         except ValueError as error:
             problems.append(f"{place}: {key}: {error}")
             continue
+        recording, start, end, channel = segment
         if recording not in recordings:
             problems.append(f"{place}: {key} is part of {recording}, which is not in wav.scp.")
             continue
@@ -106,7 +109,7 @@ def read_data_directory(
         source = recordings[recording].value
         command = source if source.endswith("|") and not stored_features else None
         path = listing if command or stored_features else Path(source)
-        utterances.append(Utterance(key, path, start, end, words, speaker, command))
+        utterances.append(Utterance(key, path, start, end, words, speaker, command, channel))
     raise_problems(problems)
     return utterances
 
@@ -147,12 +150,16 @@ def _transcript_problems(
     return problems
 
 
-def _parse_segment(value: str) -> tuple[str, float, float | None]:
+def _parse_segment(value: str) -> tuple[str, float, float | None, int | None]:
     try:
-        recording, start, end = value.split()
+        recording, start, end, *rest = value.split()
+        [channel] = [int(each) for each in rest] or [None]
         start, end = float(start), float(end)
     except ValueError:
-        raise ValueError(f"found {value!r}, expected 'recording start end' in seconds.") from None
+        raise ValueError(
+            f"found {value!r}, expected 'recording start end' in seconds, as in 'r 0.5 1.25', "
+            "and perhaps a channel's number."
+        ) from None
     if not (0 <= start < math.inf and (end == -1 or start < end < math.inf)):
         raise ValueError(f"runs from {start} to {end}, expected 0 <= start < end, or an end of -1.")
-    return recording, start, None if end == -1 else end
+    return recording, start, None if end == -1 else end, None if channel == -1 else channel

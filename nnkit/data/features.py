@@ -1,8 +1,6 @@
-"""Kaldi's log-mel filterbanks and MFCCs, and loading an utterance's features."""
+"""Kaldi's log-mel filterbanks and MFCCs."""
 
-import io
-from collections.abc import Callable, Iterable
-from functools import cache, lru_cache, partial
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, Self
 
 import kaldi_native_fbank as knf
@@ -10,17 +8,13 @@ import numpy as np
 import pydantic
 from jaxtyping import Float
 
-from nnkit.data.audio import decode_audio, read_audio
+from nnkit.data.audio import SAMPLES_PER_BLOCK, Samples
 from nnkit.data.cmvn import CmvnConfig
-from nnkit.data.directory import Utterance
-from nnkit.data.stored import read_feature_table
-from nnkit.errors import InputError, raise_problems
 from nnkit.settings import Settings
-from nnkit.tables import open_command
 
 Features = Float[np.ndarray, "frames features"]
-SAMPLES_PER_PIECE = 1 << 18
 _TABLE_SETTINGS = {"table_dimension", "cmvn"}
+_CONVERSIONS = {"channel": None, "resample": False}
 
 
 class FeatureConfig(Settings):
@@ -32,6 +26,8 @@ class FeatureConfig(Settings):
         cepstra: How many coefficients an MFCC keeps.
         use_energy: Put log energy in an MFCC's first column, or before a filterbank's. By default
             MFCCs do and filterbanks do not.
+        channel: Which of a recording's channels to take, from 0. Without it, audio must be mono.
+        resample: Convert audio at another rate to `sample_rate`, instead of refusing it.
     """
 
     model_config = pydantic.ConfigDict(populate_by_name=True)
@@ -46,6 +42,8 @@ class FeatureConfig(Settings):
     cepstra: int = pydantic.Field(default=13, ge=1)
     use_energy: bool | None = None
     snip_edges: bool = True
+    channel: int | None = pydantic.Field(default=None, ge=0)
+    resample: bool = False
     table_dimension: int | None = pydantic.Field(default=None, ge=1, alias="dimension")
     cmvn: CmvnConfig = CmvnConfig()
 
@@ -72,7 +70,12 @@ class FeatureConfig(Settings):
 
     @pydantic.model_serializer(mode="wrap")
     def _dump_what_applies(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {_key(name): value for name, value in dump(self).items() if self._applies(name)}
+        # Unused conversions are left out, so that releases without them can open the file.
+        return {
+            _key(name): value
+            for name, value in dump(self).items()
+            if self._applies(name) and (name, value) not in _CONVERSIONS.items()
+        }
 
     @pydantic.model_validator(mode="after")
     def _check_kind(self) -> Self:
@@ -109,14 +112,40 @@ class FeatureConfig(Settings):
         return self
 
 
-def compute_features(samples: Float[np.ndarray, " samples"], config: FeatureConfig) -> Features:
+def compute_features(samples: Samples, config: FeatureConfig) -> Features:
     """Computes the features of samples in the range of int16, as `read_audio` returns them."""
-    if config.kind == "table":
-        raise ValueError("The features are of kind table, so they cannot be computed from audio.")
     if np.ndim(samples) != 1:
         raise ValueError(
             f"samples has shape {np.shape(samples)}, expected one channel: (samples,)."
         )
+    starts = range(0, len(samples), SAMPLES_PER_BLOCK)
+    blocks = (samples[start : start + SAMPLES_PER_BLOCK] for start in starts)
+    return np.concatenate(list(feature_blocks(blocks, config)))
+
+
+def feature_blocks(blocks: Iterable[Samples], config: FeatureConfig) -> Iterator[Features]:
+    """Yields the frames that each block of samples completes, and then the last ones."""
+    extractor, taken = _extractor(config), 0
+
+    def take() -> Features:
+        nonlocal taken
+        frames = [extractor.get_frame(index) for index in range(taken, extractor.num_frames_ready)]
+        # The frames are views of the extractor's memory, so they are copied before it drops them.
+        block = np.array(frames, np.float32).reshape(len(frames), config.dimension)
+        extractor.pop(len(frames))
+        taken += len(frames)
+        return block
+
+    for samples in blocks:
+        extractor.accept_waveform(config.sample_rate, samples.tolist())
+        yield take()
+    extractor.input_finished()
+    yield take()
+
+
+def _extractor(config: FeatureConfig) -> knf.OnlineMfcc | knf.OnlineFbank:
+    if config.kind == "table":
+        raise ValueError("The features are of kind table, so they cannot be computed from audio.")
     if config.kind == "mfcc":
         options = knf.MfccOptions()
         options.num_ceps = config.cepstra
@@ -132,68 +161,7 @@ def compute_features(samples: Float[np.ndarray, " samples"], config: FeatureConf
     options.mel_opts.low_freq = config.low_frequency
     options.mel_opts.high_freq = config.high_frequency
     is_mfcc = isinstance(options, knf.MfccOptions)
-    extractor = knf.OnlineMfcc(options) if is_mfcc else knf.OnlineFbank(options)
-    # A list of Python floats is ten times the size of its array, so it is made in pieces.
-    for start in range(0, len(samples), SAMPLES_PER_PIECE):
-        piece = samples[start : start + SAMPLES_PER_PIECE]
-        extractor.accept_waveform(config.sample_rate, piece.tolist())
-    extractor.input_finished()
-    frames = [extractor.get_frame(index) for index in range(extractor.num_frames_ready)]
-    return np.array(frames, np.float32).reshape(len(frames), config.dimension)
-
-
-def load_features(
-    utterances: Iterable[Utterance], config: FeatureConfig, *, allow_commands: bool = False
-) -> list[Features]:
-    """Reads each utterance and computes its features, or reads its stored ones.
-
-    Raises:
-        InputError: Names the utterances whose audio cannot be used, once all have been tried.
-    """
-    if config.kind == "table":
-        return _load_stored(utterances, config, allow_commands)
-    # A recording's segments come one after another, so its command runs once.
-    run = lru_cache(maxsize=1)(partial(_command_output, allowed=allow_commands))
-    features, problems = [], []
-    for utterance in utterances:
-        try:
-            samples = _read_samples(utterance, config.sample_rate, run)
-        except InputError as error:
-            problems.append(f"{utterance.key}: {error}")
-            continue
-        if not problems:
-            features.append(compute_features(samples, config))
-    raise_problems(problems)
-    return features
-
-
-def _read_samples(
-    utterance: Utterance, sample_rate: int, run: Callable[[str], bytes]
-) -> Float[np.ndarray, " samples"]:
-    command, part = utterance.command, (utterance.start, utterance.end)
-    if command is None:
-        return read_audio(utterance.path, sample_rate, *part)
-    return decode_audio(io.BytesIO(run(command)), repr(command), sample_rate, *part)
-
-
-def _command_output(command: str, allowed: bool) -> bytes:
-    with open_command(command, allowed=allowed) as output:
-        return output.read()
-
-
-def _load_stored(
-    utterances: Iterable[Utterance], config: FeatureConfig, allow_commands: bool
-) -> list[Features]:
-    table_in = cache(partial(read_feature_table, cmvn=config.cmvn, allow_commands=allow_commands))
-    features = []
-    for utterance in utterances:
-        features.append(table_in(utterance.path.parent)[utterance.key])
-        if (found := features[-1].shape[1]) != config.dimension:
-            raise InputError(
-                f"{utterance.path}: {utterance.key} has dimension {found}, but "
-                f"features.dimension is {config.dimension}."
-            )
-    return features
+    return knf.OnlineMfcc(options) if is_mfcc else knf.OnlineFbank(options)
 
 
 def _key(setting: str) -> str:

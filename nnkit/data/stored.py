@@ -1,5 +1,7 @@
 """The features and alignments that a Kaldi recipe has stored in a data directory."""
 
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +10,89 @@ import numpy as np
 from nnkit.data.cmvn import CmvnConfig, apply_cmvn
 from nnkit.errors import InputError, raise_problems
 from nnkit.tables import Kind, read_table
+from nnkit.tables.scripts import EntryLoader, index_script
 
 _NO_CMVN = CmvnConfig()
+
+
+class FeatureTable:
+    """A directory's feats.scp, read an utterance at a time.
+
+    Attributes:
+        search: Where relative paths are tried, after the working directory.
+    """
+
+    def __init__(self, directory: str | Path, cmvn: CmvnConfig, allow_commands: bool):
+        self.path, self.cmvn = Path(directory) / "feats.scp", cmvn
+        self.search, self._allow_commands = _folders_above(self.path), allow_commands
+        self.entries = index_script(str(self.path), allow_commands)
+        self._loader = EntryLoader("matrix", False, allow_commands, self.search)
+
+    @property
+    def first_key(self) -> str:
+        return self._first[0]
+
+    @property
+    def dimension(self) -> int:
+        return self._first[1]
+
+    def read(self, key: str) -> np.ndarray:
+        return self.normalise(key, self.read_raw(key))
+
+    def read_raw(self, key: str) -> np.ndarray:
+        if key not in self.entries:
+            raise InputError(f"{self.path}: has no entry for {key}.")
+        frames, (first, dimension) = self._loader.load(self.entries[key]), self._first
+        if frames.size and frames.shape[1] != dimension:
+            raise InputError(
+                f"{self.path}: {key} has dimension {frames.shape[1]}, but {first} has {dimension}."
+            )
+        with np.errstate(over="ignore"):
+            frames = frames.astype(np.float32, copy=False).reshape(-1, dimension)
+        if not np.isfinite(frames).all():
+            raise InputError(f"{self.path}: {key} has values that are NaN or infinite.")
+        return frames
+
+    def normalise(self, key: str, frames: np.ndarray) -> np.ndarray:
+        if (statistics := self.statistics(key)) is None:
+            return frames
+        try:
+            return apply_cmvn(frames, statistics, self.cmvn.variances)
+        except ValueError as error:
+            raise InputError(f"{self._cmvn_tables[0]}: the statistics for {key} {error}") from error
+
+    def statistics(self, key: str) -> np.ndarray | None:
+        """What the utterance is normalised with, if it is."""
+        if not self.cmvn.means:
+            return None
+        path, statistics, speakers = self._cmvn_tables
+        if (owner := key if speakers is None else speakers.get(key)) is None:
+            raise InputError(f"{self.path.with_name('utt2spk')}: {key} has no speaker.")
+        if owner not in statistics:
+            whose = key if owner == key else f"{owner}, the speaker of {key}"
+            raise InputError(f"{path}: has no statistics for {whose}.")
+        return statistics[owner]
+
+    def check_shared(self) -> None:
+        """Raises a fault that every utterance would otherwise report as its own."""
+        _ = self._first, self.cmvn.means and self._cmvn_tables
+
+    @cached_property
+    def _first(self) -> tuple[str, int]:
+        """The first utterance with frames, and their dimension."""
+        for key, entry in self.entries.items():
+            if (frames := self._loader.load(entry)).size:
+                return key, frames.shape[1]
+        raise InputError(f"{self.path}: has no frames.")
+
+    @cached_property
+    def _cmvn_tables(self) -> tuple[Path, dict[str, np.ndarray], dict[str, str] | None]:
+        path = _find_table(self.path.parent, "cmvn", "compute-cmvn-stats")
+        statistics = _read_whole(path, "matrix", self._allow_commands)
+        utt2spk = self.path.with_name("utt2spk")
+        if self.cmvn.per_speaker and utt2spk.exists():
+            return path, statistics, _read_whole(utt2spk, "token", self._allow_commands)
+        return path, statistics, None
 
 
 def read_feature_table(
@@ -20,25 +103,21 @@ def read_feature_table(
     Raises:
         InputError: Names the utterances that cannot be read, differ in dimension or are not finite.
     """
-    path = Path(directory) / "feats.scp"
-    features = _read_whole(path, "matrix", allow_commands)
-    first = next((key for key, frames in features.items() if frames.size), None)
-    if first is None:
-        raise InputError(f"{path}: has no frames.")
-    dimension, problems = features[first].shape[1], []
-    for key, frames in features.items():
-        if frames.size and frames.shape[1] != dimension:
-            problems.append(
-                f"{path}: {key} has dimension {frames.shape[1]}, but {first} has {dimension}."
-            )
-            continue
-        with np.errstate(over="ignore"):
-            features[key] = frames.astype(np.float32, copy=False).reshape(len(frames), dimension)
-        if not np.isfinite(features[key]).all():
-            problems.append(f"{path}: {key} has values that are NaN or infinite.")
-    raise_problems(problems)
-    if cmvn.means:
-        _normalise(features, Path(directory), cmvn, allow_commands)
+    table, features = FeatureTable(directory, cmvn, allow_commands), {}
+
+    def read_each(keys: Iterable[str], read: Callable[[str], np.ndarray]) -> None:
+        problems = []
+        for key in keys:
+            try:
+                features[key] = read(key)
+            except InputError as error:
+                problems.append(str(error))
+        raise_problems(problems)
+
+    _ = table.dimension
+    read_each(table.entries, table.read_raw)
+    table.check_shared()
+    read_each(table.entries, lambda key: table.normalise(key, features[key]))
     return features
 
 
@@ -54,29 +133,6 @@ def read_alignments(
     return alignments
 
 
-def _normalise(
-    features: dict[str, np.ndarray], directory: Path, cmvn: CmvnConfig, allow_commands: bool
-) -> None:
-    path, utt2spk = _find_table(directory, "cmvn", "compute-cmvn-stats"), directory / "utt2spk"
-    statistics = _read_whole(path, "matrix", allow_commands)
-    owners = {key: key for key in features}
-    if cmvn.per_speaker and utt2spk.exists():
-        owners = _read_whole(utt2spk, "token", allow_commands)
-    problems = []
-    for key, frames in features.items():
-        if (owner := owners.get(key)) is None:
-            problems.append(f"{utt2spk}: {key} has no speaker.")
-        elif owner not in statistics:
-            whose = key if owner == key else f"{owner}, the speaker of {key}"
-            problems.append(f"{path}: has no statistics for {whose}.")
-        else:
-            try:
-                features[key] = apply_cmvn(frames, statistics[owner], cmvn.variances)
-            except ValueError as error:
-                problems.append(f"{path}: the statistics for {key} {error}")
-    raise_problems(problems)
-
-
 def _find_table(directory: Path, stem: str, maker: str) -> Path:
     names = [f"{stem}.scp", f"{stem}.ark", f"{stem}.ark.gz"]
     for name in names:
@@ -88,11 +144,14 @@ def _find_table(directory: Path, stem: str, maker: str) -> Path:
 
 def _read_whole(path: Path, kind: Kind, allow_commands: bool) -> dict[str, Any]:
     specifier = f"{'scp' if path.suffix == '.scp' else 'ark'}:{path}"
-    # A recipe's paths are relative to its own folder, which is somewhere above the data.
-    search = [*path.absolute().parents, *path.resolve().parents]
-    table = {}
+    search, table = _folders_above(path), {}
     for key, value in read_table(specifier, kind, allow_commands=allow_commands, search=search):
         if key in table:
             raise InputError(f"{path}: {key} is repeated.")
         table[key] = value
     return table
+
+
+def _folders_above(path: Path) -> list[Path]:
+    # A recipe's paths are relative to its own folder, which is somewhere above the data.
+    return [*path.absolute().parents, *path.resolve().parents]

@@ -1,0 +1,244 @@
+"""The feature cache: shards that are named by what they were made from, so none is ever stale."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+import threading
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from nnkit.data.cmvn import CmvnConfig
+from nnkit.data.directory import Utterance
+from nnkit.data.features import FeatureConfig, Features
+from nnkit.data.loading import FeatureReader
+from nnkit.data.origins import Origin, audio_origin, table_origin
+from nnkit.data.shards import read_entries, write_shard
+from nnkit.data.store import FeatureStore
+from nnkit.data.stored import FeatureTable
+from nnkit.errors import InputError, raise_problems
+from nnkit.files import writing
+
+# Raise it when the same input would give other features or another layout.
+VERSION = 1
+USUAL_SHARD_UTTERANCES = 256
+MOST_SHARD_UTTERANCES = 1024
+MOST_SHARD_AUDIO_BYTES = 1 << 25
+MOST_THREADS = 4
+
+
+def cache_features(
+    utterances: Iterable[Utterance],
+    config: FeatureConfig,
+    folder: Path | None,
+    *,
+    allow_commands: bool = False,
+    share: tuple[int, int] = (0, 1),
+    barrier: Callable[[], object] | None = None,
+) -> FeatureStore:
+    """Puts the features that `load_features` gives on disk, unless they are there already.
+
+    Args:
+        folder: May hold other corpora and configs. `None` is a temporary one that lasts as long as
+            the store.
+        share: This process's index, and how many there are. It makes its own shards, calls
+            `barrier`, and then makes any that are still missing.
+
+    Raises:
+        InputError: Names the utterances that cannot be used, or the file that cannot be written.
+    """
+    with FeatureReader(config, allow_commands=allow_commands) as reader:
+        return _cache(list(utterances), reader, folder, share, barrier)
+
+
+def cache_feature_table(
+    directory: str | Path,
+    cmvn: CmvnConfig,
+    folder: Path | None,
+    *,
+    allow_commands: bool = False,
+    share: tuple[int, int] = (0, 1),
+    barrier: Callable[[], object] | None = None,
+) -> tuple[list[str], FeatureStore]:
+    """The keys of a directory's feats.scp, in order, and their features. See `cache_features`."""
+    table = FeatureTable(directory, cmvn, allow_commands)
+    config = FeatureConfig(kind="table", dimension=table.dimension, cmvn=cmvn)
+    utterances = [Utterance(key, table.path) for key in table.entries]
+    options = {"allow_commands": allow_commands, "share": share, "barrier": barrier}
+    del table
+    return [each.key for each in utterances], cache_features(utterances, config, folder, **options)
+
+
+class _Shard(NamedTuple):
+    """`plausible` is false if a member is already known to be bad."""
+
+    path: Path
+    members: Sequence[Utterance]
+    plausible: bool
+
+
+class _TemporaryFolder:
+    def __init__(self) -> None:
+        with writing("a temporary folder for features"):
+            self.path = Path(tempfile.mkdtemp(prefix="nnkit-features-"))
+        self.remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+
+class _AbandonedError(Exception):
+    """A shard was given up, because its input is bad or the work was stopped."""
+
+
+def _cache(
+    utterances: Sequence[Utterance],
+    reader: FeatureReader,
+    folder: Path | None,
+    share: tuple[int, int],
+    barrier: Callable[[], object] | None,
+) -> FeatureStore:
+    index, count = share
+    if not 0 <= index < count:
+        raise ValueError(f"share is {share}, expected (index, count) with 0 <= index < count.")
+    temporary = None
+    if folder is None:
+        temporary = _TemporaryFolder()
+        folder = temporary.path
+    writer = _Writer(Path(folder), reader)
+    try:
+        shards = list(_plan(utterances, reader, writer.folder))
+        try:
+            writer.complete(shards[index::count])
+        except InputError:
+            # The others wait at the barrier. After it, each meets this fault for itself.
+            if count == 1:
+                raise
+        if barrier is not None:
+            barrier()
+        writer.complete(shards)
+        return FeatureStore.of_shards(writer.collect(shards), reader.config.dimension, temporary)
+    except BaseException:
+        if temporary is not None:
+            temporary.remove()
+        raise
+
+
+def _plan(utterances: Sequence[Utterance], reader: FeatureReader, folder: Path) -> Iterator[_Shard]:
+    recipe = f"{VERSION} {reader.config.model_dump_json()}"
+    start = 0
+    for group in _groups(_origin(utterance, reader) for utterance in utterances):
+        identities = [origin.identity for origin in group]
+        name = hashlib.sha256(ascii((recipe, identities)).encode()).hexdigest()[:32]
+        members = utterances[start : start + len(group)]
+        yield _Shard(folder / f"{name}.features", members, None not in identities)
+        start += len(group)
+
+
+def _origin(utterance: Utterance, reader: FeatureReader) -> Origin:
+    if reader.config.kind == "table":
+        return table_origin(reader.table(utterance), utterance.key, reader.allow_commands)
+    return audio_origin(utterance, reader.allow_commands)
+
+
+def _groups(origins: Iterable[Origin]) -> Iterator[list[Origin]]:
+    group: list[Origin] = []
+    size = 0
+    for origin in origins:
+        # Most cuts depend on a key alone, so that a new utterance leaves other shards as they are.
+        cut = zlib.crc32(ascii(origin.key).encode()) % USUAL_SHARD_UTTERANCES == 0
+        cut = cut or len(group) >= MOST_SHARD_UTTERANCES or size >= MOST_SHARD_AUDIO_BYTES
+        if cut and group and (origin.command is None or origin.command != group[-1].command):
+            yield group
+            group, size = [], 0
+        group.append(origin)
+        size += origin.size
+    if group:
+        yield group
+
+
+@dataclass
+class _Writer:
+    folder: Path
+    reader: FeatureReader
+
+    def complete(self, shards: Sequence[_Shard]) -> None:
+        """Writes those that are missing."""
+        if not (missing := self._missing(shards)):
+            return
+        try:
+            if not all(shard.plausible for shard in missing):
+                self._raise_faults([shard for shard in missing if not shard.plausible])
+            with _folder_kept_if_used(self.folder):
+                self._write_all(missing)
+        except _AbandonedError as error:
+            self._raise_faults(self._missing(missing))
+            raise InputError(str(error)) from error
+
+    def collect(self, shards: Sequence[_Shard]) -> list[tuple[Path, np.ndarray]]:
+        """Each shard's entries. It also removes the drafts that a killed process left of them."""
+        names = {shard.path.name for shard in shards}
+        for draft in self.folder.glob(".*.partial"):
+            if draft.name[1:].rsplit(".", 2)[0] in names:
+                with suppress(OSError):
+                    draft.unlink()
+        found = []
+        for shard in shards:
+            if (entries := self._entries(shard)) is None:
+                raise InputError(f"{shard.path}: was removed while features were being cached.")
+            found.append((shard.path, entries))
+        return found
+
+    def _entries(self, shard: _Shard) -> np.ndarray | None:
+        return read_entries(shard.path, len(shard.members), self.reader.config.dimension)
+
+    def _missing(self, shards: Sequence[_Shard]) -> list[_Shard]:
+        return [shard for shard in shards if not shard.plausible or self._entries(shard) is None]
+
+    def _raise_faults(self, shards: Sequence[_Shard]) -> None:
+        raise_problems(self.reader.problems(each for shard in shards for each in shard.members))
+
+    def _write_all(self, shards: Sequence[_Shard]) -> None:
+        stop = threading.Event()
+        threads = 1 if self.reader.config.kind == "table" else os.cpu_count() or 1
+        with ThreadPoolExecutor(min(threads, MOST_THREADS)) as pool:
+            try:
+                for _ in pool.map(lambda shard: self._write(shard, stop), shards):
+                    pass
+            finally:
+                stop.set()
+
+    def _write(self, shard: _Shard, stop: threading.Event) -> None:
+        def blocks(utterance: Utterance) -> Iterator[Features]:
+            try:
+                for block in self.reader.blocks(utterance):
+                    if stop.is_set():
+                        raise _AbandonedError
+                    yield block
+            except InputError as error:
+                raise _AbandonedError(str(error)) from error
+
+        try:
+            write_shard(shard.path, map(blocks, shard.members))
+        except InputError:
+            # Another run may have finished this shard first, and removed our draft.
+            if self._entries(shard) is None:
+                raise
+
+
+@contextmanager
+def _folder_kept_if_used(folder: Path) -> Iterator[None]:
+    new = [each for each in (folder, *folder.parents) if not each.exists()]
+    try:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        for each in new:
+            with suppress(OSError):
+                each.rmdir()

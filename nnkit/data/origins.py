@@ -1,0 +1,91 @@
+"""What an utterance's features are made from, found without reading it."""
+
+import os
+import re
+import shlex
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from nnkit.data.directory import Utterance
+from nnkit.data.stored import FeatureTable
+from nnkit.errors import InputError
+
+_OFFSET_AND_RANGE = re.compile(r"(:[0-9]+)?(\[[^\[\]]*\])?$")
+# Enough for a rough size: 16-bit samples at 16 kHz.
+_BYTES_PER_SECOND = 32000
+
+
+class Origin(NamedTuple):
+    """An utterance's part in the name of its shard.
+
+    Attributes:
+        identity: Changes when the features may have. `None` if the input is plainly bad.
+        size: Roughly the bytes of audio, or 0 if unknown.
+        command: What must run first, once for consecutive utterances that share it.
+    """
+
+    key: str
+    identity: str | None
+    size: int = 0
+    command: str | None = None
+
+
+class _Stamp(NamedTuple):
+    path: str
+    size: int
+    modified: int
+    # Unlike the time of modification, this cannot be set back, as `cp -p` and `tar` do.
+    changed: int
+
+
+def audio_origin(utterance: Utterance, allow_commands: bool) -> Origin:
+    key, command = utterance.key, utterance.command
+    part = utterance.start, utterance.end, utterance.channel
+    size = 0 if utterance.end is None else int((utterance.end - part[0]) * _BYTES_PER_SECOND)
+    if command is not None:
+        identity = repr((_command_identity(command), part)) if allow_commands else None
+        return Origin(key, identity, size, command)
+    if (stamp := _stamp(str(utterance.path))) is None:
+        return Origin(key, None)
+    return Origin(key, repr((stamp, part)), size or stamp.size)
+
+
+def table_origin(table: FeatureTable, key: str, allow_commands: bool) -> Origin:
+    try:
+        location, statistics = table.entries[key].location, table.statistics(key)
+    except (KeyError, InputError):
+        return Origin(key, None)
+    name = _OFFSET_AND_RANGE.sub("", location, count=1)
+    if name.rstrip().endswith("|"):
+        source = _command_identity(name) if allow_commands else None
+    else:
+        source = _stamp(name, table.search)
+    moments = None if statistics is None else (statistics.shape, statistics.tobytes().hex())
+    return Origin(key, source and repr((location, source, moments)))
+
+
+def _command_identity(command: str) -> tuple[object, ...]:
+    """The command, with the state of the files that it names, as in `--in=a.wav` or `ark:a`."""
+    try:
+        lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
+        lexer.whitespace_split = True
+        words = list(lexer)
+    except ValueError:
+        words = command.split()
+    names = [name for word in words for name in (word, *re.split("[=:,]", word))]
+    return command, str(Path.cwd()), [stamp for name in names if (stamp := _stamp(name))]
+
+
+def _stamp(name: str, search: Sequence[Path] = ()) -> _Stamp | None:
+    for folder in (Path.cwd(), *search):
+        try:
+            status = (folder / name).stat()
+        except (OSError, ValueError):
+            continue
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        path = os.path.realpath(folder / name)
+        return _Stamp(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return None
