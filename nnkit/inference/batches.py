@@ -72,7 +72,9 @@ class Batches:
             inputs[self.vector][: len(tasks)] = [task.vector for task in tasks]
         for row, (frames, _, length, _) in enumerate(task.piece for task in tasks):
             inputs[self.frames][row, : len(frames)], lengths[row] = frames, length
-        outputs = _output(self.graph, self.subsampling, context, self.state, inputs, lengths)
+        # Kaldi's products are float32, where a GPU's default is TF32.
+        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
+            outputs = _output(self.graph, self.subsampling, context, self.state, inputs, lengths)
         outputs = np.asarray(outputs, np.float32)
         for row, task in enumerate(tasks):
             task.output = outputs[row, : -(-task.piece.length // self.subsampling)].copy()

@@ -2,6 +2,7 @@
 
 import shlex
 
+import jax
 import numpy as np
 import pytest
 
@@ -101,7 +102,9 @@ def test_its_config_gives_the_same_structure(folder):
 )
 def test_the_hybrid_system(shared, tmp_path, monkeypatch, flags, model, expected):
     monkeypatch.chdir(shared / "kaldi/fsdd_hybrid")
-    compute(*flags.split(), model, "scp:test5/feats.scp", f"ark:{tmp_path}/out")
+    # As a user runs it, with TF32 as a GPU's default.
+    with jax.default_matmul_precision(None):
+        compute(*flags.split(), model, "scp:test5/feats.scp", f"ark:{tmp_path}/out")
     assert_tables_close(tmp_path / "out", f"test5/{expected}.ark")
 
 
