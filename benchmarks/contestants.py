@@ -15,6 +15,9 @@ from flax import nnx
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import nnkit
+from benchmarks.timing import on_gpu
+
+MODES = {"forward": False, "training": True}
 
 
 class Shape(NamedTuple):
@@ -97,22 +100,28 @@ def flax_lstm(shape: Shape, training: bool) -> Compiled:
 
 
 def torch_lstm(
-    shape: Shape, training: bool, dtype: torch.dtype = torch.float32
+    shape: Shape, training: bool, dtype: torch.dtype = torch.float32, graphed: bool = False
 ) -> Callable[[], None]:
-    """Time-major and already packed, which is the fastest way to call it."""
+    """Time-major and already packed, which is the fastest way to call it.
+
+    On a GPU this is cuDNN. With `graphed`, its kernels are replayed as one CUDA graph.
+    """
+    placed: dict[str, Any] = {"dtype": dtype, "device": "cuda" if on_gpu() else "cpu"}
+    # Or PyTorch leaves bfloat16 weights apart, and copies them into cuDNN's buffer on every call.
+    torch.backends.cudnn.CUDNN_TENSOR_DTYPES.add(torch.bfloat16)
     lstm = torch.nn.LSTM(
         shape.features,
         shape.hidden,
         shape.layers,
         bidirectional=shape.bidirectional,
         proj_size=shape.projection or 0,
-        dtype=dtype,
+        **placed,
     )
-    x = torch.randn(shape.time, shape.batch, shape.features, dtype=dtype)
+    x = torch.randn(shape.time, shape.batch, shape.features, **placed)
     if shape.unequal:
         x = pack_padded_sequence(x, sorted(shape.lengths, reverse=True))
-    frames = (x.data if shape.unequal else x).requires_grad_(training)
-    d_y = torch.randn(*frames.shape[:-1], shape.out_features, dtype=dtype)
+    frames = (x if isinstance(x, torch.Tensor) else x.data).requires_grad_(training)
+    d_y = torch.randn(*frames.shape[:-1], shape.out_features, **placed)
 
     def call() -> None:
         with torch.inference_mode(not training):
@@ -122,7 +131,27 @@ def torch_lstm(
                     y.data if shape.unequal else y, [frames, *lstm.parameters()], d_y
                 )
 
-    return call
+    if not on_gpu():
+        return call
+    launch = _captured(call) if graphed else call
+
+    def synchronised() -> None:
+        launch()
+        torch.cuda.synchronize()
+
+    return synchronised
+
+
+def _captured(call: Callable[[], None]) -> Callable[[], None]:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        call()
+    # JAX's own threads may use the GPU meanwhile.
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        call()
+    # The graph has only the addresses of the arrays that `call` keeps alive.
+    return lambda alive=call: graph.replay()
 
 
 def compile_model(model: nnx.Module, run: Callable, shape: Shape, training: bool) -> Compiled:
@@ -145,5 +174,6 @@ def compile_model(model: nnx.Module, run: Callable, shape: Shape, training: bool
     start = time.perf_counter()
     compiled = jax.jit(work).lower(*arguments).compile()
     seconds = time.perf_counter() - start
-    memory = compiled.memory_analysis().temp_size_in_bytes
-    return Compiled(lambda: compiled(*arguments), seconds, memory)
+    memory = compiled.memory_analysis()
+    assert memory is not None
+    return Compiled(lambda: compiled(*arguments), seconds, memory.temp_size_in_bytes)

@@ -1,10 +1,12 @@
-"""Times `nnkit.LSTM` beside PyTorch and Flax: `python -m benchmarks.lstm [TABLE ...]`."""
+"""Times `nnkit.LSTM` beside PyTorch and Flax: `python -m benchmarks.lstm [TABLE ...]`.
+
+If JAX finds a GPU, the tables are those of `lstm_gpu`. `JAX_PLATFORMS=cpu` gives the CPU's.
+"""
 
 import argparse
 import warnings
 from collections.abc import Callable
 from functools import partial
-from statistics import geometric_mean
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +14,19 @@ import torch
 from flax import nnx
 
 import nnkit
-from benchmarks.contestants import Shape, flax_lstm, nnkit_lstm, torch_lstm
-from benchmarks.timing import describe_machine, peak_flops, print_header, print_row, race
+from benchmarks import lstm_gpu
+from benchmarks.contestants import MODES, Shape, flax_lstm, nnkit_lstm, torch_lstm
+from benchmarks.timing import (
+    describe_machine,
+    mean_pair,
+    milliseconds,
+    on_gpu,
+    pair,
+    peak_flops,
+    print_header,
+    print_row,
+    race,
+)
 
 PROJECTED = [
     Shape(200, 16, 256, 1024, 256),
@@ -36,7 +49,6 @@ UNPROJECTED = [
     Shape(120, 32, 80, 256, layers=2, bidirectional=True, unequal=True),
 ]
 BFLOAT16 = UNPROJECTED[:5]
-MODES = {"forward": False, "training": True}
 STREAMING_STEPS = 200
 
 
@@ -64,9 +76,9 @@ def bfloat16(rounds: int) -> None:
             # Timed once: without bfloat16 instructions, PyTorch takes seconds a call.
             runs[-1] |= race({"bfloat16": torch_lstm(shape, training, torch.bfloat16)}, 1)
         speedups.append([run["float32"] / run["nnkit"] for run in runs])
-        times = [_milliseconds(runs, name) for name in ("nnkit", "bfloat16", "float32")]
-        print_row([shape, *times, _ratios(speedups[-1])])
-    print_row(["geometric mean", "", "", "", _mean_ratios(speedups)])
+        times = [milliseconds(runs, name) for name in ("nnkit", "bfloat16", "float32")]
+        print_row([shape, *times, pair(speedups[-1])])
+    print_row(["geometric mean", "", "", "", mean_pair(speedups)])
 
 
 def options(rounds: int) -> None:
@@ -95,7 +107,7 @@ def compiling(rounds: int) -> None:
         for build in (nnkit_lstm, flax_lstm):
             jax.clear_caches()
             seconds = [build(shape, training).compile_seconds for training in MODES.values()]
-            cells.append(_ratios(seconds))
+            cells.append(pair(seconds))
         print_row([shape, *cells])
 
 
@@ -103,13 +115,13 @@ def streaming(rounds: int) -> None:
     columns = ["input, cell, projection, layers", "`LSTM.step`", "`stacked_lstm_step`", "PyTorch"]
     print_header("One step at batch 1, called from Python: microseconds", columns)
     for sizes in [(40, 128, None, 1), (80, 320, 160, 3), (256, 1024, 256, 1)]:
-        times = _time_steps(*sizes, rounds).values()
+        times = _time_steps(rounds, *sizes).values()
         label = ", ".join(str(size or "none") for size in sizes)
         print_row([label, *(f"{seconds / STREAMING_STEPS * 1e6:.0f}" for seconds in times)])
 
 
 def _time_steps(
-    features: int, hidden: int, projection: int | None, layers: int, rounds: int
+    rounds: int, features: int, hidden: int, projection: int | None, layers: int
 ) -> dict[str, float]:
     lstm = nnkit.LSTM(features, hidden, projection=projection, layers=layers, rngs=nnx.Rngs(0))
     peer = torch.nn.LSTM(features, hidden, layers, proj_size=projection or 0)
@@ -149,27 +161,16 @@ def _versus_peers(title: str, shapes: list[Shape], rounds: int) -> None:
             memory.append(f"{ours.temporary_bytes / 2**20:.0f}")
         for peer in peers:
             speedups[peer].append([run[peer] / run["nnkit"] for run in runs])
-        times = [_milliseconds(runs, name) for name in ("floor", "nnkit", *peers)]
-        ratios = [_ratios(speedups[peer][-1]) for peer in peers]
+        times = [milliseconds(runs, name) for name in ("floor", "nnkit", *peers)]
+        ratios = [pair(speedups[peer][-1]) for peer in peers]
         print_row([shape, *times, *ratios, " / ".join(memory)])
-    means = [_mean_ratios(speedups[peer]) for peer in peers]
+    means = [mean_pair(speedups[peer]) for peer in peers]
     print_row(["geometric mean", "", "", *("" for _ in peers), *means, ""])
 
 
-def _milliseconds(runs: list[dict[str, float]], name: str) -> str:
-    return " / ".join(f"{run[name] * 1e3:.{int(run[name] < 0.1)}f}" for run in runs)
-
-
-def _ratios(ratios: list[float]) -> str:
-    return " / ".join(f"{ratio:.2f}" for ratio in ratios)
-
-
-def _mean_ratios(rows: list[list[float]]) -> str:
-    return f"**{_ratios([geometric_mean(column) for column in zip(*rows, strict=True)])}**"
-
-
 def main() -> None:
-    tables = (projected, unprojected, bfloat16, options, compiling, streaming)
+    cpu_tables = (projected, unprojected, bfloat16, options, compiling, streaming)
+    tables = lstm_gpu.TABLES if on_gpu() else cpu_tables
     by_name = {table.__name__: table for table in tables}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(by_name)}; all by default")
@@ -178,8 +179,6 @@ def main() -> None:
     if unknown := set(arguments.tables) - set(by_name):
         parser.error(f"no such table: {', '.join(sorted(unknown))}")
     warnings.filterwarnings("ignore", "LSTM with projections is not supported with oneDNN")
-    # PyTorch runs on the CPU here, so JAX must too.
-    jax.config.update("jax_platforms", "cpu")
     print(describe_machine())
     for name in arguments.tables or by_name:
         by_name[name](arguments.rounds)
