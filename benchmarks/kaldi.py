@@ -152,16 +152,16 @@ class Bench:
             return network.loss(batch, key=key), None
 
         trainer, batch = (
-            Trainer(network, loss, optimiser, 0, jax.random.key(0)),
+            Trainer(network, loss, lambda _: optimiser, 0),
             {"input": x, "labels": labels},
         )
-        trainer.step(batch)
+        trainer.step(batch, 0, 0.0, CHUNKS)
         after_first = jax.tree.map(jnp.copy, trainer.state.rest)
 
         def steps() -> None:
             # The same steps as Kaldi's, in all of which natural gradient updates its estimates.
             trainer.state = trainer.state._replace(rest=jax.tree.map(jnp.copy, after_first))
-            jax.block_until_ready([trainer.step(batch) for _ in range(STEPS)])
+            jax.block_until_ready([trainer.step(batch, 0, 0.0, CHUNKS) for _ in range(STEPS)])
 
         return steps
 

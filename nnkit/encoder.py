@@ -1,6 +1,6 @@
 """The recognisers' built-in encoder, as a module and as a network's nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Literal
 
 import jax.numpy as jnp
@@ -54,7 +54,7 @@ class LSTMEncoder(nnx.Module):
         options = config.model_dump(exclude={"stack_frames"})
         self.lstm = LSTM(in_features * config.stack_frames, **options, rngs=rngs)
 
-    def fit_normalisation(self, features: Sequence[Float[np.ndarray, "frames features"]]) -> None:
+    def fit_normalisation(self, features: Iterable[Float[np.ndarray, "frames features"]]) -> None:
         """Stores what gives `features` zero mean and unit variance."""
         seen = Accumulator.of(features)
         self.feature_mean.set_value(jnp.asarray(seen.mean, jnp.float32))

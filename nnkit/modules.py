@@ -8,7 +8,7 @@ from flax import nnx
 Objects = TypeVar("Objects")
 
 
-def modules_of_type(model: Any, kind: type) -> dict[str, Any]:
+def modules_of_type(model: Any, kind: Any) -> dict[str, Any]:
     """By dotted path. A module that is shared appears once."""
     nodes = nnx.iter_graph(model)
     return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, kind)}

@@ -15,8 +15,12 @@ def read_yaml(path: Path) -> Any:
     """Every scalar but null is left as a string, for its user to validate."""
     if path.is_file() and path.stat().st_size > MAX_CONFIG_BYTES:
         raise InputError(f"{path}: larger than {MAX_CONFIG_BYTES} bytes, so not a config.")
+    return parse_yaml(read_text(path), path)
+
+
+def parse_yaml(text: str, path: Path | str) -> Any:
     try:
-        return yaml.load(read_text(path), _ConfigLoader)
+        return yaml.load(text, _ConfigLoader)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; use spaces, not tabs" if r"'\t'" in str(error.problem) else ""

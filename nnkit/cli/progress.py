@@ -42,6 +42,14 @@ class ProgressBar(Monitor):
         self._bar.update(self._task, total=steps)
         self._begin_epoch(1)
 
+    def resume(self, epoch: int, steps: int) -> None:
+        self._bar.console.print(f"resuming after step {steps:,}")
+        self._bar.update(self._task, completed=steps)
+        self._begin_epoch(epoch)
+
+    def revert(self, rate_factor: float) -> None:
+        self._bar.console.print(f"back to the best model, at {rate_factor:g} times the rate")
+
     def baseline(self, validation: Evaluation) -> None:
         self._bar.console.print(f"before training  {_scores(validation)}")
         self._begin_epoch(1)

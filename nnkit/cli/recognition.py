@@ -1,26 +1,25 @@
-"""The commands that train."""
+"""The commands that train. What is slow to import waits until one of them runs."""
 
-import tempfile
+import importlib.util
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from nnkit import data, formats, training
 from nnkit.cli.app import AllowCommands, app, naming, report
-from nnkit.cli.progress import ProgressBar
 from nnkit.errors import InputError
-from nnkit.formats.models import read_trainable
-from nnkit.training import hybrid
 
-MODEL_FILE = "model.safetensors"
-COUNTS_FILE = "pdf.counts"
+if TYPE_CHECKING:
+    from nnkit.training import Run
+
+DEMO = "demo"
 
 
 @app.command()
 def train(
-    config: Annotated[Path, typer.Argument(help="A YAML config.")],
-    out: Annotated[Path, typer.Option(help=f"The directory to write {MODEL_FILE} to.")],
+    config: Annotated[Path, typer.Argument(help=f"A YAML config, or {DEMO} for the built-in one.")],
+    out: Annotated[Path, typer.Option(help="The run's directory. Run again to resume.")],
     train_data: Annotated[
         Path | None, typer.Option("--data", help="A Kaldi data directory to train on.")
     ] = None,
@@ -28,22 +27,60 @@ def train(
     initial: Annotated[
         Path | None, typer.Option("--init", help="A model file to start from.")
     ] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", help="A setting, such as training.epochs=5.")
+    ] = None,
+    cache: Annotated[Path | None, typer.Option(help="A folder to keep the features in.")] = None,
+    devices: Annotated[int, typer.Option(min=1, help="Split each batch over this many.")] = 1,
+    distributed: Annotated[
+        bool, typer.Option("--distributed", help="Join the other processes of a cluster's job.")
+    ] = False,
+    coordinator: Annotated[
+        str | None, typer.Option(help="Or those that meet at HOST:PORT.")
+    ] = None,
+    processes: Annotated[int | None, typer.Option(min=1, help="How many they are.")] = None,
+    process: Annotated[int | None, typer.Option(min=0, help="Which this is, from 0.")] = None,
     allow_commands: AllowCommands = False,
 ) -> None:
     """Train a CTC recogniser, a transducer or a hybrid model, as the config says."""
-    settings = training.read_config(config)
-    train_data = train_data or settings.data.train
+    from nnkit import training
+    from nnkit.training.tasks import DEMO_CONFIG
+
+    is_demo = str(config) == DEMO and not config.is_file()
+    settings = training.read_config(DEMO_CONFIG if is_demo else config, overrides or ())
+    train_data, valid = train_data or settings.data.train, valid or settings.data.valid
+    synthesised = out / "corpus" if is_demo and train_data is None else None
+    if synthesised:
+        train_data, valid = synthesised / "train", valid or synthesised / "dev"
     if train_data is None:
         raise InputError(f"No training data: pass --data, or set data.train in {config}.")
-    model_path = out / MODEL_FILE
-    if model_path.exists():
-        raise InputError(f"{model_path}: already exists; remove it, or choose another --out.")
-    valid = valid or settings.data.valid
-    if isinstance(settings, hybrid.HybridConfig):
-        _train_hybrid(settings, train_data, valid, initial, out, allow_commands)
+    places = {"train": train_data.resolve(), "valid": valid and valid.resolve()}
+    settings = settings.model_copy(update={"data": settings.data.model_copy(update=places)})
+
+    if distributed or coordinator or processes or process is not None:
+        if process is not None and processes and process >= processes:
+            raise InputError(f"--process is {process}, expected 0 to {processes - 1}.")
+        team = training.Team.distributed(coordinator, processes, process)
     else:
-        _train_recogniser(settings, train_data, valid, initial, out, allow_commands)
-    report(f"wrote {model_path}")
+        team = training.Team(devices)
+    with training.Run(out, settings, _sources(settings, initial), team) as run:
+        if run.is_finished():
+            _tell(run, f"{run.model} is already trained")
+            return
+        with team.failing_together():
+            if synthesised and team.leads and not synthesised.exists():
+                synthesise(synthesised)
+        options = {"allow_commands": allow_commands, "cache": cache or run.features, "team": team}
+        try:
+            _train(run, settings, (train_data, valid), initial, options)
+        except training.Interrupted as stop:
+            _tell(run, f"nnkit: {stop}; run the same command to resume.")
+            raise typer.Exit(128 + stop.number) from None
+        _tell(run, f"wrote {run.model}")
+        if team.leads and importlib.util.find_spec("matplotlib"):
+            from nnkit import plots
+
+            plots.save(plots.curves(run.metrics), out / "curves.png")
 
 
 @app.command()
@@ -52,59 +89,54 @@ def synthesise(
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same corpus.")] = 0,
 ) -> None:
     """Write a small synthetic corpus, with train, dev and test data directories."""
-    data.synthesise_corpus(directory, seed)
+    from nnkit.data import synthesise_corpus
+
+    synthesise_corpus(directory, seed)
     report(f"wrote a synthetic corpus to {directory}")
 
 
-def _train_recogniser(
-    settings: training.Config | training.TransducerConfig,
-    train_data: Path,
-    valid: Path | None,
+def _train(
+    run: "Run",
+    settings: Any,
+    data: tuple[Path, Path | None],
     initial: Path | None,
-    out: Path,
-    allow_commands: bool,
+    options: dict[str, Any],
 ) -> None:
-    start = vocabulary = None
-    if initial is not None:
-        start = read_trainable(initial)
-        with naming(initial):
-            settings, vocabulary = training.config_for(settings, start)
-    corpus, validation = training.load_corpora(
-        settings, train_data, valid, vocabulary, allow_commands=allow_commands
-    )
-    _make_writable_directory(out)
-    _report_corpora(corpus, validation)
-    with ProgressBar(settings.training.epochs) as progress:
-        recogniser = training.train(settings, corpus, validation, progress, start)
-    formats.save_recogniser(recogniser, out / MODEL_FILE)
+    from nnkit import training
+    from nnkit.cli.progress import ProgressBar
+    from nnkit.formats.models import read_trainable
+
+    start = vocabulary = network = None
+    with run.team.failing_together():
+        if settings.task == "hybrid":
+            network, *corpora = training.hybrid.prepare(settings, *data, initial, **options)
+        else:
+            if initial is not None:
+                start = read_trainable(initial)
+                with naming(initial):
+                    settings, vocabulary = training.config_for(settings, start)
+            corpora = training.load_corpora(settings, *data, vocabulary, **options)
+    sets: Any = corpora
+    _tell(run, f"train: {sets[0]}" + ("" if sets[1] is None else f"; valid: {sets[1]}"))
+    with ExitStack() as stack:
+        bar = stack.enter_context(ProgressBar(settings.training.epochs)) if run.team.leads else None
+        if network is None:
+            training.train(settings, sets[0], sets[1], bar, start, run=run)
+        else:
+            training.hybrid.train(settings, network, sets[0], sets[1], bar, run=run)
 
 
-def _train_hybrid(
-    settings: hybrid.HybridConfig,
-    train_data: Path,
-    valid: Path | None,
-    initial: Path | None,
-    out: Path,
-    allow_commands: bool,
-) -> None:
-    network, corpus, validation = hybrid.prepare(
-        settings, train_data, valid, initial, allow_commands=allow_commands
-    )
-    _make_writable_directory(out)
-    _report_corpora(corpus, validation)
-    with ProgressBar(settings.training.epochs) as progress:
-        network = hybrid.train(settings, network, corpus, validation, progress)
-    hybrid.write_counts(network, corpus, out / COUNTS_FILE)
-    formats.save(network, out / MODEL_FILE)
+def _sources(settings: Any, initial: Path | None) -> dict[str, Path]:
+    """The files that the model starts from."""
+    files = {f"model.{name}": value for name, value in settings.model if isinstance(value, Path)}
+    if initial is None:
+        return files
+    replaced = "model.definition", "model.init"
+    return {"--init": initial} | {
+        name: path for name, path in files.items() if name not in replaced
+    }
 
 
-def _report_corpora(corpus: object, validation: object | None) -> None:
-    report(f"train: {corpus}" + ("" if validation is None else f"; valid: {validation}"))
-
-
-def _make_writable_directory(directory: Path) -> None:
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=directory).close()
-    except OSError as error:
-        raise InputError(f"{directory}: cannot hold the model: {error.strerror}.") from error
+def _tell(run: "Run", line: str) -> None:
+    if run.team.leads:
+        report(line)

@@ -1,6 +1,7 @@
 """Padded batches in a few fixed shapes, so that a jitted step compiles only a few times."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,32 @@ class Batch(NamedTuple):
     indices: Int[np.ndarray, " batch"]
 
 
+class Share(NamedTuple):
+    """A process's part of each batch, whose rows are a multiple of all the processes' devices."""
+
+    process: int = 0
+    processes: int = 1
+    devices: int = 1
+
+    def padded(self, rows: int) -> int:
+        return rows + -rows % self.devices
+
+    def own(self, rows: int) -> range:
+        each = rows // self.processes
+        return range(self.process * each, (self.process + 1) * each)
+
+
+WHOLE = Share()
+Change = Callable[[int, np.ndarray, int], np.ndarray]
+"""From an utterance's index, its frames and the most that fit, to the frames to use instead."""
+
+
+def lengths_of(features: Sequence[np.ndarray]) -> Int[np.ndarray, " utterances"]:
+    """Features on disk know theirs without being read."""
+    known = getattr(features, "lengths", None)
+    return np.array([len(frames) for frames in features] if known is None else known, np.int32)
+
+
 class _Bucket(NamedTuple):
     members: Int[np.ndarray, " members"]
     rows: int
@@ -40,6 +67,7 @@ class Batcher:
         labels: Each utterance's token ids, if there are any.
         batch_size: The most utterances in a batch.
         shortest_bucket: A bucket of at most this many frames takes all shorter utterances too.
+        share: Only this process's rows get their features; the others' are not read.
     """
 
     def __init__(
@@ -49,14 +77,16 @@ class Batcher:
         *,
         batch_size: int,
         shortest_bucket: int = 64,
+        share: Share = WHOLE,
     ):
         if batch_size < 1:
             raise ValueError(f"batch_size is {batch_size}, expected at least 1.")
         if labels is not None and len(labels) != len(features):
             raise ValueError(f"labels has {len(labels)} entries, expected {len(features)}.")
-        self._features = features
+        self._features, self._share = features, share
+        self._width = features[0].shape[1] if len(features) else 0
         self._labels = [()] * len(features) if labels is None else labels
-        self._lengths = np.array([len(frames) for frames in features], np.int32)
+        self._lengths = lengths_of(features)
         self._buckets: list[_Bucket] = []
         remaining = np.arange(len(features))
         while remaining.size:
@@ -73,6 +103,12 @@ class Batcher:
 
     def epoch(self, rng: np.random.Generator | None = None) -> Iterator[Batch]:
         """Yields each utterance once: shuffled with `rng`, else in order of length."""
+        return (make() for make in self.makers(rng))
+
+    def makers(
+        self, rng: np.random.Generator | None = None, change: Change | None = None
+    ) -> list[Callable[[], Batch]]:
+        """`epoch`, as functions that each read and pad one batch."""
         order = self._lengths
         if rng is not None:
             order = order * rng.lognormal(0, LENGTH_JITTER, len(order))
@@ -81,23 +117,28 @@ class Batcher:
             members = bucket.members[np.argsort(order[bucket.members], kind="stable")]
             starts = range(0, len(members), bucket.rows)
             groups += [(bucket, members[start : start + bucket.rows]) for start in starts]
-        for position in range(len(groups)) if rng is None else rng.permutation(len(groups)):
-            yield self._pad(*groups[position])
+        positions = range(len(groups)) if rng is None else rng.permutation(len(groups))
+        return [partial(self._pad, *groups[position], change) for position in positions]
 
-    def _pad(self, bucket: _Bucket, members: Int[np.ndarray, " members"]) -> Batch:
-        width = self._features[members[0]].shape[1]
+    def _pad(
+        self, bucket: _Bucket, members: Int[np.ndarray, " members"], change: Change | None
+    ) -> Batch:
+        rows = self._share.padded(bucket.rows)
         batch = Batch(
-            features=np.zeros((bucket.rows, bucket.time, width), np.float32),
-            lengths=np.zeros(bucket.rows, np.int32),
-            labels=np.zeros((bucket.rows, bucket.labels), np.int32),
-            label_lengths=np.zeros(bucket.rows, np.int32),
-            indices=np.full(bucket.rows, -1, np.int32),
+            features=np.zeros((rows, bucket.time, self._width), np.float32),
+            lengths=np.zeros(rows, np.int32),
+            labels=np.zeros((rows, bucket.labels), np.int32),
+            label_lengths=np.zeros(rows, np.int32),
+            indices=np.full(rows, -1, np.int32),
         )
-        for row, index in enumerate(members):
-            frames, labels = self._features[index], self._labels[index]
-            batch.features[row, : len(frames)], batch.lengths[row] = frames, len(frames)
+        for row, index in enumerate(members.tolist()):
+            labels = self._labels[index]
             batch.labels[row, : len(labels)], batch.label_lengths[row] = labels, len(labels)
-            batch.indices[row] = index
+            batch.indices[row], batch.lengths[row] = index, self._lengths[index]
+            if row in self._share.own(rows):
+                frames = self._features[index]
+                frames = frames if change is None else change(index, frames, bucket.time)
+                batch.features[row, : len(frames)], batch.lengths[row] = frames, len(frames)
         return batch
 
 

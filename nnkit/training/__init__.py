@@ -6,15 +6,21 @@ from nnkit.training.config import Config, TransducerConfig
 from nnkit.training.corpus import Corpus, load_corpora
 from nnkit.training.loop import train
 from nnkit.training.monitor import Evaluation, Monitor
+from nnkit.training.run import Run
+from nnkit.training.signals import Interrupted
 from nnkit.training.start import config_for
 from nnkit.training.tasks import read_config
+from nnkit.training.team import Team
 
 __all__ = [
     "Config",
     "Corpus",
     "Evaluation",
     "FrameScore",
+    "Interrupted",
     "Monitor",
+    "Run",
+    "Team",
     "TransducerConfig",
     "WordErrors",
     "config_for",

@@ -1,57 +1,69 @@
 """Random changes to training features: duration, ends, loudness and masks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
 
-from nnkit.data import Batch
 from nnkit.data.features import Features
 from nnkit.training.config import RecogniserConfig
+from nnkit.training.loop_config import MaskConfig
+
+Mean = Float[np.ndarray, " features"]
+
+
+def utterance_rng(seed: int, epoch: int, index: int) -> np.random.Generator:
+    """Each utterance has its own, so that it is changed alike by whichever process reads it."""
+    return np.random.default_rng((seed, epoch, index + 1))
+
+
+def masked(
+    frames: Features, settings: MaskConfig, mean: Mean, rng: np.random.Generator
+) -> Features:
+    """Masked values become `mean`, which a model normalises to zero."""
+
+    def span(size: int, widest_share: float) -> slice:
+        width = rng.integers(int(size * widest_share) + 1)
+        start = rng.integers(size - width + 1)
+        return slice(start, start + width)
+
+    frames = frames.copy()
+    for _ in range(settings.masks):
+        frames[span(len(frames), settings.mask_frames)] = mean
+        band = span(len(mean), settings.mask_features)
+        frames[:, band] = mean[band]
+    return frames
 
 
 @dataclass(frozen=True)
 class Augmenter:
-    """Applies `config.augment`. Masked values become `mean`, which the model normalises to zero."""
+    """Applies `config.augment`, as a `Batcher`'s `change`."""
 
     config: RecogniserConfig
-    mean: Float[np.ndarray, " features"]
-    rng: np.random.Generator
+    mean: Mean
+    labels: Sequence[Sequence[int]]
+    epoch: int
 
-    def __call__(self, batch: Batch) -> Batch:
-        features, lengths = np.zeros_like(batch.features), batch.lengths.copy()
-        for row in np.flatnonzero(lengths):
-            frames = batch.features[row, : lengths[row]]
-            retimed = self._retime(frames, longest=features.shape[1])
-            labels = batch.labels[row, : batch.label_lengths[row]].tolist()
-            if self.config.has_room(len(retimed), labels):
-                frames = retimed
-            features[row, : len(frames)], lengths[row] = (
-                self._mask(self._amplify(frames)),
-                len(frames),
-            )
-        return batch._replace(features=features, lengths=lengths)
-
-    def _retime(self, frames: Features, longest: int) -> Features:
+    def __call__(self, index: int, frames: Features, longest: int) -> Features:
         settings = self.config.augment
-        head, tail = self.rng.uniform(0, settings.trim_frames, 2).clip(max=(len(frames) - 1) / 4)
-        factor = 1 + self.rng.uniform(-settings.stretch, settings.stretch)
-        length = np.clip(round((len(frames) - head - tail) * factor), 1, longest)
-        return frames[np.rint(np.linspace(head, len(frames) - 1 - tail, length)).astype(int)]
+        if not len(frames) or settings == type(settings)():
+            return frames
+        rng = utterance_rng(self.config.seed, self.epoch, index)
+        sources = self._retimed(len(frames), longest, rng)
+        if self.config.has_room(len(sources), self.labels[index]):
+            frames = frames[sources]
+        gain = self.config.features.offset_for_gain(rng.normal(0, settings.gain_db))
+        return masked(frames + gain, settings, self.mean, rng)
 
-    def _amplify(self, frames: Features) -> Features:
-        decibels = self.rng.normal(0, self.config.augment.gain_db)
-        return frames + self.config.features.offset_for_gain(decibels)
-
-    def _mask(self, frames: Features) -> Features:
+    def _retimed(self, count: int, longest: int, rng: np.random.Generator) -> np.ndarray:
+        """The old frame that each new one is."""
         settings = self.config.augment
-        for _ in range(settings.masks):
-            frames[self._span(len(frames), settings.mask_frames)] = self.mean
-            band = self._span(len(self.mean), settings.mask_features)
-            frames[:, band] = self.mean[band]
-        return frames
-
-    def _span(self, size: int, widest_share: float) -> slice:
-        width = self.rng.integers(int(size * widest_share) + 1)
-        start = self.rng.integers(size - width + 1)
-        return slice(start, start + width)
+        head, tail = rng.uniform(0, settings.trim_frames, 2).clip(max=(count - 1) / 4)
+        factor = 1 + rng.uniform(-settings.stretch, settings.stretch)
+        length = min(max(round((count - head - tail) * factor), 1), longest)
+        reach = min(settings.warp_frames / count, 0.2)
+        point = rng.uniform(2 * reach, 1 - 2 * reach)
+        knots = [0, point + rng.uniform(-reach, reach), 1], [0, point, 1]
+        progress = np.interp(np.linspace(0, 1, length), *knots)
+        return np.rint(head + progress * (count - 1 - head - tail)).astype(int)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
+import numpy as np
 import pydantic
+from jaxtyping import Float
 
 from nnkit.ctc.model import steps_needed
 from nnkit.data import FeatureConfig
@@ -12,6 +14,7 @@ from nnkit.data.tokens import Unit
 from nnkit.encoder import ModelConfig
 from nnkit.graph.grids import ceil_div
 from nnkit.settings import Settings
+from nnkit.training.loop_config import LoopConfig, MaskConfig
 from nnkit.transducer.architecture import MOST_SYMBOLS, JointConfig, PredictorConfig
 from nnkit.transducer.search import MAX_BEAM, MAX_SYMBOLS
 
@@ -23,40 +26,62 @@ class DataConfig(Settings):
     valid: Path | None = None
 
 
-class AugmentConfig(Settings):
+class AugmentConfig(MaskConfig):
     """Random changes to each training utterance, drawn anew every epoch. All are off by default.
 
     Attributes:
         stretch: Changes the duration by up to this share.
         trim_frames: Cuts up to this many frames, and at most a quarter, off each end.
+        warp_frames: SpecAugment's time warp: moves a point inside by up to this many frames.
         gain_db: The standard deviation of a change in loudness.
-        masks: How many bands of features, and spans of frames, are set to the mean.
-        mask_features: The widest band, as a share of the features.
-        mask_frames: The longest span, as a share of the utterance.
     """
 
     stretch: float = pydantic.Field(default=0.0, ge=0, le=0.5)
     trim_frames: int = pydantic.Field(default=0, ge=0, le=1000)
+    warp_frames: int = pydantic.Field(default=0, ge=0, le=1000)
     gain_db: float = pydantic.Field(default=0.0, ge=0, le=60)
-    masks: int = pydantic.Field(default=0, ge=0, le=16)
-    mask_features: float = pydantic.Field(default=0.15, ge=0, le=1)
-    mask_frames: float = pydantic.Field(default=0.1, ge=0, le=1)
 
 
-class TrainingConfig(Settings):
-    """AdamW, with a linear warm-up to `learning_rate` and a cosine decay to zero.
+class TrainingConfig(LoopConfig):
+    """AdamW, with a linear warm-up to `learning_rate`.
 
     Attributes:
-        warmup: The share of the steps that the warm-up takes.
+        warmup: The share of the updates that the warm-up takes.
+        schedule: How the rate then goes to `final_learning_rate`.
         clip_norm: The bound on the gradient's global norm.
     """
 
-    epochs: int = pydantic.Field(default=20, ge=1)
-    batch_size: int = pydantic.Field(default=32, ge=1)
     learning_rate: float = pydantic.Field(default=2e-3, gt=0)
     warmup: float = pydantic.Field(default=0.1, ge=0, lt=1)
+    schedule: Literal["cosine", "linear", "exponential", "inverse_sqrt", "constant"] = "cosine"
+    final_learning_rate: float = pydantic.Field(default=0.0, ge=0)
     weight_decay: float = pydantic.Field(default=0.01, ge=0)
     clip_norm: float = pydantic.Field(default=5.0, gt=0)
+
+    @pydantic.model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if self.schedule == "exponential" and not self.final_learning_rate:
+            raise ValueError("an exponential schedule needs a final_learning_rate above 0.")
+        if self.schedule in ("inverse_sqrt", "constant") and self.final_learning_rate:
+            raise ValueError(f"a schedule of {self.schedule} has no final_learning_rate.")
+        return self
+
+    def rates(self, updates: int) -> Float[np.ndarray, " updates"]:
+        rising, peak, last = (
+            int(self.warmup * updates),
+            self.learning_rate,
+            self.final_learning_rate,
+        )
+        after = np.arange(updates - rising)
+        progress = after / len(after)
+        decays = {
+            "cosine": last + (peak - last) * (1 + np.cos(np.pi * progress)) / 2,
+            "linear": peak + (last - peak) * progress,
+            "exponential": peak * (last / peak) ** progress,
+            "inverse_sqrt": peak * (1 + after / max(rising, 1)) ** -0.5,
+            "constant": np.full(len(after), peak),
+        }
+        return np.concatenate([np.linspace(0, peak, rising, endpoint=False), decays[self.schedule]])
 
 
 class RecogniserConfig(Settings):

@@ -1,29 +1,34 @@
 """Loads and checks all the data, so that no fault in it appears after training has started."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
-from nnkit.data import Utterance, Vocabulary, load_features, read_data_directory
+from nnkit.data import Utterance, Vocabulary, cache_features, read_data_directory
+from nnkit.data.batching import lengths_of
 from nnkit.data.features import Features
 from nnkit.errors import InputError, raise_problems
 from nnkit.training.config import RecogniserConfig
+from nnkit.training.sampling import fingerprint_of
+from nnkit.training.team import Team
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """A data directory in memory.
+    """A data directory, whose features are read from a cache as they are needed.
 
     Attributes:
         labels: Token ids; empty where a transcript has a token that the vocabulary lacks.
     """
 
     utterances: list[Utterance]
-    features: list[Features]
+    features: Sequence[Features]
     labels: list[list[int]]
     vocabulary: Vocabulary
 
@@ -37,6 +42,13 @@ class Corpus:
             ]
         )
 
+    @property
+    def fingerprint(self) -> str:
+        transcripts = (each.words for each in self.utterances)
+        return fingerprint_of(
+            self.features, chain([self.vocabulary.tokens], self.labels, transcripts)
+        )
+
     def references(self, indices: Iterable[int]) -> list[tuple[str, ...]]:
         """The words of a batch's utterances; none for a row that only fills it."""
         transcripts = (self.utterances[index].words if index >= 0 else () for index in indices)
@@ -44,7 +56,7 @@ class Corpus:
 
     def __str__(self) -> str:
         speakers = {utterance.speaker for utterance in self.utterances} - {None}
-        summary = f"{len(self.utterances):,} utterances, {sum(map(len, self.features)):,} frames"
+        summary = f"{len(self.utterances):,} utterances, {lengths_of(self.features).sum():,} frames"
         return f"{summary}, {len(speakers):,} speakers" if speakers else summary
 
 
@@ -55,12 +67,16 @@ def load_corpora(
     vocabulary: Vocabulary | None = None,
     *,
     allow_commands: bool = False,
+    cache: str | Path | None = None,
+    team: Team | None = None,
 ) -> tuple[Corpus, Corpus | None]:
     """Reads the training and validation directories. The tokens are the training transcripts'.
 
     Args:
         vocabulary: The tokens of a model that is to be trained further.
         allow_commands: Run the entries of wav.scp or feats.scp that are commands.
+        cache: A folder that keeps the features for later runs; by default a temporary one.
+        team: Its processes each compute a share of them.
 
     Raises:
         InputError: Names each table line, recording or utterance that cannot be used.
@@ -77,11 +93,23 @@ def load_corpora(
         vocabulary = Vocabulary.build(transcripts, config.tokens)
     elif unknown := sorted(set().union(*map(vocabulary.unknown, transcripts))):
         raise InputError(f"{Path(train) / 'text'}: has tokens that the model lacks: {unknown[:5]}.")
+    load = partial(
+        cache_features, config=config.features, **cache_options(cache, team, allow_commands)
+    )
     # The smaller set goes first, so that a fault in it is not reported last.
     valid_corpus = None
     if valid is not None and validation is not None:
-        valid_corpus = _load(Path(valid), validation, vocabulary, config, allow_commands)
-    return _load(Path(train), training, vocabulary, config, allow_commands), valid_corpus
+        valid_corpus = _load(Path(valid), validation, vocabulary, config, load)
+    return _load(Path(train), training, vocabulary, config, load), valid_corpus
+
+
+def cache_options(
+    cache: str | Path | None, team: Team | None, allow_commands: bool
+) -> dict[str, Any]:
+    options = {"folder": None if cache is None else Path(cache), "allow_commands": allow_commands}
+    if team is None or cache is None:
+        return options
+    return options | {"share": (team.process, team.processes), "barrier": team.barrier}
 
 
 def _load(
@@ -89,7 +117,7 @@ def _load(
     utterances: list[Utterance],
     vocabulary: Vocabulary,
     config: RecogniserConfig,
-    allow_commands: bool,
+    load: Callable[[list[Utterance]], Sequence[Features]],
 ) -> Corpus:
     transcripts = [utterance.words or () for utterance in utterances]
     labels = [
@@ -103,14 +131,14 @@ def _load(
             f"{directory / 'text'}: {labels.count([])} transcripts {cause}. "
             "They count in the word error but not in the loss."
         )
-    features = load_features(utterances, config.features, allow_commands=allow_commands)
+    features = load(utterances)
     raise_problems(
         [
-            f"{directory}: {utterance.key} has {len(frames)} frames, too few for its {len(ids)} "
+            f"{directory}: {utterance.key} has {count} frames, too few for its {len(ids)} "
             f"tokens at {config.model.stack_frames} frames a step. "
             "Remove it, or lower model.stack_frames."
-            for utterance, frames, ids in zip(utterances, features, labels, strict=True)
-            if not config.has_room(len(frames), ids)
+            for utterance, count, ids in zip(utterances, lengths_of(features), labels, strict=True)
+            if not config.has_room(count, ids)
         ]
     )
     return Corpus(utterances, features, labels, vocabulary)

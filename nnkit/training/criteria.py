@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -18,13 +17,14 @@ from nnkit.graph import Builder, Network
 from nnkit.modules import copy_of
 from nnkit.training.config import Config, RecogniserConfig, TransducerConfig
 from nnkit.training.corpus import Corpus
+from nnkit.training.sampling import sample_of
 from nnkit.training.start import Start, precomputed
 from nnkit.transducer import Candidates, SimpleJoint, Transducer, score_candidates
 from nnkit.transducer.architecture import Architecture, encoder_width
 from nnkit.transducer.recogniser import TransducerRecogniser, recognise
 
 Infer = Callable[..., Any]
-"""`infer(function, *arrays)` is `function(model, *arrays)`, jitted and in inference mode."""
+"""`infer(function, *arrays)` is `function(model, *arrays)`, in inference mode, on the host."""
 
 
 class Scored(NamedTuple):
@@ -64,7 +64,7 @@ class CTCCriterion(Criterion):
     def model(self, start: Start | None, batches: Batcher, rngs: nnx.Rngs) -> nnx.Module:
         if start is None:
             model = CTCModel(self.config.model, *self.sizes, rngs=rngs)
-            model.fit_normalisation(self.corpus.features)
+            model.fit_normalisation(sample_of(self.corpus.features))
             return model
         assert isinstance(start, Network)
         wrap = partial(NetworkModel, in_features=self.sizes[0], tokens=self.sizes[1])
@@ -74,7 +74,7 @@ class CTCCriterion(Criterion):
         return self._run(model, batch, key)[0]
 
     def score(self, infer: Infer, batch: Batch, corpus: Corpus) -> Scored:
-        losses, log_probs, steps = jax.device_get(infer(self._run, batch))
+        losses, log_probs, steps = infer(self._run, batch)
         rows = zip(log_probs, steps, strict=True)
         return Scored(losses, [greedy_search(scores[:count]) for scores, count in rows])
 
@@ -111,7 +111,7 @@ class TransducerCriterion(Criterion):
 
     def score(self, infer: Infer, batch: Batch, corpus: Corpus) -> Scored:
         losses, hypotheses = infer(self._run, batch)
-        return Scored(np.asarray(losses), _best_tokens(hypotheses))
+        return Scored(losses, _best_tokens(hypotheses))
 
     def recogniser(self, model: Any) -> TransducerRecogniser:
         config = self.config
@@ -121,7 +121,7 @@ class TransducerCriterion(Criterion):
 
     def _new_encoder(self, rngs: nnx.Rngs) -> Network:
         encoder, g = LSTMEncoder(self.config.model, self.sizes[0], rngs=rngs), Builder()
-        encoder.fit_normalisation(self.corpus.features)
+        encoder.fit_normalisation(sample_of(self.corpus.features))
         encoder.wire(g, tags=("output",))
         return g.build(subsampling=self.config.model.stack_frames)
 
@@ -146,7 +146,7 @@ class RiskCriterion(TransducerCriterion):
     def score(self, infer: Infer, batch: Batch, corpus: Corpus) -> Scored:
         hypotheses = infer(self._search, batch)
         candidates = self._candidates(hypotheses, batch, corpus)
-        _, risks, losses = jax.device_get(infer(self._risk, batch, candidates))
+        _, risks, losses = infer(self._risk, batch, candidates)
         return Scored(losses, _best_tokens(hypotheses), risks)
 
     def _candidates(self, hypotheses: Any, batch: Batch, corpus: Corpus) -> Candidates:

@@ -1,30 +1,37 @@
-"""The epochs of CTC and transducer training."""
+"""CTC and transducer training, as a job for the training loop."""
 
-import math
-from functools import partial
+from collections.abc import Callable, Sequence
 from itertools import compress
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import optax
 from flax import nnx
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from nnkit.algebra import update_options
 from nnkit.ctc import Recogniser
-from nnkit.data import Batcher
+from nnkit.data import Batch, Batcher
 from nnkit.data.batching import DECODING_BUCKET
+from nnkit.formats import save_recogniser
 from nnkit.graph.precomputing import Accumulator
-from nnkit.optim import UpdateOptions, with_update_options
+from nnkit.optim import with_update_options
 from nnkit.scoring import word_errors
 from nnkit.training.augment import Augmenter
-from nnkit.training.config import RecogniserConfig, TrainingConfig
+from nnkit.training.config import RecogniserConfig
 from nnkit.training.corpus import Corpus
-from nnkit.training.criteria import Criterion, RiskCriterion, criterion_for
+from nnkit.training.criteria import RiskCriterion, criterion_for
+from nnkit.training.epochs import run_epochs
+from nnkit.training.job import Job, Tally, Validation
 from nnkit.training.monitor import Evaluation, Monitor
+from nnkit.training.prefetch import prefetched
+from nnkit.training.run import Run
+from nnkit.training.sampling import sample_of
 from nnkit.training.start import Start
-from nnkit.training.step import Trainer, diverged
+from nnkit.training.step import Outcome, Trainer
+from nnkit.training.team import Team
 from nnkit.transducer.recogniser import TransducerRecogniser
 
 
@@ -34,80 +41,98 @@ def train(
     valid: Corpus | None = None,
     monitor: Monitor | None = None,
     start: Start | None = None,
+    *,
+    run: Run | None = None,
+    team: Team | None = None,
 ) -> Recogniser | TransducerRecogniser:
     """Trains a new model, and returns it as of the last epoch, in inference mode.
 
     Args:
         start: A model to train a copy of instead. Load the corpora with `config_for` it.
+        run: Where checkpoints, metrics and models go, and where training resumes from.
+        team: The devices to train on; by default the run's, or else one.
     """
-    monitor, settings = monitor or Monitor(), config.training
-    rngs, rng = nnx.Rngs(config.seed), np.random.default_rng(config.seed)
-    batches = Batcher(corpus.features, corpus.labels, batch_size=settings.batch_size)
-    criterion = criterion_for(config, corpus)
-    model = criterion.model(start, batches, rngs)
-    model.train()
-    steps = settings.epochs * len(batches)
-    optimiser = _optimiser(settings, steps, update_options(model))
-
-    def summed_loss(model: nnx.Module, batch: Any, key: PRNGKeyArray) -> tuple[Array, None]:
-        return criterion.loss(model, batch, key).sum(), None
-
-    trainer = Trainer(model, summed_loss, optimiser, config.seed, rngs.dropout())
-    evaluate = valid and partial(_evaluate, criterion, trainer, valid, settings.batch_size)
-    augment = Augmenter(config, Accumulator.of(corpus.features).mean.astype(np.float32), rng)
-
-    monitor.start(model, steps)
-    if evaluate and isinstance(criterion, RiskCriterion):
-        monitor.baseline(evaluate())
-    for epoch in range(1, settings.epochs + 1):
-        total = 0.0
-        pending = map(augment, batches.epoch(rng))
-        batch = next(pending)
-        while batch is not None:
-            loss, _ = trainer.step(criterion.prepare(trainer.infer, batch))
-            # The next batch is made while this step runs.
-            done, batch = batch, next(pending, None)
-            loss = float(loss)
-            if not math.isfinite(loss):
-                raise diverged(epoch)
-            total += loss
-            monitor.step(loss / int(done.label_lengths.sum()), int(done.lengths.sum()))
-        validation = None if evaluate is None else evaluate()
-        monitor.epoch(epoch, total / sum(map(len, corpus.labels)), validation)
-    if not np.isfinite(optax.tree.norm(trainer.state.params)):
-        raise diverged(settings.epochs)
-    model = trainer.model()
-    model.eval()
-    return criterion.recogniser(model)
+    team = team or (run.team if run else Team())
+    return run_epochs(_RecogniserJob(config, corpus, valid, start, team), monitor, run, team)
 
 
-def _optimiser(
-    settings: TrainingConfig, steps: int, components: dict[str, UpdateOptions]
-) -> optax.GradientTransformation:
-    schedule = optax.warmup_cosine_decay_schedule(
-        0.0, settings.learning_rate, int(settings.warmup * steps), steps
-    )
-    adam = optax.chain(
-        # By the full batch size, so that an utterance counts the same in a short batch.
-        optax.scale(1 / settings.batch_size),
-        optax.clip_by_global_norm(settings.clip_norm),
-        optax.adamw(schedule, weight_decay=settings.weight_decay),
-    )
-    if not components:
-        return adam
-    return with_update_options(adam, components, sequences=settings.batch_size)
+class _RecogniserJob(Job):
+    def __init__(
+        self,
+        config: RecogniserConfig,
+        corpus: Corpus,
+        valid: Corpus | None,
+        start: Start | None,
+        team: Team,
+    ):
+        self.config, self.corpus, self.valid, self.share = config, corpus, valid, team.share
+        self.settings, self.seed = config.training, config.seed
+        self.keys = [each.key for each in corpus.utterances]
+        sets = {"training data": corpus, "validation data": valid}
+        self.fingerprints = {name: each.fingerprint for name, each in sets.items() if each}
+        self.criterion, size = criterion_for(config, corpus), config.training.batch_size
+        self.has_baseline = isinstance(self.criterion, RiskCriterion)
+        self.batcher = Batcher(corpus.features, corpus.labels, batch_size=size, share=team.share)
+        whole = Batcher(corpus.features, batch_size=size)
+        self.model = self.criterion.model(start, whole, nnx.Rngs(config.seed))
+        self.model.train()
+        self.mean = Accumulator.of(sample_of(corpus.features)).mean.astype(np.float32)
 
+    def batches(self, epoch: int) -> Sequence[Callable[[], Batch]]:
+        augment = Augmenter(self.config, self.mean, self.corpus.labels, epoch)
+        return self.batcher.makers(np.random.default_rng((self.seed, epoch)), augment)
 
-def _evaluate(criterion: Criterion, trainer: Trainer, corpus: Corpus, size: int) -> Evaluation:
-    batches = Batcher(
-        corpus.features, corpus.labels, batch_size=size, shortest_bucket=DECODING_BUCKET
-    )
-    total, risks, references, hypotheses = 0.0, [], [], []
-    for batch in batches.epoch():
-        scored, rows = criterion.score(trainer.infer, batch, corpus), batch.indices >= 0
-        total += float(scored.losses[batch.label_lengths > 0].sum())
-        references += corpus.references(batch.indices[rows])
-        hypotheses += map(corpus.vocabulary.decode, compress(scored.hypotheses, rows))
-        risks += [] if scored.risks is None else scored.risks[rows].tolist()
-    loss, errors = total / sum(map(len, corpus.labels)), word_errors(references, hypotheses)
-    return Evaluation(loss, errors, fmean(risks) if risks else None)
+    def steps(self, epoch: int) -> int:
+        return len(self.batcher)
+
+    def rates(self, epoch_updates: Sequence[int]) -> Float[np.ndarray, " updates"]:
+        return self.config.training.rates(sum(epoch_updates))
+
+    def optimiser(self, rate: optax.Schedule) -> optax.GradientTransformation:
+        settings, components = self.config.training, update_options(self.model)
+        adam = optax.chain(
+            # By the full size, so that an utterance counts the same in a short batch.
+            optax.scale(1 / (settings.batch_size * settings.accumulate)),
+            optax.clip_by_global_norm(settings.clip_norm),
+            optax.adamw(rate, weight_decay=settings.weight_decay),
+        )
+        return with_update_options(adam, components) if components else adam
+
+    def inputs(self, trainer: Trainer, batch: Batch, progress: float) -> Any:
+        return trainer.team.split(self.criterion.prepare(trainer.infer, batch))
+
+    def loss(self, model: Any, inputs: Any, key: PRNGKeyArray) -> tuple[Array, None]:
+        return self.criterion.loss(model, inputs, key).sum(), None
+
+    def finish_step(self, batch: Batch, outcome: Outcome) -> Tally:
+        return Tally(float(outcome.loss), float(batch.label_lengths.sum()))
+
+    def validate(self, trainer: Trainer, progress: float) -> Validation | None:
+        if (corpus := self.valid) is None:
+            return None
+        options = {"batch_size": self.settings.batch_size, "shortest_bucket": DECODING_BUCKET}
+        batcher = Batcher(corpus.features, corpus.labels, share=self.share, **options)
+        total, risks, references, hypotheses = 0.0, [], [], []
+        for batch in prefetched(batcher.makers()):
+            scored, rows = self.criterion.score(trainer.infer, batch, corpus), batch.indices >= 0
+            total += float(scored.losses[batch.label_lengths > 0].sum())
+            references += corpus.references(batch.indices[rows])
+            hypotheses += map(corpus.vocabulary.decode, compress(scored.hypotheses, rows))
+            risks += [] if scored.risks is None else scored.risks[rows].tolist()
+        loss, errors = total / sum(map(len, corpus.labels)), word_errors(references, hypotheses)
+        scores = Evaluation(loss, errors, fmean(risks) if risks else None)
+        metrics = {"valid_loss": loss, "valid_wer": errors.rate}
+        if scores.risk is not None:
+            loss = metrics["valid_risk"] = scores.risk
+        return Validation(scores, loss, errors.rate, metrics)
+
+    def report(self, monitor: Monitor, epoch: int, tally: Tally, scores: Any) -> dict[str, float]:
+        monitor.epoch(epoch, tally.mean_loss, scores)
+        return {}
+
+    def product(self, model: Any, progress: float) -> Recogniser | TransducerRecogniser:
+        model.eval()
+        return self.criterion.recogniser(model)
+
+    def save(self, product: Any, path: Path) -> None:
+        save_recogniser(product, path)

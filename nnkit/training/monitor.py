@@ -25,6 +25,12 @@ class Monitor:
     def start(self, model: nnx.Module, steps: int) -> None:
         """Called before the first of `steps` steps."""
 
+    def resume(self, epoch: int, steps: int) -> None:
+        """Called after `start`, if a checkpoint has already done `steps` steps."""
+
+    def revert(self, rate_factor: float) -> None:
+        """Called after an epoch that is undone, with what now multiplies the learning rate."""
+
     def baseline(self, validation: Evaluation) -> None:
         """Called before minimum-risk training, with the scores that it starts from."""
 

@@ -13,10 +13,12 @@ import nnkit
 from nnkit import InputError, training
 from nnkit.cli import main
 from nnkit.data import synthesise_corpus
+from nnkit.training.tasks import DEMO_CONFIG
 from tests.conftest import ROOT
 from tests.helpers import assert_close
+from tests.test_docs import run_examples
 
-DEMO = ROOT / "configs/demo.yaml"
+DEMO = DEMO_CONFIG
 
 
 def run(*arguments):
@@ -99,7 +101,8 @@ def test_bad_data_is_named_before_training(corpus, data, tmp_path, capsys, spoil
     sets = {"--data": corpus / "dev", "--valid": corpus / "dev", role: data}
     assert run("train", DEMO, *(f"{k}={v}" for k, v in sets.items()), "--out", tmp_path / "o") == 1
     assert re.fullmatch(f"nnkit: error: .*{message}.*\n", capsys.readouterr().err)
-    assert not (tmp_path / "o").exists()
+    # Any features that were computed are kept, but the directory is not claimed.
+    assert {path.name for path in tmp_path.glob("o/*")} <= {"nnkit-resume", ".nnkit.lock"}
 
 
 def test_an_unusable_output_directory_is_named_before_training(data, capsys):
@@ -177,3 +180,10 @@ def test_factorising_and_fine_tuning(corpus, model, tmp_path, capsys):
     capsys.readouterr()
     assert run("decode", tmp_path / "model.safetensors", "--data", corpus / "test") == 0
     assert "WER" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_training_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert len(run_examples("docs/training.md")["words"]) == 1
+    assert nnkit.formats.load_recogniser("exp/best.safetensors").vocabulary.size == 9

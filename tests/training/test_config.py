@@ -61,9 +61,9 @@ def test_a_fault_is_named(tmp_path, text, message):
 def augmented(**settings):
     features = [noise(index, 20 + index, 23) for index in range(16)]
     labels = [[1, 2] * (5 if index < 4 else 1) for index in range(16)]
-    (batch,) = Batcher(features, labels, batch_size=16).epoch()
-    mean = np.full(23, 100, np.float32)
-    return batch, Augmenter(Config(augment=settings), mean, np.random.default_rng(0))(batch)
+    batcher, mean = Batcher(features, labels, batch_size=16), np.full(23, 100, np.float32)
+    changes = None, Augmenter(Config(augment=settings), mean, labels, 1)
+    return [batcher.makers(None, change)[0]() for change in changes]
 
 
 def test_augmentation_is_off_by_default():
@@ -78,6 +78,16 @@ def test_retiming_keeps_the_order_and_room_for_the_labels():
     for old, new, length in zip(before.features, after.features, after.lengths, strict=True):
         sources = [old[:, 0].tolist().index(value) for value in new[:length, 0].tolist()]
         assert sources == sorted(sources)
+
+
+def test_a_time_warp_keeps_the_ends_and_moves_no_frame_far():
+    before, after = augmented(warp_frames=3)
+    shifts = []
+    for old, new, length in zip(before.features, after.features, before.lengths, strict=True):
+        sources = [old[:, 0].tolist().index(value) for value in new[:length, 0].tolist()]
+        assert (sources[0], sources[-1]) == (0, length - 1)
+        shifts.append(np.abs(sources - np.arange(length)).max())
+    assert 2 <= max(shifts) <= 3
 
 
 def test_masks_put_the_mean_on_a_bounded_share():

@@ -9,6 +9,7 @@ from nnkit.data import CmvnConfig
 from nnkit.settings import Settings
 from nnkit.training.config import DataConfig
 from nnkit.training.hybrid.dropout import parse_schedules
+from nnkit.training.loop_config import LoopConfig, MaskConfig
 
 MOST_PDFS = 1 << 20
 """So that a stray id in the alignments does not size a layer beyond the memory."""
@@ -62,7 +63,7 @@ class HybridModelConfig(Settings):
         return self
 
 
-class HybridTrainingConfig(Settings):
+class HybridTrainingConfig(LoopConfig):
     """Kaldi's SGD, on a loss that is summed over frames.
 
     Attributes:
@@ -75,7 +76,7 @@ class HybridTrainingConfig(Settings):
         dropout: A schedule in Kaldi's syntax.
     """
 
-    epochs: int = pydantic.Field(default=10, ge=1)
+    epochs: int = pydantic.Field(default=10, ge=1, le=1_000_000)
     batch_size: int = pydantic.Field(default=16, ge=1)
     chunk_frames: int | None = pydantic.Field(default=None, ge=1, le=100_000)
     optimiser: Literal["nnet3", "nnet1"] = "nnet3"
@@ -111,6 +112,7 @@ class HybridConfig(Settings):
     seed: int = pydantic.Field(default=0, ge=0, lt=1 << 31)
     data: HybridDataConfig = HybridDataConfig()
     model: HybridModelConfig = HybridModelConfig()
+    augment: MaskConfig = MaskConfig()
     training: HybridTrainingConfig = HybridTrainingConfig()
 
     def located_in(self, folder: Path) -> Self:

@@ -1,18 +1,20 @@
 """Features with their alignments, all checked against the network before training starts."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from nnkit.data import CmvnConfig, read_alignments, read_feature_table
+from nnkit.data import CmvnConfig, FeatureStore, cache_feature_table, read_alignments
 from nnkit.errors import InputError, raise_problems
 from nnkit.graph import Network
 from nnkit.tables import read_table
 from nnkit.training.hybrid.ports import Ports
+from nnkit.training.sampling import fingerprint_of
 
 logger = logging.getLogger(__name__)
 
@@ -23,21 +25,24 @@ class Example(NamedTuple):
     """An utterance, with a label for each output frame. The i-vector may have no elements."""
 
     key: str
-    features: Float[np.ndarray, "frames features"]
     labels: Int[np.ndarray, " outputs"]
     ivector: Float[np.ndarray, " dimension"]
 
 
 @dataclass(frozen=True)
 class AlignedCorpus:
-    """A data directory, or a part of one, in memory."""
+    """A data directory, or a part of one. Each example's features are read as they are needed."""
 
     directory: Path
     examples: list[Example]
+    features: FeatureStore
 
     def __str__(self) -> str:
-        frames = sum(len(each.features) for each in self.examples)
-        return f"{len(self.examples):,} utterances, {frames:,} frames"
+        return f"{len(self.examples):,} utterances, {self.features.lengths.sum():,} frames"
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint_of(self.features, (part for each in self.examples for part in each[1:]))
 
     @property
     def largest_id(self) -> int:
@@ -59,28 +64,37 @@ class AlignedCorpus:
             raise InputError(f"{self.directory}: has one utterance, so none can be held out.")
         order = np.random.default_rng(0).permutation(len(self.examples))
         held, rest = (
-            AlignedCorpus(self.directory, [self.examples[index] for index in np.sort(part)])
-            for part in np.split(order, [max(round(share * len(order)), 1)])
+            AlignedCorpus(
+                self.directory, [self.examples[i] for i in part], self.features.select(part)
+            )
+            for part in map(np.sort, np.split(order, [max(round(share * len(order)), 1)]))
         )
         return rest, held
 
 
 def load_corpus(
-    directory: Path, network: Network, cmvn: CmvnConfig, allow_commands: bool
+    directory: Path, network: Network, cmvn: CmvnConfig, options: Mapping[str, Any]
 ) -> AlignedCorpus:
-    """Like Kaldi, it leaves out the utterances that the aligner failed on."""
+    """Like Kaldi, it leaves out the utterances that the aligner failed on.
+
+    Args:
+        options: Of `cache_feature_table`.
+    """
     ports, step = Ports.of(network), network.subsampling
-    features = read_feature_table(directory, cmvn, allow_commands=allow_commands)
+    allow_commands = options["allow_commands"]
+    listed, store = cache_feature_table(directory, cmvn, **options)
+    lengths = dict(zip(listed, store.lengths.tolist(), strict=True))
     alignments = read_alignments(directory, allow_commands=allow_commands)
-    keys = [key for key, frames in features.items() if key in alignments and len(frames)]
+    kept = [index for index, key in enumerate(listed) if key in alignments and lengths[key]]
+    keys = [listed[index] for index in kept]
     if not keys:
         raise InputError(f"{directory}: no utterance has both features and an alignment.")
-    if unused := sorted(features.keys() - keys):
+    if unused := sorted(lengths.keys() - keys):
         logger.warning(
             f"{directory}: left out {len(unused)} utterances that have no alignment or no frames, "
             f"such as {unused[0]}."
         )
-    width, expected = features[keys[0]].shape[1], network.width(ports.features)
+    width, expected = store.dimension, network.width(ports.features)
     if width != expected:
         raise InputError(
             f"{directory}: {keys[0]} has {width} features; the model takes {expected}."
@@ -91,16 +105,14 @@ def load_corpus(
 
     examples, problems = [], []
     for key in keys:
-        frames, labels = features[key], alignments[key]
-        if len(labels) == len(frames):
+        frames, labels = lengths[key], alignments[key]
+        if len(labels) == frames:
             labels = labels[::step]
-        elif len(labels) != len(frames[::step]):
-            problems.append(
-                f"{directory}: {key} has {len(frames)} frames but {len(labels)} labels."
-            )
-        examples.append(Example(key, frames, labels, ivectors[key]))
+        elif len(labels) != len(range(0, frames, step)):
+            problems.append(f"{directory}: {key} has {frames} frames but {len(labels)} labels.")
+        examples.append(Example(key, labels, ivectors[key]))
     raise_problems(problems)
-    return AlignedCorpus(directory, examples)
+    return AlignedCorpus(directory, examples, store.select(kept))
 
 
 def _read_ivectors(

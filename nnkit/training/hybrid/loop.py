@@ -1,25 +1,46 @@
-"""The epochs of frame-level training."""
+"""Frame-level training, as a job for the training loop."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray
 
+from nnkit import formats
 from nnkit.errors import InputError
 from nnkit.graph import Network
+from nnkit.graph.precomputing import Accumulator
 from nnkit.scoring import FrameScore
-from nnkit.training.hybrid.batches import Streams, Utterances
-from nnkit.training.hybrid.config import HybridConfig, HybridTrainingConfig
+from nnkit.training.augment import masked, utterance_rng
+from nnkit.training.epochs import run_epochs
+from nnkit.training.hybrid.batches import FrameBatch, Streams, Utterances
+from nnkit.training.hybrid.config import HybridConfig
 from nnkit.training.hybrid.corpus import AlignedCorpus
 from nnkit.training.hybrid.dropout import proportions_at, schedules_by_component, set_proportions
-from nnkit.training.hybrid.objective import Step, Totals, cross_entropy, first_carry, score
-from nnkit.training.hybrid.optimisers import optimiser_for
+from nnkit.training.hybrid.objective import (
+    Step,
+    Totals,
+    cross_entropy,
+    first_carry,
+    score,
+    without_nan,
+)
+from nnkit.training.hybrid.optimisers import learning_rates, optimiser_for
 from nnkit.training.hybrid.ports import Ports
-from nnkit.training.hybrid.priors import with_priors
+from nnkit.training.hybrid.priors import with_priors, write_counts
 from nnkit.training.hybrid.trainee import trainee_of, with_weights_of
+from nnkit.training.job import Job, Tally, Validation
 from nnkit.training.monitor import Monitor
-from nnkit.training.step import Trainer, TrainState, diverged
+from nnkit.training.prefetch import prefetched
+from nnkit.training.run import Run
+from nnkit.training.sampling import sample_of
+from nnkit.training.step import Outcome, Trainer
+from nnkit.training.team import Team
+
+COUNTS_FILE = "pdf.counts"
 
 
 def train(
@@ -28,68 +49,107 @@ def train(
     corpus: AlignedCorpus,
     valid: AlignedCorpus | None = None,
     monitor: Monitor | None = None,
+    *,
+    run: Run | None = None,
+    team: Team | None = None,
 ) -> Network:
-    """Trains a copy of what `prepare` gave, and returns it in inference mode, with its priors."""
-    monitor, settings = monitor or Monitor(), config.training
-    trainee = trainee_of(network, config.model)
-    schedules = schedules_by_component(settings.dropout, trainee)
-    batches = _batches(trainee, corpus, settings)
-    seeds = {epoch: (config.seed, epoch) for epoch in range(1, settings.epochs + 1)}
-    epoch_steps = [batches.steps(seed) for seed in seeds.values()]
-    optimiser = optimiser_for(trainee, settings, epoch_steps, config.seed)
-    trainer = Trainer(trainee, cross_entropy, optimiser, config.seed, jax.random.key(config.seed))
-    evaluate = None if valid is None else _evaluator(trainer, valid, settings.batch_size)
+    """Trains a copy of what `prepare` gave, and returns it in inference mode, with its priors.
 
-    done, steps, carry = 0, sum(epoch_steps), None
-    monitor.start(trainee, steps)
-    for epoch, seed in seeds.items():
-        seen: list[Totals] = []
-        for batch in batches.epoch(seed):
-            if batch.final is not None and carry is None:
-                carry = first_carry(trainee, batch)
-            step = Step(batch, proportions_at(schedules, done / steps), carry)
-            _, (totals, carry) = trainer.step(step, sequences=np.count_nonzero(batch.lengths))
-            done, totals = done + 1, jax.device_get(totals)
-            if not math.isfinite(totals.loss):
-                raise diverged(epoch)
-            seen.append(totals)
-            monitor.step(float(totals.loss / max(totals.frames, 1)), int(batch.lengths.sum()))
-        # A NaN in nnet1's momentum would have every later step skipped, with a finite loss.
-        held = jax.tree.leaves((trainer.state.params, trainer.state.optimiser))
-        if not all(np.isfinite(leaf).all() for leaf in held):
-            raise diverged(epoch)
-        validation = evaluate(proportions_at(schedules, done / steps)) if evaluate else None
-        monitor.hybrid_epoch(epoch, score(seen), validation)
-    trained = with_weights_of(trainer.model(), network)
-    set_proportions(trained, proportions_at(schedules, 1.0))
-    return with_priors(trained, corpus)
+    See `nnkit.training.train` for `run` and `team`.
+    """
+    team = team or (run.team if run else Team())
+    return run_epochs(_HybridJob(config, network, corpus, valid, team), monitor, run, team)
 
 
-def _batches(
-    network: Network, corpus: AlignedCorpus, settings: HybridTrainingConfig
-) -> Utterances | Streams:
-    ports = Ports.of(network)
-    if settings.chunk_frames is None:
-        return Utterances(corpus, ports, settings.batch_size)
-    if network.look_ahead(ports.output) is None:
-        raise InputError(
-            "training.chunk_frames needs a one-directional model, but this one reads whole "
-            "utterances, as a BLSTM does. Leave it out."
+class _HybridJob(Job):
+    def __init__(
+        self,
+        config: HybridConfig,
+        network: Network,
+        corpus: AlignedCorpus,
+        valid: AlignedCorpus | None,
+        team: Team,
+    ):
+        self.config, self.network, self.corpus = config, network, corpus
+        self.settings, self.seed = (settings := config.training), config.seed
+        self.keys = [each.key for each in corpus.examples]
+        sets = {"training data": corpus, "validation data": valid}
+        self.fingerprints = {name: each.fingerprint for name, each in sets.items() if each}
+        self.model = self.trainee = trainee_of(network, config.model)
+        self.schedules = schedules_by_component(settings.dropout, self.trainee)
+        ports, size = Ports.of(self.trainee), settings.batch_size
+        # Validation is always on whole utterances, as a decoder would run the model.
+        self.valid = valid and Utterances(valid, ports, size, team.share)
+        self.mean = None
+        if config.augment.masks:
+            self.mean = Accumulator.of(sample_of(corpus.features)).mean.astype(np.float32)
+        if settings.chunk_frames is None:
+            self.source = Utterances(corpus, ports, size, team.share)
+            return
+        if self.trainee.look_ahead(ports.output) is None:
+            raise InputError(
+                "training.chunk_frames needs a one-directional model, but this one reads whole "
+                "utterances, as a BLSTM does. Leave it out."
+            )
+        self.source = Streams(corpus, ports, size, settings.chunk_frames, team.share)
+        self.carry = first_carry(self.trainee, self.batches(1)[0]())
+
+    def batches(self, epoch: int) -> Sequence[Callable[[], FrameBatch]]:
+        def augment(index: int, frames: np.ndarray, longest: int) -> np.ndarray:
+            if self.mean is None:
+                return frames
+            rng = utterance_rng(self.seed, epoch, index)
+            return masked(frames, self.config.augment, self.mean, rng)
+
+        return self.source.makers((self.seed, epoch), augment)
+
+    def steps(self, epoch: int) -> int:
+        return self.source.steps((self.seed, epoch))
+
+    def rates(self, epoch_updates: Sequence[int]) -> Float[np.ndarray, " updates"]:
+        return learning_rates(self.config.training, epoch_updates)
+
+    def optimiser(self, rate: optax.Schedule) -> optax.GradientTransformation:
+        return optimiser_for(self.trainee, self.config.training, rate, self.seed)
+
+    def inputs(self, trainer: Trainer, batch: FrameBatch, progress: float) -> Step:
+        return Step(trainer.team.split(batch), proportions_at(self.schedules, progress), self.carry)
+
+    def loss(self, model: Any, inputs: Step, key: PRNGKeyArray) -> tuple[Array, Any]:
+        return cross_entropy(model, inputs, key)
+
+    def finish_step(self, batch: FrameBatch, outcome: Outcome) -> Tally:
+        totals, carry = outcome.aux
+        self.carry = carry if outcome.finite else without_nan(carry)
+        loss, correct, frames = map(float, jax.device_get(totals))
+        return Tally(loss, frames, correct)
+
+    def validate(self, trainer: Trainer, progress: float) -> Validation | None:
+        if not self.valid:
+            return None
+        dropout = proportions_at(self.schedules, progress)
+        scores = score(
+            trainer.infer(_totals, batch, shared=dropout)
+            for batch in prefetched(self.valid.makers())
         )
-    return Streams(corpus, ports, settings.batch_size, settings.chunk_frames)
+        metrics = {"valid_loss": scores.loss, "valid_accuracy": scores.accuracy}
+        return Validation(scores, scores.loss, 1 - scores.accuracy, metrics)
+
+    def report(self, monitor: Monitor, epoch: int, tally: Tally, scores: Any) -> dict[str, float]:
+        accuracy = tally.correct / max(tally.units, 1)
+        monitor.hybrid_epoch(epoch, FrameScore(tally.mean_loss, accuracy), scores)
+        return {"accuracy": accuracy}
+
+    def product(self, model: Any, progress: float) -> Network:
+        trained = with_weights_of(model, self.network)
+        set_proportions(trained, proportions_at(self.schedules, progress))
+        return with_priors(trained, self.corpus)
+
+    def save(self, product: Any, path: Path) -> None:
+        write_counts(product, self.corpus, path.with_name(COUNTS_FILE))
+        formats.save(product, path)
 
 
-def _evaluator(
-    trainer: Trainer, corpus: AlignedCorpus, batch_size: int
-) -> Callable[[dict[str, float]], FrameScore]:
-    """Always on whole utterances, as a decoder would run the model."""
-    batches = Utterances(corpus, Ports.of(trainer.model()), batch_size)
-
-    @jax.jit
-    def run(state: TrainState, step: Step) -> Totals:
-        network = trainer.model(state)
-        network.eval()
-        _, (totals, _) = cross_entropy(network, step, None)
-        return totals
-
-    return lambda dropout: score(run(trainer.state, Step(b, dropout)) for b in batches.epoch())
+def _totals(network: Network, batch: FrameBatch, dropout: dict[str, float]) -> Totals:
+    _, (totals, _) = cross_entropy(network, Step(batch, dropout), None)
+    return totals

@@ -58,7 +58,11 @@ def cross_entropy(
     valid = times < result.lengths[:, None]
     if carry is not None and batch.final is not None:
         times += carry.scored[:, None]
-        carry = Carry(result.state, jnp.where(batch.final, 0, carry.scored + result.lengths))
+        scored = jnp.where(batch.final, 0, carry.scored + result.lengths)
+        # In the types that it came with, which a narrower compute type would change.
+        carry = jax.tree.map(
+            lambda new, old: new.astype(old.dtype), Carry(result.state, scored), carry
+        )
     labels = jnp.take_along_axis(batch.labels, times, axis=1, mode="clip")
     chosen = jnp.take_along_axis(log_probs, labels[..., None], axis=2)[..., 0]
     loss = -jnp.sum(chosen, where=valid)
@@ -66,6 +70,16 @@ def cross_entropy(
     return loss, (Totals(loss, correct, valid.sum()), carry)
 
 
+def without_nan(carry: Carry) -> Carry:
+    """Or one step that is not finite would spoil its streams' later ones."""
+
+    def cleared(leaf: Array) -> Array:
+        floating = jnp.issubdtype(leaf.dtype, jnp.floating)
+        return jnp.where(jnp.isfinite(leaf), leaf, 0) if floating else leaf
+
+    return jax.tree.map(cleared, carry)
+
+
 def score(batches: Iterable[Totals]) -> FrameScore:
-    loss, correct, frames = np.array(jax.device_get(list(batches)), np.float64).sum(axis=0)
+    loss, correct, frames = np.array(list(batches), np.float64).sum(axis=0)
     return FrameScore(float(loss / frames), float(correct / frames))

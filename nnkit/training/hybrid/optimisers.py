@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
@@ -30,18 +29,15 @@ def learning_rates(
 
 
 def optimiser_for(
-    network: Network, settings: HybridTrainingConfig, epoch_steps: Sequence[int], seed: int
+    network: Network, settings: HybridTrainingConfig, rate: optax.Schedule, seed: int
 ) -> optax.GradientTransformation:
     """Its `update` needs `sequences=`."""
-    rates = jnp.asarray(learning_rates(settings, epoch_steps), jnp.float32)
     components, limit = update_options(network), settings.max_change
     if settings.optimiser == "nnet1":
-        descent = _nnet1_descent(network, rates.__getitem__, settings.momentum)
+        descent = _nnet1_descent(network, rate, settings.momentum)
         return with_update_options(descent, components, max_change=limit or 0.0, seed=seed)
     limit = NNET3_MAX_CHANGE if limit is None else limit
-    return kaldi_sgd(
-        rates.__getitem__, components, momentum=settings.momentum, max_change=limit, seed=seed
-    )
+    return kaldi_sgd(rate, components, momentum=settings.momentum, max_change=limit, seed=seed)
 
 
 def _nnet1_descent(

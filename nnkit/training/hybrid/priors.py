@@ -31,5 +31,7 @@ def with_kaldi_metadata(network: Network, **values: Any) -> Network:
 
 
 def _counts(network: Network, corpus: AlignedCorpus) -> Float[np.ndarray, " pdfs"]:
-    labels = np.concatenate([each.labels for each in corpus.examples])
-    return np.bincount(labels, minlength=network.width(Ports.of(network).output)) + ADDED_COUNT
+    counts = np.full(network.width(Ports.of(network).output), ADDED_COUNT)
+    for example in corpus.examples:
+        np.add.at(counts, example.labels, 1)
+    return counts

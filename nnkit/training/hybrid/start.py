@@ -8,12 +8,15 @@ from nnkit.formats import nnet1, nnet3
 from nnkit.formats.nnet3.transitions import pdf_count
 from nnkit.graph import Network
 from nnkit.graph.precomputing import Accumulator
+from nnkit.training.corpus import cache_options
 from nnkit.training.hybrid.batches import Utterances
 from nnkit.training.hybrid.config import MOST_PDFS, HybridConfig
 from nnkit.training.hybrid.corpus import AlignedCorpus, load_corpus
 from nnkit.training.hybrid.output_layer import with_new_output
 from nnkit.training.hybrid.ports import Ports
 from nnkit.training.hybrid.priors import with_kaldi_metadata
+from nnkit.training.sampling import sample_of
+from nnkit.training.team import Team
 
 
 def prepare(
@@ -23,18 +26,21 @@ def prepare(
     initial: str | Path | None = None,
     *,
     allow_commands: bool = False,
+    cache: str | Path | None = None,
+    team: Team | None = None,
 ) -> tuple[Network, AlignedCorpus, AlignedCorpus | None]:
     """The network to train, and the training and validation sets.
 
     Args:
         initial: A model to start from, in place of the config's `init` or `definition`.
+        cache, team: As for `load_corpora`.
 
     Raises:
         InputError: Names each file or utterance that cannot be used.
     """
     settings, initial = config.model, initial or config.model.init
     network = _read_network(config, initial)
-    options = network, config.data.cmvn, allow_commands
+    options = network, config.data.cmvn, cache_options(cache, team, allow_commands)
     validation = None if valid is None else load_corpus(Path(valid), *options)
     corpus = load_corpus(Path(train), *options)
     if validation is None and config.data.hold_out:
@@ -76,7 +82,7 @@ def _read_network(config: HybridConfig, initial: str | Path | None) -> Network:
 
 def _normalising(network: Network, corpus: AlignedCorpus) -> Network:
     """With fixed layers, rather than precomputed nodes, since both of Kaldi's formats have them."""
-    seen = Accumulator.of(each.features for each in corpus.examples)
+    seen = Accumulator.of(sample_of(corpus.features))
     shift, scale = layers.FixedBias(-seen.mean), layers.FixedScale(seen.inverse_deviation)
     centred = network.insert(Ports.of(network).features, "normalise.shift", shift)
     return centred.insert("normalise.shift", "normalise.scale", scale)

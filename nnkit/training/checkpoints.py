@@ -1,0 +1,87 @@
+"""The latest checkpoint of a run, written and read by Orbax."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from nnkit.errors import InputError, raise_problems
+from nnkit.training.team import Team, is_key, map_as_numbers
+
+
+class Checkpoints:
+    """A new checkpoint replaces the last only once it is whole.
+
+    Arrays are stored by their paths, as the host has them, so any devices can resume from them.
+    """
+
+    def __init__(self, folder: Path, team: Team):
+        self._folder, self._team = folder, team
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
+        )
+        with self._naming("cannot hold checkpoints"):
+            self._manager = ocp.CheckpointManager(folder.absolute(), options=options)
+
+    def save(self, step: int, arrays: Any, position: dict[str, Any]) -> None:
+        stored = {name: np.asarray(leaf) for name, leaf in _by_path(arrays).items()}
+        items = ocp.args.Composite(
+            arrays=ocp.args.StandardSave(stored), position=ocp.args.JsonSave(position)
+        )
+        with self._naming("the checkpoint cannot be written; any earlier one is whole"):
+            self._manager.save(step, args=items, force=True)
+            self._manager.wait_until_finished()
+
+    def restore(self, like: Any) -> tuple[Any, dict[str, Any]] | None:
+        """Arrays in the structure of `like`, and the position; `None` if there is no checkpoint."""
+        if (step := self._manager.latest_step()) is None:
+            return None
+        items = ocp.args.Composite(
+            arrays=ocp.args.StandardRestore(), position=ocp.args.JsonRestore()
+        )
+        with self._naming("the checkpoint is damaged"):
+            restored: Any = self._manager.restore(step, args=items)
+        stored, wanted = restored.arrays, _by_path(like)
+        raise_problems(
+            [
+                f"{self._folder}: the checkpoint is of another model, with regard to {name}."
+                for name in sorted(stored.keys() | wanted.keys())
+                if name not in stored.keys() & wanted.keys()
+                or np.shape(stored[name]) != np.shape(wanted[name])
+            ]
+        )
+        values = (stored.get(_name(path)) for path, _ in jax.tree.leaves_with_path(like))
+
+        def filled(leaf: Any) -> Any:
+            value = next(values)
+            return jax.device_put(np.asarray(leaf if value is None else value, leaf.dtype))
+
+        return self._team.replicate(map_as_numbers(filled, like)), restored.position
+
+    def close(self) -> None:
+        self._manager.close()
+
+    @contextmanager
+    def _naming(self, cause: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, KeyError) as error:
+            detail = getattr(error, "strerror", None) or str(error).partition(" [")[0]
+            raise InputError(f"{self._folder}: {cause}: {' '.join(detail.split())}") from error
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=":").replace("/", "|")
+
+
+def _by_path(tree: Any) -> dict[str, Any]:
+    """Orbax refuses empty arrays."""
+    return {
+        _name(path): jax.random.key_data(leaf) if is_key(leaf) else leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+        if leaf.size
+    }

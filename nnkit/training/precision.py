@@ -1,0 +1,30 @@
+"""Mixed precision: matrix products in a narrow type, with float32 weights."""
+
+from dataclasses import replace
+from typing import Any
+
+from flax import nnx
+
+from nnkit import layers
+from nnkit.graph import Network
+from nnkit.modules import modules_of_type
+from nnkit.transducer import Joint
+
+
+def set_compute_dtype(model: nnx.Module, dtype: Any) -> None:
+    """In place. A network's last weighted layer stays as it is, since a softmax follows it."""
+    kept = {id(_last_weighted(each)) for each in modules_of_type(model, Network).values()}
+    modules: list[Any] = [*modules_of_type(model, layers.LSTM | layers.Component | Joint).values()]
+    for module in modules:
+        if isinstance(module, layers.LSTM):
+            module.options = replace(module.options, dtype=dtype)
+        elif hasattr(module, "dtype") and id(module) not in kept:
+            module.dtype = dtype
+
+
+def _last_weighted(network: Network) -> nnx.Module | None:
+    names = (
+        network.node(name).component for name in network.evaluation_order(network.tagged("output"))
+    )
+    components = [network.components[name] for name in names if name]
+    return next((each for each in components[::-1] if hasattr(each, "kernel")), None)

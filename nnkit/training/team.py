@@ -1,0 +1,131 @@
+"""The devices and processes that train together, on JAX's own sharding."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from nnkit.data.batching import Share
+from nnkit.errors import InputError
+from nnkit.functional.sharding import BATCH_AXIS
+
+MESSAGE_BYTES = 4096
+
+
+class _SharedError(InputError):
+    """One that every process already has."""
+
+
+class Team:
+    """Splits each batch's rows over the devices, and keeps a copy of the model on each.
+
+    Args:
+        devices: How many of this process's to use. Under `jax.distributed`, all are used.
+    """
+
+    def __init__(self, devices: int = 1):
+        self.process, self.processes = jax.process_index(), jax.process_count()
+        available = sorted(jax.devices(), key=lambda each: (each.process_index, each.id))
+        if not 1 <= devices <= len(available):
+            hint = " JAX_NUM_CPU_DEVICES makes more." if jax.default_backend() == "cpu" else ""
+            raise InputError(f"{devices} devices were asked for; JAX has {len(available)}.{hint}")
+        used = available if self.processes > 1 else available[:devices]
+        if self.processes > 1 and len(used) != self.processes * jax.local_device_count():
+            raise InputError("Every process needs the same number of devices.")
+        self.share = Share(self.process, self.processes, len(used))
+        self._mesh = Mesh(np.array(used), (BATCH_AXIS,)) if len(used) > 1 else None
+
+    @classmethod
+    def distributed(
+        cls,
+        coordinator: str | None = None,
+        processes: int | None = None,
+        process: int | None = None,
+    ) -> Self:
+        """Joins the other processes. JAX finds what is not given from Slurm, MPI or a cloud."""
+        try:
+            jax.distributed.initialize(coordinator, processes, process)
+        except (ValueError, RuntimeError) as error:
+            raise InputError(f"The processes could not be joined: {error}") from error
+        return cls()
+
+    @property
+    def leads(self) -> bool:
+        """Whether this process is the one that prints and writes files."""
+        return self.process == 0
+
+    @property
+    def replicated(self) -> NamedSharding | None:
+        return self._mesh and NamedSharding(self._mesh, PartitionSpec())
+
+    def context(self) -> AbstractContextManager:
+        return nullcontext() if self._mesh is None else jax.set_mesh(self._mesh)
+
+    def split(self, batch: Any) -> Any:
+        """Reads only this process's rows of each array."""
+        return self._place(batch, PartitionSpec(BATCH_AXIS))
+
+    def replicate(self, tree: Any) -> Any:
+        return self._place(tree, PartitionSpec())
+
+    def local(self, tree: Any) -> Any:
+        """Replicated arrays, as ordinary ones on one device."""
+        if self._mesh is None:
+            return tree
+        return map_as_numbers(lambda leaf: jax.device_put(np.array(leaf)), tree)
+
+    def largest(self, *numbers: int) -> list[int]:
+        """Each one's maximum over the processes."""
+        if self.processes == 1:
+            return list(numbers)
+        return multihost_utils.process_allgather(np.int32(numbers)).max(axis=0).tolist()
+
+    def barrier(self, fault: str = "") -> None:
+        """Waits for the others, and raises the first one's fault, if any has one."""
+        if self.processes > 1:
+            own = np.frombuffer(fault.encode()[:MESSAGE_BYTES].ljust(MESSAGE_BYTES), np.uint8)
+            faults = (bytes(row).strip() for row in multihost_utils.process_allgather(own))
+            if first := next(filter(None, faults), None):
+                raise _SharedError(first.decode(errors="replace"))
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """A fault on one process is raised on all, which would otherwise wait for it."""
+        try:
+            yield
+        except (InputError, OSError) as error:
+            if not isinstance(error, _SharedError):
+                self.barrier(str(error))
+            raise
+        self.barrier()
+
+    def _place(self, tree: Any, spec: PartitionSpec) -> Any:
+        if self._mesh is None:
+            return tree
+        sharding = NamedSharding(self._mesh, spec)
+
+        def place(leaf: Any) -> jax.Array:
+            array = np.asarray(leaf)
+            return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+        return map_as_numbers(place, tree)
+
+
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def map_as_numbers(function: Any, tree: Any) -> Any:
+    """`jax.tree.map`, with each random key as its bits."""
+
+    def apply(leaf: Any) -> Any:
+        if not is_key(leaf):
+            return function(leaf)
+        bits = function(jax.random.key_data(leaf))
+        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(leaf))
+
+    return jax.tree.map(apply, tree)

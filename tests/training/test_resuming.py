@@ -1,0 +1,143 @@
+import json
+import resource
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from nnkit import InputError, training
+from tests.helpers import assert_close, noise
+from tests.training.runs import finish, fit, launch, make_task, metrics, tensors
+from tests.training.test_cli import run
+from tests.training.test_hybrid import feedforward_network, write_data
+
+STORED = Path(__file__).parent / "stored/run_version_1"
+
+
+class Crash(training.Monitor):
+    def __init__(self, after):
+        self.after, self.resumed = after, 0
+
+    def resume(self, epoch, steps):
+        self.resumed = steps
+
+    def step(self, loss, frames):
+        self.after -= 1
+        if not self.after:
+            raise ZeroDivisionError
+
+
+def assert_same_runs(found, expected):
+    for name in "model.safetensors", "best.safetensors":
+        assert_close(tensors(found / name), tensors(expected / name), 0)
+    assert metrics(found) == metrics(expected)
+    assert sorted(p.name for p in found.iterdir()) == sorted(p.name for p in expected.iterdir())
+
+
+@pytest.mark.slow
+def test_a_run_that_crashes_ends_as_an_unbroken_one(tmp_path):
+    """The first crash is inside an accumulation and a stream, and the second in a later epoch."""
+    settings = {"chunk_frames": 4, "accumulate": 2, "average": 2, "revert": 0.5}
+    config = make_task(tmp_path, checkpoint_minutes=0, learning_rate=[0.01, 5, 0.01], **settings)
+    fit(config, tmp_path / "whole")
+    assert [line.get("reverted") for line in metrics(tmp_path / "whole", "epoch")][:2] == [
+        None,
+        True,
+    ]
+    out, crashes = tmp_path / "é run", [Crash(4), Crash(15), Crash(-1)]
+    for crash in crashes[:2]:
+        with pytest.raises(ZeroDivisionError):
+            fit(config, out, crash)
+    fit(config, out, crashes[2])
+    assert [crash.resumed for crash in crashes] == [0, 3, 17]
+    assert_same_runs(out, tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_the_command_survives_signals_and_a_full_disk(tmp_path):
+    assert run("synthesise", tmp_path / "corpus") == 0
+    settings = ["training.epochs=8", "training.batch_size=8", "training.log_steps=1"]
+    settings += ["model.hidden_features=8", "model.projection=4", "model.dropout=0.1"]
+    settings += ["model.layers=2", "augment.masks=1", "features.frame_shift_ms=25"]
+    arguments = ["demo", *(f"--set={each}" for each in settings)]
+    arguments += [f"--{role}={tmp_path}/corpus/dev" for role in ("data", "valid")]
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled")}
+    finish(launch(*arguments, "--out", tmp_path / "whole", **cache))
+    out, rng = tmp_path / "out", np.random.default_rng(0)
+
+    def started(step, minutes=0):
+        every = f"--set=training.checkpoint_minutes={minutes}"
+        process, log = launch(*arguments, every, "--out", out, **cache), out / "metrics.jsonl"
+        while not (log.exists() and f'"step": {step},' in log.read_text()):
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.005)
+        return process
+
+    def checkpoint():
+        return max(int(p.name) for p in out.glob("*/checkpoints/*") if p.name.isdigit())
+
+    process = started(1, minutes=60)
+    process.send_signal(signal.SIGTERM)
+    assert "stopped by SIGTERM, with a checkpoint" in finish(process, 143)
+    process = started(checkpoint() + 2)
+    process.send_signal(signal.SIGINT)
+    assert "resuming after step" in finish(process, 130)
+    for _ in range(2):
+        process = started(checkpoint() + 3)
+        time.sleep(rng.uniform(0, 0.2))
+        process.kill()
+        finish(process, -signal.SIGKILL)
+    process = started(checkpoint() + 3)
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (1000, 1000))
+    assert "cannot be written" in finish(process, 1)
+    assert "resuming after step" in finish(launch(*arguments, "--out", out, **cache))
+    assert_same_runs(out, tmp_path / "whole")
+    assert "is already trained" in finish(launch(*arguments, "--out", out))
+
+
+def stored_task(folder):
+    network = feedforward_network().with_metadata(kaldi={})
+    return make_task(folder, network, checkpoint_minutes=0, average=2, accumulate=2, revert=0.5)
+
+
+def test_a_version_1_checkpoint_resumes_as_it_always_did(tmp_path):
+    out, crash = shutil.copytree(STORED / "run", tmp_path / "out"), Crash(-1)
+    fit(stored_task(tmp_path), out, crash)
+    assert crash.resumed == 4
+    assert_close(tensors(out / "model.safetensors"), tensors(STORED / "final.safetensors"), 1e-4)
+
+
+@pytest.fixture
+def stopped(tmp_path):
+    return stored_task(tmp_path), shutil.copytree(STORED / "run", tmp_path / "out")
+
+
+def test_another_config_other_data_or_a_second_process_is_refused(stopped, capsys):
+    config, out = stopped
+    before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+    with pytest.raises(InputError, match=r"whose training\.epochs was 3, not 4; remove it"):
+        fit(config, out, overrides=["training.epochs=4"])
+    assert run("train", "demo", "--out", out) == 1
+    assert "whose task was 'hybrid', not 'ctc'" in capsys.readouterr().err
+    assert run("train", config, "--init", config, "--out", out) == 1
+    assert "whose --init was another" in capsys.readouterr().err
+    with training.Run(out, training.read_config(config)):
+        assert "another process is training there" in finish(launch(config, "--out", out), 1)
+    write_data(config.parent, {n: noise(0, 4, 3) for n in "abcd"}, {n: [0] * 4 for n in "abcd"})
+    with pytest.raises(InputError, match="whose training data was another"):
+        fit(config, out)
+    assert all(path.read_bytes() == content for path, content in before.items())
+
+
+def test_a_damaged_checkpoint_or_a_newer_record_is_named(stopped):
+    config, out = stopped
+    for path in out.rglob("manifest.ocdbt"):
+        path.write_bytes(b"cut")
+    with pytest.raises(InputError, match="checkpoints: the checkpoint is damaged"):
+        fit(config, out)
+    (out / "run.json").write_text(json.dumps({"version": 2}))
+    with pytest.raises(InputError, match=r"run\.json: is not of format version 1"):
+        fit(config, out)
