@@ -1,27 +1,36 @@
-"""The command that transcribes."""
+"""The command that transcribes. Its imports are inside it, so that `nnkit --help` is quick."""
 
+import io
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nnkit import data, formats
-from nnkit.cli.app import AllowCommands, app, naming, report
-from nnkit.ctc.search import MAX_BEAM
+from nnkit.cli.app import AllowCommands, app, report
 from nnkit.errors import InputError
-from nnkit.files import open_atomically
-from nnkit.scoring import word_errors
-from nnkit.transducer import Hypothesis
-from nnkit.transducer.recogniser import TransducerRecogniser
+from nnkit.files import open_atomically, writing
+
+if TYPE_CHECKING:
+    from nnkit.decoding import Transcript
+    from nnkit.transducer.recogniser import TransducerRecogniser
+
+# The searches' own limit, which cannot be imported without NumPy.
+MAX_BEAM = 1024
 
 
 @app.command()
 def decode(
     model: Annotated[Path, typer.Argument(help="A model file.")],
-    directory: Annotated[Path, typer.Option("--data", help="A Kaldi data directory.")],
+    audio: Annotated[
+        list[Path] | None, typer.Argument(help="WAV or FLAC files, instead of --data.")
+    ] = None,
+    directory: Annotated[
+        Path | None, typer.Option("--data", help="A Kaldi data directory.")
+    ] = None,
     beam: Annotated[
         int | None, typer.Option(min=1, max=MAX_BEAM, help="Use beam search, not greedy.")
     ] = None,
@@ -34,44 +43,78 @@ def decode(
     nbest: Annotated[
         Path | None, typer.Option(help="Write a transducer's n-best lists here, as JSON lines.")
     ] = None,
+    channel: Annotated[
+        int | None, typer.Option(min=0, help="Take this channel of each recording; 0 is the left.")
+    ] = None,
+    resample: Annotated[
+        bool, typer.Option("--resample", help="Convert audio to the model's sample rate.")
+    ] = False,
     allow_commands: AllowCommands = False,
 ) -> None:
     """Print "key words" lines, and the word error rate if there are transcripts."""
+    if bool(audio) == (directory is not None):
+        raise InputError(
+            "give either audio files or --data DIR" + (", not both." if audio else ".")
+        )
+    for path in filter(Path.is_dir, audio or ()):
+        raise InputError(f"{path}: is a directory; pass a data directory with --data.")
     if beam is None and (mbr or length_normalise):
         raise InputError("--mbr and --length-normalise choose from an n-best list; pass --beam.")
+
+    from nnkit import data, decoding, formats
+    from nnkit.scoring import WordErrors, word_errors
+    from nnkit.transducer.recogniser import TransducerRecogniser
+
     recogniser = formats.load_recogniser(model)
     if (mbr or length_normalise or nbest) and not isinstance(recogniser, TransducerRecogniser):
         raise InputError(f"{model}: --mbr, --length-normalise and --nbest need a transducer.")
-    utterances = data.read_data_directory(
-        directory,
-        stored_features=recogniser.features.kind == "table",
-        allow_commands=allow_commands,
-    )
-    features = data.load_features(utterances, recogniser.features, allow_commands=allow_commands)
-    lists = []
-    with naming(model):
-        if isinstance(recogniser, TransducerRecogniser):
-            lists = recogniser.search(features, beam, length_normalise=length_normalise)
-            hypotheses = [recogniser.choose(entries, mbr) for entries in lists]
-        else:
-            hypotheses = recogniser.transcribe(features, beam)
-    scored = []
-    for utterance, words in zip(utterances, hypotheses, strict=True):
-        print(utterance.key, *words)
-        if utterance.words is not None:
-            scored.append((recogniser.vocabulary.words(utterance.words), words))
-    sys.stdout.flush()
-    if nbest and isinstance(recogniser, TransducerRecogniser):
-        with open_atomically(nbest) as file:
-            for utterance, entries in zip(utterances, lists, strict=True):
-                file.write(_nbest_line(recogniser, utterance.key, entries).encode())
-    if any(reference for reference, _ in scored):
-        unscored = len(utterances) - len(scored)
-        note = f" ({unscored} without a transcript not scored)" if unscored else ""
-        report(f"{word_errors(*zip(*scored, strict=True))}{note}")
+    recordings = audio or []
+    if directory is not None:
+        stored = recogniser.features.kind == "table"
+        recordings = data.read_data_directory(
+            directory, stored_features=stored, allow_commands=allow_commands
+        )
+    # The lines are a Kaldi table, and tables are UTF-8 in any locale.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    errors, unscored = WordErrors(0, 0, 0, 0), 0
+    with _blaming(model), open_atomically(nbest) if nbest else nullcontext() as lists:
+        for transcript in decoding.decode(
+            recogniser,
+            recordings,
+            beam,
+            length_normalise=length_normalise,
+            minimum_risk=mbr,
+            channel=channel,
+            resample=resample,
+            allow_commands=allow_commands,
+        ):
+            utterance, words, _ = transcript
+            print(utterance.key, *words, flush=True)
+            if lists and isinstance(recogniser, TransducerRecogniser):
+                with writing(nbest):
+                    lists.write(_nbest_line(recogniser, transcript))
+            if utterance.words is None:
+                unscored += 1
+            else:
+                found = word_errors([recogniser.vocabulary.words(utterance.words)], [words])
+                errors = WordErrors(*map(sum, zip(errors, found, strict=True)))
+    if errors.words:
+        report(f"{errors}" + (f" ({unscored} without a transcript not scored)" if unscored else ""))
 
 
-def _nbest_line(recogniser: TransducerRecogniser, key: str, entries: Sequence[Hypothesis]) -> str:
+@contextmanager
+def _blaming(model: Path) -> Iterator[None]:
+    """A fault that does not name a file of its own is the model's."""
+    try:
+        yield
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{model}: {error}") from error
+
+
+def _nbest_line(recogniser: "TransducerRecogniser", transcript: "Transcript") -> bytes:
     vocabulary = recogniser.vocabulary
     hypotheses = [
         {
@@ -81,6 +124,8 @@ def _nbest_line(recogniser: TransducerRecogniser, key: str, entries: Sequence[Hy
             "tokens": [vocabulary.tokens[token - 1] for token in each.tokens],
             "seconds": [round(frame * recogniser.step_seconds, 4) for frame in each.frames],
         }
-        for each in entries
+        for each in transcript.hypotheses
     ]
-    return json.dumps({"key": key, "hypotheses": hypotheses}, ensure_ascii=False) + "\n"
+    entry = {"key": transcript.utterance.key, "hypotheses": hypotheses}
+    # A file's name may not be UTF-8; its stray bytes become JSON escapes.
+    return (json.dumps(entry, ensure_ascii=False) + "\n").encode(errors="backslashreplace")

@@ -10,11 +10,13 @@ from jaxtyping import Array, Float
 from nnkit.ctc.model import CTCModel
 from nnkit.ctc.network import NetworkModel, network_of
 from nnkit.ctc.search import beam_search, greedy_search
+from nnkit.ctc.streaming import CTCStream
 from nnkit.data import FeatureConfig, Vocabulary
-from nnkit.data.batching import decoding_batches
 from nnkit.data.features import Features
+from nnkit.data.shapes import recurring_batches
 from nnkit.graph import Network
 from nnkit.settings import Settings
+from nnkit.streaming import CHUNK_FRAMES, NaNOutputError, can_stream
 
 METADATA_KEY = "recogniser"
 
@@ -54,7 +56,7 @@ class Recogniser:
         self, features: Sequence[Features], beam: int | None = None
     ) -> list[tuple[str, ...]]:
         """Each utterance's words, in the order given: greedily, or by prefix search with `beam`."""
-        batches = decoding_batches(features, self.features.dimension)
+        batches = recurring_batches(features, self.features.dimension)
         model = nnx.clone(self.model)
         model.eval()
         transcripts: list[tuple[str, ...]] = [()] * len(features)
@@ -63,12 +65,20 @@ class Recogniser:
             for row in np.flatnonzero(batch.indices >= 0):
                 scores = log_probs[row, : steps[row]]
                 if np.isnan(scores).any():
-                    raise ValueError(
-                        f"The model's output for utterance {batch.indices[row]} is NaN."
-                    )
+                    raise NaNOutputError(int(batch.indices[row]))
                 ids = greedy_search(scores) if beam is None else beam_search(scores, beam)[0][0]
                 transcripts[batch.indices[row]] = self.vocabulary.decode(ids)
         return transcripts
+
+    @property
+    def can_stream(self) -> bool:
+        """False if the model needs whole utterances, as a bidirectional one does."""
+        return can_stream(self.as_network())
+
+    def stream(self, beam: int | None = None, *, chunk_frames: int = CHUNK_FRAMES) -> CTCStream:
+        """Starts on one recording: `feed` it frames, and `finish` gives what `transcribe` would."""
+        dimension = self.features.dimension
+        return CTCStream(self.as_network(), dimension, self.vocabulary, beam, chunk_frames)
 
 
 def stored_settings(network: Network) -> tuple[FeatureConfig, Vocabulary]:

@@ -1,4 +1,4 @@
-"""From one utterance's CTC log-probabilities to token ids, on the host."""
+"""From one utterance's CTC log-probabilities to token ids, on the host, whole or in chunks."""
 
 import heapq
 import math
@@ -9,18 +9,25 @@ from jaxtyping import Float
 from nnkit.data.tokens import BLANK
 
 MAX_BEAM = 1024
-_EMPTY = 0
+LogProbs = Float[np.ndarray, "steps tokens"]
+
+# A prefix is known by the hash of all but its last token, and that token. It is spelt by a linked
+# list. So a step's cost does not grow with its length, and a prefix that is dropped is freed.
+_Prefix = tuple[int, int]
+_Spelling = tuple["_Spelling", int] | None
+_EMPTY: _Prefix = (0, BLANK)
+_HASH_MODULUS = (1 << 127) - 1
+_HASH_BASE = 0x2360ED051FC65DA44385DF649FCCF645
 
 
-def greedy_search(log_probs: Float[np.ndarray, "steps tokens"]) -> list[int]:
+def greedy_search(log_probs: LogProbs) -> list[int]:
     """The tokens of the likeliest alignment."""
-    best = log_probs.argmax(axis=1)
-    return best[(best != BLANK) & (np.diff(best, prepend=BLANK) != 0)].tolist()
+    search = GreedySearch()
+    search.advance(log_probs)
+    return search.best()
 
 
-def beam_search(
-    log_probs: Float[np.ndarray, "steps tokens"], beam: int
-) -> list[tuple[list[int], float]]:
+def beam_search(log_probs: LogProbs, beam: int) -> list[tuple[list[int], float]]:
     """Prefix search, which sums over each transcript's alignments.
 
     Args:
@@ -30,45 +37,83 @@ def beam_search(
     Returns:
         Up to `beam` transcripts with their log-probabilities, the likeliest first.
     """
-    if not 1 <= beam <= MAX_BEAM:
-        raise ValueError(f"beam is {beam}, expected 1 to {MAX_BEAM}.")
-    # Prefixes are nodes of a tree, so that a step's cost does not grow with their length.
-    nodes: list[tuple[int, int]] = [(_EMPTY, BLANK)]
-    node_of: dict[tuple[int, int], int] = {nodes[_EMPTY]: _EMPTY}
-    # Each prefix's log-probability of ending in a blank, and of ending in its last token.
-    scores = {_EMPTY: (0.0, -math.inf)}
-    for row in log_probs:
-        best_tokens = (np.argsort(-row[1:], kind="stable")[:beam] + 1).tolist()
-        frame = row.tolist()
+    search = PrefixSearch(beam)
+    search.advance(log_probs)
+    return search.transcripts()
+
+
+class GreedySearch:
+    """`greedy_search` over an utterance that comes in chunks."""
+
+    def __init__(self) -> None:
+        self._tokens: list[int] = []
+        self._last = BLANK
+
+    def advance(self, log_probs: LogProbs) -> None:
+        best = log_probs.argmax(axis=1)
+        self._tokens += best[(best != BLANK) & (np.diff(best, prepend=self._last) != 0)].tolist()
+        self._last = best[-1] if len(best) else self._last
+
+    def best(self) -> list[int]:
+        return list(self._tokens)
+
+
+class PrefixSearch:
+    """`beam_search` over an utterance that comes in chunks."""
+
+    def __init__(self, beam: int):
+        if not 1 <= beam <= MAX_BEAM:
+            raise ValueError(f"beam is {beam}, expected 1 to {MAX_BEAM}.")
+        self._beam = beam
+        # Each prefix's log-probability of ending in a blank, and of ending in its last token.
+        self._scores = {_EMPTY: (0.0, -math.inf)}
+        self._spellings: dict[_Prefix, _Spelling] = {_EMPTY: None}
+
+    def advance(self, log_probs: LogProbs) -> None:
+        for row in log_probs:
+            best_tokens = np.argsort(-row[1:], kind="stable")[: self._beam] + 1
+            self._step(row.tolist(), best_tokens.tolist())
+
+    def best(self) -> list[int]:
+        return _spell(self._spellings[next(iter(self._scores))])
+
+    def transcripts(self) -> list[tuple[list[int], float]]:
+        return [
+            (_spell(self._spellings[prefix]), _log_add(*score))
+            for prefix, score in self._scores.items()
+            if max(score) > -math.inf
+        ]
+
+    def _step(self, frame: list[float], best_tokens: list[int]) -> None:
         candidates = {
-            nodes[node]: (_log_add(*score) + frame[BLANK], score[1] + frame[nodes[node][1]])
-            for node, score in scores.items()
+            prefix: (_log_add(*score) + frame[BLANK], score[1] + frame[prefix[1]])
+            for prefix, score in self._scores.items()
         }
-        for node, (after_blank, after_token) in scores.items():
+        parents = {}
+        for (start, last), (after_blank, after_token) in self._scores.items():
+            parent = (start * _HASH_BASE + last) % _HASH_MODULUS
+            parents[parent] = self._spellings[start, last]
             total = _log_add(after_blank, after_token)
             for token in best_tokens:
-                score = (after_blank if token == nodes[node][1] else total) + frame[token]
-                blank_score, token_score = candidates.get((node, token), (-math.inf, -math.inf))
-                candidates[node, token] = (blank_score, _log_add(token_score, score))
-        scores = {}
-        for edge, score in heapq.nlargest(
-            beam, candidates.items(), lambda item: _log_add(*item[1])
-        ):
-            if edge not in node_of:
-                node_of[edge] = len(nodes)
-                nodes.append(edge)
-            scores[node_of[edge]] = score
+                score = (after_blank if token == last else total) + frame[token]
+                blank_score, token_score = candidates.get((parent, token), (-math.inf, -math.inf))
+                candidates[parent, token] = (blank_score, _log_add(token_score, score))
+        self._scores = dict(
+            heapq.nlargest(self._beam, candidates.items(), lambda item: _log_add(*item[1]))
+        )
+        old = self._spellings
+        self._spellings = {
+            prefix: old[prefix] if prefix in old else (parents[prefix[0]], prefix[1])
+            for prefix in self._scores
+        }
 
-    def spell(node: int) -> list[int]:
-        tokens = []
-        while node != _EMPTY:
-            node, token = nodes[node]
-            tokens.append(token)
-        return tokens[::-1]
 
-    return [
-        (spell(node), _log_add(*score)) for node, score in scores.items() if max(score) > -math.inf
-    ]
+def _spell(spelling: _Spelling) -> list[int]:
+    tokens = []
+    while spelling is not None:
+        spelling, token = spelling
+        tokens.append(token)
+    return tokens[::-1]
 
 
 def _log_add(left: float, right: float) -> float:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO
+from typing import IO, BinaryIO, cast
 
 import numpy as np
 import soundfile
@@ -90,7 +90,7 @@ def _open(file: Path | IO[bytes], name: str | Path, stack: ExitStack) -> soundfi
         source = file
     repaired = with_open_length(file)
     file.seek(0)
-    return stack.enter_context(soundfile.SoundFile(repaired or source, "r"))
+    return stack.enter_context(soundfile.SoundFile(cast(BinaryIO, repaired or source), "r"))
 
 
 def _check_layout(

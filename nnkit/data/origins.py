@@ -63,7 +63,7 @@ def table_origin(table: FeatureTable, key: str, allow_commands: bool) -> Origin:
     else:
         source = _stamp(name, table.search)
     moments = None if statistics is None else (statistics.shape, statistics.tobytes().hex())
-    return Origin(key, source and repr((location, source, moments)))
+    return Origin(key, None if source is None else repr((location, source, moments)))
 
 
 def _command_identity(command: str) -> tuple[object, ...]:

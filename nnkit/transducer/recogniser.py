@@ -10,14 +10,17 @@ import numpy as np
 from flax import nnx
 
 from nnkit.data import FeatureConfig, Vocabulary
-from nnkit.data.batching import DECODING_BATCH_SIZE, decoding_batches
+from nnkit.data.batching import DECODING_BATCH_SIZE
 from nnkit.data.features import Features
+from nnkit.data.shapes import recurring_batches
 from nnkit.data.tokens import BLANK
 from nnkit.modules import copy_of
+from nnkit.streaming import CHUNK_FRAMES, NaNOutputError, can_stream
 from nnkit.transducer.hypotheses import Hypotheses, Hypothesis
 from nnkit.transducer.model import Transducer
 from nnkit.transducer.risk import select_minimum_risk
 from nnkit.transducer.search import MAX_SYMBOLS, beam_search, check_beam, greedy_search
+from nnkit.transducer.streaming import TransducerStream
 
 # A wide beam gets fewer utterances at a time, so that memory stays level.
 MOST_HYPOTHESES = 256
@@ -75,7 +78,7 @@ class TransducerRecogniser:
         """Each utterance's n-best list, in the order given."""
         check_beam(1 if beam is None else beam)
         size = min(DECODING_BATCH_SIZE, max(MOST_HYPOTHESES // (beam or 1), 1))
-        batches = decoding_batches(features, self.features.dimension, size)
+        batches = recurring_batches(features, self.features.dimension, size)
         model = copy_of(self.model, buffers=False)
         model.eval()
         parts, options = nnx.split(model), (beam, self.max_symbols, length_normalise)
@@ -83,11 +86,27 @@ class TransducerRecogniser:
         for batch in batches:
             result = jax.device_get(_run(*parts, batch.features, batch.lengths, *options))
             for index in batch.indices[np.isnan(result.scores).any(axis=1)][:1]:
-                raise ValueError(f"The model's output for utterance {index} is NaN.")
+                raise NaNOutputError(int(index))
             for index, entries in zip(batch.indices, result.lists(), strict=True):
                 if index >= 0:
                     lists[index] = entries
         return lists
+
+    @property
+    def can_stream(self) -> bool:
+        """Whether the encoder is a `Network` that does not need whole utterances."""
+        return can_stream(self.model.encoder)
+
+    def stream(
+        self,
+        beam: int | None = None,
+        *,
+        length_normalise: bool = False,
+        chunk_frames: int = CHUNK_FRAMES,
+    ) -> TransducerStream:
+        """Starts on one recording: `feed` it frames, and `finish` gives what `transcribe` would."""
+        options = beam, self.max_symbols, length_normalise, chunk_frames
+        return TransducerStream(self.model, self.features.dimension, self.vocabulary, *options)
 
 
 def recognise(

@@ -1,0 +1,55 @@
+"""Transducer decoding of one recording, as its frames arrive."""
+
+from functools import partial
+
+from jaxtyping import Array, Float, Int
+
+from nnkit.data import Vocabulary
+from nnkit.modules import copy_of
+from nnkit.streaming import NaNOutputError, Stream
+from nnkit.transducer.hypotheses import Hypotheses, Hypothesis
+from nnkit.transducer.model import Transducer
+from nnkit.transducer.search import beam_search, check_beam, greedy_search
+
+
+class TransducerStream(Stream):
+    """What `TransducerRecogniser.stream` returns."""
+
+    def __init__(
+        self,
+        model: Transducer,
+        dimension: int,
+        vocabulary: Vocabulary,
+        beam: int | None,
+        max_symbols: int,
+        length_normalise: bool,
+        chunk_frames: int,
+    ):
+        check_beam(1 if beam is None else beam)
+        super().__init__(model.encoder, dimension, chunk_frames)
+        model = copy_of(model, buffers=False)
+        model.eval()
+        search = greedy_search
+        if beam is not None:
+            search = partial(beam_search, beam=beam, length_normalise=length_normalise)
+        self._searcher = partial(search, model, max_symbols=max_symbols)
+        self._vocabulary = vocabulary
+        self._result: Hypotheses | None = None
+
+    @property
+    def hypotheses(self) -> list[Hypothesis]:
+        """The n-best list for the chunks so far."""
+        return [Hypothesis((), (), 0.0, 1.0)] if self._result is None else self._result.lists()[0]
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        return self._vocabulary.decode(self.hypotheses[0].tokens)
+
+    def _search(self, outputs: Float[Array, "1 steps width"], steps: Int[Array, "1"]) -> None:
+        state = None if self._result is None else self._result.state
+        try:
+            self._result = self._searcher(outputs, steps, state)
+        except ValueError as error:
+            if str(error) == str(NaNOutputError(0)):
+                raise NaNOutputError(0) from error
+            raise

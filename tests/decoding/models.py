@@ -1,0 +1,54 @@
+"""Small untrained recognisers, whose weights are large enough that they say many things."""
+
+import jax
+import numpy as np
+import soundfile
+from flax import nnx
+
+from nnkit import Builder
+from nnkit.ctc import CTCModel, ModelConfig, Recogniser
+from nnkit.data import FeatureConfig, Vocabulary
+from nnkit.encoder import LSTMEncoder
+from nnkit.transducer.architecture import Architecture, JointConfig, PredictorConfig
+from nnkit.transducer.recogniser import TransducerRecogniser
+
+FEATURES = FeatureConfig(sample_rate=8000, mel_bins=6)
+VOCABULARY = Vocabulary(unit="words", tokens=("één", "twee", "三"))
+
+
+def speech(seed, seconds):
+    """Tones that change every 50 ms."""
+    rng = np.random.default_rng(seed)
+    pitches = rng.uniform(100, 3900, round(seconds * 20)).repeat(400)
+    return 0.3 * np.sin(2 * np.pi * np.cumsum(pitches) / 8000) + rng.normal(0, 0.01, len(pitches))
+
+
+def record(path, seed, seconds):
+    soundfile.write(path, speech(seed, seconds), 8000)
+    return path
+
+
+def recogniser(kind, bidirectional=False):
+    config = ModelConfig(hidden_features=8, layers=1, stack_frames=3, bidirectional=bidirectional)
+    rngs = nnx.Rngs(0)
+    if kind == "ctc":
+        model = CTCModel(config, 6, VOCABULARY.size, rngs=rngs)
+        return Recogniser(FEATURES, VOCABULARY, _lively(_normalised(model)))
+    g = Builder()
+    _normalised(LSTMEncoder(config, 6, rngs=rngs)).wire(g, ("output",))
+    architecture = Architecture(
+        predictor=PredictorConfig(features=8), joint=JointConfig(features=8), simple_joint=False
+    )
+    width = 16 if bidirectional else 8
+    model = architecture.build(g.build(subsampling=3), width, VOCABULARY.size, rngs)
+    return TransducerRecogniser(FEATURES, VOCABULARY, _lively(model), max_symbols=2)
+
+
+def _normalised(encoder):
+    encoder.fit_normalisation([np.linspace(16, 25, 6) + np.array([[-3], [3]])])
+    return encoder
+
+
+def _lively(model):
+    nnx.update(model, jax.tree.map(lambda weight: 4 * weight, nnx.state(model, nnx.Param)))
+    return model

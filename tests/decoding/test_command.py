@@ -1,0 +1,106 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+from scipy.signal import resample_poly
+
+from nnkit import cli, ctc, transducer
+from nnkit.data import compute_features, read_audio
+from tests.decoding import models
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    models.record("a.wav", 0, 0.6), models.record("my b.flac", 1, 0.55)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            cli.main(["decode", *map(str, arguments)])
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def said(recogniser, samples):
+    return " ".join(recogniser.transcribe([compute_features(samples, recogniser.features)])[0])
+
+
+@pytest.mark.parametrize("kind", ["ctc", "transducer"])
+def test_files_need_no_directory(run, model_files, recognisers, kind):
+    a, b = (said(recognisers[kind], read_audio(name, 8000)) for name in ("a.wav", "my b.flac"))
+    assert run(model_files[kind], "my b.flac", "a.wav") == (0, f"my%20b.flac {b}\na.wav {a}\n", "")
+
+
+def test_stereo_at_another_rate_is_converted_when_asked(run, model_files, recognisers):
+    both = np.stack([models.speech(0, 0.6), models.speech(1, 0.6)], axis=1)
+    soundfile.write("c.wav", resample_poly(both, 6, 1), 48000)
+    status, _, report = run(model_files["ctc"], "c.wav")
+    assert status == 1
+    assert re.fullmatch(r"nnkit: error: c\.wav: the sample .*--resample --channel 0\.\n", report)
+    expected = [
+        said(recognisers["ctc"], read_audio("c.wav", 8000, channel=channel, resample=True))
+        for channel in (0, 1)
+    ]
+    assert expected[0] != expected[1]
+    for channel, words in enumerate(expected):
+        found = run(model_files["ctc"], "c.wav", "--resample", "--channel", channel)
+        assert found == (0, f"c.wav {words}\n", "")
+
+
+def test_word_errors_are_pooled_over_the_transcribed(run, model_files, recognisers):
+    words = said(recognisers["ctc"], read_audio("a.wav", 8000))
+    Path("wav.scp").write_text("a a.wav\nb a.wav\nc a.wav\n")
+    Path("text").write_text(f"a {words}\nc {words} vier\n", encoding="utf-8")
+    count = 2 * len(words.split()) + 1
+    assert run(model_files["ctc"], "--data", ".")[2] == (
+        f"WER {1 / count:.2%} [ 1 / {count}, 0 ins, 1 del, 0 sub ] "
+        "(1 without a transcript not scored)\n"
+    )
+
+
+def test_n_best_lists_are_written_whole_or_not_at_all(run, model_files):
+    options = model_files["transducer"], "--beam", 3, "--nbest", "lists"
+    assert run(*options, "a.wav", "missing.wav")[0] == 1
+    assert not Path("lists").exists()
+    _, output, _ = run(*options, "a.wav", "my b.flac")
+    lists = [json.loads(line) for line in Path("lists").read_bytes().splitlines()]
+    assert [len(each["hypotheses"]) for each in lists] == [3, 3]
+    best = [" ".join([each["key"], *each["hypotheses"][0]["words"]]) for each in lists]
+    assert best == output.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "either audio files or --data DIR"),
+        ("a.wav --data .", "not both"),
+        (".", "is a directory; pass a data directory with --data"),
+        ("nowhere.wav", "nowhere.wav: no such file"),
+        ("a.wav --channel 1", "a.wav: has no channel 1"),
+        ("a.wav --mbr", "pass --beam"),
+        ("a.wav --nbest lists", "need a transducer"),
+    ],
+)
+def test_a_mistake_is_one_line(run, model_files, arguments, message):
+    status, output, report = run(model_files["ctc"], *arguments.split())
+    assert (status, output) == (1, "")
+    assert re.fullmatch(f"nnkit: error: .*{message}.*\n", report)
+
+
+def test_the_output_is_utf_8_in_an_ascii_locale(run, model_files):
+    expected = run(model_files["ctc"], "a.wav")[1].encode()
+    assert not expected.isascii()
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "nnkit", "decode", model_files["ctc"], "a.wav"]
+    assert subprocess.check_output(command, env=ascii_only) == expected
+
+
+def test_the_widest_beam_is_the_searches():
+    assert cli.decoding.MAX_BEAM == ctc.search.MAX_BEAM == transducer.search.MAX_BEAM

@@ -1,0 +1,86 @@
+import tracemalloc
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from nnkit import decoding
+from nnkit.data import Utterance, load_features
+from nnkit.data.shapes import recurring_batches
+from nnkit.errors import InputError
+from tests.decoding import models
+
+
+@pytest.fixture
+def utterances(tmp_path, monkeypatch):
+    """The third is long."""
+    monkeypatch.setattr(decoding, "STREAMED_FRAMES", 500)
+    return [
+        Utterance(f"u{index}", models.record(tmp_path / f"{index}.wav", index, seconds))
+        for index, seconds in enumerate([0.6, 0.55, 12, 0.5, 0.6])
+    ]
+
+
+@pytest.mark.parametrize("kind", ["ctc", "transducer"])
+def test_windows_and_streams_keep_the_words_and_their_order(recognisers, utterances, kind):
+    recogniser = recognisers[kind]
+    expected = recogniser.transcribe(load_features(utterances, recogniser.features), 3)
+    assert len(set(expected)) == len(utterances)
+    found = [each[:2] for each in decoding.decode(recogniser, utterances, 3)]
+    assert found == list(zip(utterances, expected, strict=True))
+
+
+def test_a_model_that_cannot_stream_takes_a_long_recording_whole(utterances, monkeypatch, caplog):
+    monkeypatch.setattr(decoding, "WARNED_FRAMES", 1000)
+    recogniser = models.recogniser("ctc", bidirectional=True)
+    [found] = decoding.decode(recogniser, utterances[2:3])
+    assert [found.words] == recogniser.transcribe(load_features(utterances[2:3], models.FEATURES))
+    assert "u2: this model cannot stream, so all 1,198 frames" in caplog.text
+
+
+@pytest.mark.parametrize(("limit", "value"), [("WINDOW_UTTERANCES", 2), ("WINDOW_FRAMES", 100)])
+def test_only_a_window_is_read_ahead(recognisers, utterances, monkeypatch, limit, value):
+    monkeypatch.setattr(decoding, limit, value)
+    remaining = iter(utterances[:2] * 4)
+    next(decoding.decode(recognisers["ctc"], remaining))
+    assert len(list(remaining)) == 6
+
+
+def test_windows_share_their_shapes():
+    def shape(rows, frames):
+        return next(recurring_batches([np.ones((frames, 1))] * rows, 1)).features.shape
+
+    assert {shape(rows, frames) for rows in (7, 8) for frames in (400, 512)} == {(8, 512, 1)}
+
+
+def test_host_memory_does_not_grow_with_a_recording(recognisers, tmp_path):
+    def peak(seconds):
+        path = models.record(tmp_path / "a.wav", 0, seconds)
+        tracemalloc.start()
+        try:
+            list(decoding.decode(recognisers["ctc"], [path]))
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    list(decoding.decode(recognisers["ctc"], [models.record(tmp_path / "a.wav", 0, 90)]))
+    # Less than the features of the extra time.
+    assert peak(400) - peak(100) < 300 * 100 * 6 * 4
+
+
+def test_every_bad_recording_is_named(recognisers, utterances):
+    for index in 1, 4:
+        utterances[index].path.unlink()
+    with pytest.raises(InputError, match=r"^u1: .*no such file.\nu4: .*no such file.$"):
+        list(decoding.decode(recognisers["ctc"], utterances))
+
+
+@pytest.mark.parametrize("kind", ["ctc", "transducer"])
+@pytest.mark.parametrize("index", [1, 2])
+def test_nan_names_the_utterance(utterances, kind, index):
+    recogniser = models.recogniser(kind)
+    weights = nnx.state(recogniser.model, nnx.Param)
+    nnx.update(recogniser.model, jax.tree.map(lambda weight: weight * np.nan, weights))
+    with pytest.raises(ValueError, match=f"output for utterance u{index} is NaN"):
+        list(decoding.decode(recogniser, [utterances[index]]))
