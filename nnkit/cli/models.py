@@ -3,19 +3,15 @@
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nnkit import formats
 from nnkit.cli.app import AllowCommands, app, naming, report
 from nnkit.errors import InputError
-from nnkit.formats import nnet1
-from nnkit.formats.container import read_container
-from nnkit.formats.models import is_transducer_file, read_model
-from nnkit.formats.transducer_file import transducer_from
-from nnkit.graph import Network
-from nnkit.transducer.architecture import Architecture
+
+if TYPE_CHECKING:
+    from nnkit.graph import Network
 
 Model = Annotated[str, typer.Argument(help="An nnkit, nnet3 or nnet1 model.")]
 
@@ -31,6 +27,8 @@ def init(
     seed: Annotated[int | None, typer.Option(min=0, max=2**31 - 1, help="Of the weights.")] = None,
 ) -> None:
     """Build a network with random weights."""
+    from nnkit import formats
+
     _check_new(model)
     network = formats.read_definition(config, seed)
     _write(network, model)
@@ -47,6 +45,10 @@ def convert(
     allow_commands: AllowCommands = False,
 ) -> None:
     """Write a model in another format."""
+    from nnkit import formats
+    from nnkit.formats import nnet1
+    from nnkit.formats.models import read_model
+
     if out.is_file() and Path(model).is_file() and out.samefile(model):
         raise InputError(f"{out}: is the model itself; choose another name.")
     network = read_model(model, {}, allow_commands=allow_commands)
@@ -81,12 +83,17 @@ def info(
 
 @app.command()
 def plot(
-    model: Model,
-    out: Annotated[Path, typer.Argument(help="A picture: .svg, .png, .pdf or .dot.")],
+    source: Annotated[str, typer.Argument(help="A model, or a run's folder or metrics.jsonl.")],
+    out: Annotated[Path, typer.Argument(help="An .svg, .png or .pdf file; or a model's .dot.")],
     allow_commands: AllowCommands = False,
 ) -> None:
-    """Draw a model's graph."""
-    _shown(model, allow_commands)[0].draw().save(out)
+    """Draw a model's graph, or a run's training curves."""
+    if Path(source).is_dir() or source.endswith(".jsonl"):
+        from nnkit import plots
+
+        plots.save(plots.curves(source), out)
+    else:
+        _shown(source, allow_commands)[0].draw().save(out)
 
 
 @app.command()
@@ -100,6 +107,8 @@ def factorise(
     allow_commands: AllowCommands = False,
 ) -> None:
     """Split weight matrices in two by SVD, and print what that saves."""
+    from nnkit.formats.models import read_model
+
     _check_new(out)
     network = read_model(model, {}, allow_commands=allow_commands)
     with naming(model):
@@ -108,8 +117,14 @@ def factorise(
     print(savings, file=sys.stderr if str(out) == "-" else sys.stdout)
 
 
-def _shown(model: str, allow_commands: bool) -> tuple[Network, str]:
+def _shown(model: str, allow_commands: bool) -> tuple["Network", str]:
     """The network or a transducer's encoder, and the rest of a transducer in words."""
+    from nnkit.formats.container import read_container
+    from nnkit.formats.models import is_transducer_file, read_model
+    from nnkit.formats.transducer_file import transducer_from
+    from nnkit.graph import Network
+    from nnkit.transducer.architecture import Architecture
+
     if not is_transducer_file(Path(model)):
         return read_model(model, None, allow_commands=allow_commands), ""
     transducer = transducer_from(read_container(Path(model))).model
@@ -117,8 +132,10 @@ def _shown(model: str, allow_commands: bool) -> tuple[Network, str]:
     return transducer.encoder, str(Architecture.of(transducer))
 
 
-def _write(network: Network, path: Path, to: Format | None = None, raw: bool = False) -> None:
+def _write(network: "Network", path: Path, to: Format | None = None, raw: bool = False) -> None:
     """Unless told, in Kaldi's format if the name is one of Kaldi's."""
+    from nnkit import formats
+
     piped = str(path) == "-"
     if to is None:
         to = Format.KALDI if piped or path.suffix in (".raw", ".mdl", ".nnet") else Format.NNKIT

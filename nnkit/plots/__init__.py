@@ -1,0 +1,24 @@
+"""Pictures of models and of training. Each function returns a matplotlib figure.
+
+They need the `plot` extra. Given `axes`, a function draws there instead of in a new figure.
+"""
+
+from nnkit.plots.figures import save
+from nnkit.plots.rules import clipping, natural_gradient, self_repair
+from nnkit.plots.statistics import gates, history, moments, saturation
+from nnkit.plots.training_curves import curves
+from nnkit.plots.transducers import lattice, nbest
+
+__all__ = [
+    "clipping",
+    "curves",
+    "gates",
+    "history",
+    "lattice",
+    "moments",
+    "natural_gradient",
+    "nbest",
+    "saturation",
+    "save",
+    "self_repair",
+]

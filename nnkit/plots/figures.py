@@ -1,0 +1,73 @@
+"""Making and saving figures. Matplotlib is loaded with the first one."""
+
+import io
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from nnkit.errors import InputError
+from nnkit.files import write_atomically
+
+if TYPE_CHECKING:
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Value = TypeVar("Value")
+
+FORMATS = "png", "svg", "pdf"
+VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
+"""For a user's text, in which a dollar sign starts no formula."""
+WIDTH, HEIGHT, ROW_HEIGHT = 6.4, 3.2, 0.25
+
+
+def save(figure: "Figure", path: str | Path) -> None:
+    """Writes a figure atomically. The suffix, `.png`, `.svg` or `.pdf`, gives the format."""
+    import matplotlib
+
+    path = Path(path)
+    suffix = path.suffix.lower().removeprefix(".")
+    if suffix not in FORMATS:
+        raise InputError(f"{path}: expected a name ending in .png, .svg or .pdf.")
+    content = io.BytesIO()
+    # An SVG then holds text, which can be searched, and shown in fonts that matplotlib lacks.
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(content, format=suffix)
+    write_atomically(path, content.getvalue())
+
+
+def new_figure(width: float, height: float) -> "Figure":
+    try:
+        from nnkit.plots.picture import Picture
+    except ModuleNotFoundError as error:
+        raise InputError("Plots need matplotlib: install nnkit's plot extra.") from error
+    return Picture(figsize=(width, height), layout="constrained")
+
+
+def figure_and_axes(axes: "Axes | None", rows: int | None = None) -> tuple["Figure", "Axes"]:
+    """The caller's axes, or new ones with room for `rows` named rows."""
+    if axes is None:
+        axes = new_figure(WIDTH, HEIGHT if rows is None else 1 + ROW_HEIGHT * rows).add_subplot()
+    return cast("Figure", axes.get_figure(root=True)), axes
+
+
+def name_rows(axes: "Axes", names: list[str]) -> None:
+    """The first is at the top."""
+    axes.set_yticks(range(len(names)), names, **VERBATIM)
+    axes.set_ylim(len(names) - 0.5, -0.5)
+
+
+def add_legend(axes: "Axes", artists: Mapping[str, "Artist"]) -> None:
+    for text in axes.legend([*artists.values()], [*artists], fontsize="small").get_texts():
+        text.set(**VERBATIM)
+
+
+def matching(table: Mapping[str, Value], pattern: str, what: str) -> dict[str, Value]:
+    """As in a network's edits, only `*` is special, and to match nothing is an error."""
+    literal = pattern.replace("[", "[[]").replace("?", "[?]")
+    found = {name: value for name, value in table.items() if fnmatchcase(name, literal)}
+    if not found:
+        known = f" that matches {pattern!r}, among {[*table][:10]}" if table else ""
+        raise ValueError(f"There is no {what}{known}.")
+    return found

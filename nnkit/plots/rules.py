@@ -1,0 +1,73 @@
+"""What a model's training rules have seen, under `nnkit.value_and_grad` and `nnkit.apply_stats`."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from flax import nnx
+
+from nnkit.layers.preconditioners import Preconditioner
+from nnkit.layers.rules import ClipCounter, SelfRepair
+from nnkit.modules import modules_of_type
+from nnkit.plots.figures import add_legend, figure_and_axes, matching, name_rows
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+def self_repair(model: nnx.Module, pattern: str = "*", *, axes: "Axes | None" = None) -> "Figure":
+    """Each activation's units in order of mean slope, and the thresholds at which repair starts."""
+    seen = {
+        path.removesuffix(".repair"): rule
+        for path, rule in modules_of_type(model, SelfRepair).items()
+        if "softmax" not in rule.options.kind and np.any(rule.summary()["frames"])
+    }
+    rules = matching(seen, pattern, "activation with statistics from nnkit.apply_stats")
+    figure, axes = figure_and_axes(axes)
+    lines = {}
+    for name, rule in rules.items():
+        slopes = np.sort(rule.summary()["mean_slope"], axis=None)
+        (lines[name],) = axes.plot(np.linspace(0, 100, len(slopes)), slopes, marker=".")
+        options = rule.options
+        for threshold in (options.lower, options.upper)[: 2 if options.kind == "relu" else 1]:
+            axes.axhline(threshold, color=lines[name].get_color(), linestyle=":", linewidth=1)
+    axes.set(xlabel="percentile of units", ylabel="mean slope")
+    add_legend(axes, lines)
+    return figure
+
+
+def clipping(model: nnx.Module, pattern: str = "*", *, axes: "Axes | None" = None) -> "Figure":
+    """The share of frames that each `ClipGradient` has clipped, and where its repair starts."""
+    counting = {
+        path.removesuffix(".counter"): rule
+        for path, rule in modules_of_type(model, ClipCounter).items()
+        if rule.options.by_norm
+    }
+    rules = matching(counting, pattern, "ClipGradient with by_norm=True")
+    figure, axes = figure_and_axes(axes, len(rules))
+    shares = [100 * float(rule.summary()["clipped_proportion"].mean()) for rule in rules.values()]
+    thresholds = [100 * rule.options.repair_threshold for rule in rules.values()]
+    axes.bar_label(axes.barh(range(len(rules)), shares, height=0.6), fmt="%.1f", padding=4)
+    axes.plot(thresholds, range(len(rules)), "|", color="black", markersize=14)
+    name_rows(axes, [*rules])
+    axes.margins(x=0.12)
+    axes.set_xlabel("frames clipped, %; repair starts at the mark")
+    return figure
+
+
+def natural_gradient(
+    model: nnx.Module, pattern: str = "*", *, axes: "Axes | None" = None
+) -> "Figure":
+    """Each Fisher estimate's variances. A step shrinks most along the largest."""
+    rules = matching(modules_of_type(model, Preconditioner), pattern, "natural-gradient estimate")
+    figure, axes = figure_and_axes(axes)
+    lines = {}
+    for name, rule in rules.items():
+        fisher = rule.state.get_value()
+        floor = np.asarray(fisher.floor)[..., None]
+        ratios = np.sort((np.asarray(fisher.variances) + floor) / floor, axis=None)[::-1]
+        (lines[name],) = axes.semilogy(np.arange(len(ratios)) + 1, ratios, marker=".")
+    axes.set(xlabel="direction", ylabel="variance, over that of the rest")
+    axes.locator_params(axis="x", integer=True)
+    add_legend(axes, lines)
+    return figure
