@@ -1,6 +1,8 @@
 """Flax NNX modules. They own parameters and state, and leave the maths to `nnkit.functional`."""
 
 import functools
+import inspect
+from typing import TypeVar
 
 from nnkit.layers import nnet1
 from nnkit.layers.activations import (
@@ -119,13 +121,42 @@ __all__ = [
     "Tdnn",
     "TimeHeightConvolution",
     "Vector",
+    "register",
 ]
+
+Layer = TypeVar("Layer", bound=type[Component])
+
+
+_registered: dict[str, type] = {}
+
+
+def register(kind: Layer) -> Layer:
+    """Lets configs and model files name a `Component` of your own, like one of nnkit's.
+
+    A file holds each constructor argument that the layer keeps in an attribute of the same name.
+    The arguments' annotations say which values are valid.
+    """
+    if not (isinstance(kind, type) and issubclass(kind, Component)):
+        raise ValueError(f"{kind!r} is not a subclass of nnkit.layers.Component.")
+    if kind.__name__ in _shipped_layers():
+        raise ValueError(f"nnkit already has a layer named {kind.__name__}; choose another name.")
+    for each in [*inspect.signature(kind.__init__).parameters.values()][1:]:
+        if each.annotation is each.empty or each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            raise ValueError(
+                f"{kind.__name__} takes {each}, but a file holds only named, annotated arguments."
+            )
+    _registered[kind.__name__] = kind
+    return kind
+
+
+def builtin_layers() -> dict[str, type]:
+    """The layers that a config or a model file can name."""
+    return _shipped_layers() | _registered
 
 
 @functools.cache
-def builtin_layers() -> dict[str, type]:
-    """The layers that a config or a model file can name."""
-    kinds = {name: globals()[name] for name in __all__ if name != "Component"}
+def _shipped_layers() -> dict[str, type]:
+    kinds = {name: globals()[name] for name in __all__ if name not in ("Component", "register")}
     kinds |= {name: getattr(nnet1, name) for name in nnet1.__all__}
     return {
         name: kind for name, kind in kinds.items() if issubclass(kind, Component | LSTM | Vector)

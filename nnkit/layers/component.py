@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from nnkit.functional.checks import check_range, check_size
 from nnkit.functional.intercept import Mask
+from nnkit.functional.lstm.cell import LSTMState
 from nnkit.optim import UpdateOptions
 
 PLAIN_UPDATE = UpdateOptions()
@@ -74,7 +75,12 @@ class Component(nnx.Module):
         return self(x.T, mask).T
 
     def checked(self, x: ArrayLike, mask: ArrayLike | None) -> tuple[Array, Mask]:
-        x, name = jnp.asarray(x), type(self).__name__
+        name = type(self).__name__
+        if any(isinstance(each, LSTMState) for each in (*(x if type(x) is tuple else ()), mask)):
+            raise ValueError(
+                f"{name} got an LSTM's state. An LSTM returns (y, state); pass on only y."
+            )
+        x = jnp.asarray(x)
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"{name}: x has shape {x.shape}, expected (..., {self.in_features}).")
         x = x.astype(jnp.result_type(float, x))
@@ -107,7 +113,13 @@ def normal(
         return jnp.full(shape, mean, dtype)
     if rngs is None:
         raise ValueError(f"{name} is {stddev}, so the weights are random; pass rngs.")
-    return mean + stddev * jax.random.normal(rngs.params(), shape, dtype)
+    return mean + stddev * jax.random.normal(checked_rngs(rngs).params(), shape, dtype)
+
+
+def checked_rngs(rngs: nnx.Rngs) -> nnx.Rngs:
+    if not isinstance(rngs, nnx.Rngs):
+        raise ValueError(f"rngs is of type {type(rngs).__name__}, expected nnx.Rngs(seed or key).")
+    return rngs
 
 
 def given(name: str, values: ArrayLike, ndim: int, dtype: DTypeLike) -> Array:

@@ -8,7 +8,7 @@ from jaxtyping import Array, PRNGKeyArray
 from nnkit.functional import activations, masks
 from nnkit.functional.affine_maps import blocks
 from nnkit.functional.checks import check_divides, check_range, check_size
-from nnkit.layers.component import Component, Place, masked
+from nnkit.layers.component import Component, Place, checked_rngs, masked
 
 
 class RandomComponent(Component):
@@ -17,7 +17,7 @@ class RandomComponent(Component):
     def __init__(self, features: int, rngs: nnx.Rngs | None, out_features: int | None = None):
         super().__init__(features, out_features)
         self.deterministic = False
-        self.rngs = None if rngs is None else rngs.dropout.fork()
+        self.rngs = None if rngs is None else checked_rngs(rngs).dropout.fork()
 
     def __call__(
         self,

@@ -17,7 +17,7 @@ from nnkit.functional.lstm.cell import CellWatch
 from nnkit.functional.lstm.stack import check_dropout, with_dtype, zero_state
 from nnkit.functional.lstm.weights import Merge
 from nnkit.functional.sequences import Lengths
-from nnkit.layers.component import PLAIN_UPDATE
+from nnkit.layers.component import PLAIN_UPDATE, checked_rngs
 from nnkit.layers.preconditioners import AffinePreconditioner, NaturalGradient, Preconditioned
 from nnkit.optim import UpdateOptions
 
@@ -147,7 +147,8 @@ class LSTM(nnx.Module):
         )
         self.dropout = dropout
         self.deterministic = False
-        stack = functional.init_lstm(rngs.params(), self.spec, scale=init_scale, dtype=param_dtype)
+        key = checked_rngs(rngs).params()
+        stack = functional.init_lstm(key, self.spec, scale=init_scale, dtype=param_dtype)
         settings = NaturalGradient.of(natural_gradient)
         self.cells = nnx.List(
             [LSTMCellParameters(cell, settings, update) for layer in stack for cell in layer]

@@ -18,6 +18,7 @@ from nnkit.functional.natural_gradient import (
     Watch,
     watch_vector,
 )
+from nnkit.layers.lapack import use_one_lapack_thread
 from nnkit.layers.rules import Rule, RuleState
 
 
@@ -41,6 +42,7 @@ class Preconditioner(Rule):
         return True
 
     def open(self, state: Fisher, key: PRNGKeyArray) -> Watch:
+        use_one_lapack_thread()
         return natural_gradient.watch(state, self.options)
 
     def warming(self, state: Fisher, tap: Watch) -> Bool[Array, ""]:
