@@ -1,5 +1,6 @@
 """Reading recordings on Kaldi's scale, whole or a block at a time."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -84,8 +85,9 @@ def _open(file: Path | IO[bytes], name: str | Path, stack: ExitStack) -> soundfi
             raise InputError(f"{name}: is not a regular file; expected a WAV or FLAC file.")
         if file.suffix.lower() == ".raw":
             raise InputError(f"{name}: headerless audio is not supported; use WAV or FLAC.")
-        # The absolute path keeps a file named "-" from meaning standard input.
-        source, file = file.absolute(), stack.enter_context(file.open("rb"))
+        # The absolute path keeps a file named "-" from meaning standard input, and as bytes it
+        # need not be text in this locale.
+        source, file = os.fsencode(file.absolute()), stack.enter_context(file.open("rb"))
     else:
         source = file
     repaired = with_open_length(file)

@@ -4,10 +4,10 @@ import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
+from nnkit.data.listings import Entry, read_listing
+from nnkit.data.tokens import composed
 from nnkit.errors import InputError, raise_problems
-from nnkit.files import read_text
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ class Utterance:
 
     Attributes:
         path: The audio file; for a command or stored features, the table that lists them.
-        words: The transcript; `None` if the directory has none for this key.
+        words: The transcript, in Unicode's composed form; `None` if the directory has none.
         command: What writes the audio, as wav.scp has it, with the final `|`.
         channel: The segment's own, counted from 0, which overrides the config's.
     """
@@ -31,11 +31,6 @@ class Utterance:
     speaker: str | None = None
     command: str | None = None
     channel: int | None = None
-
-
-class _Entry(NamedTuple):
-    place: str
-    value: str
 
 
 def read_data_directory(
@@ -68,7 +63,7 @@ def read_data_directory(
             "whose features.kind is table."
         )
     problems: list[str] = []
-    recordings = _read_table(listing, problems)
+    recordings = read_listing(listing, problems)
     texts = _read_optional(directory / "text", problems, required=transcribed)
     speakers = _read_optional(directory / "utt2spk", problems)
     segments = None if stored_features else _read_optional(directory / "segments", problems)
@@ -104,9 +99,9 @@ def read_data_directory(
         if recording not in recordings:
             problems.append(f"{place}: {key} is part of {recording}, which is not in wav.scp.")
             continue
-        words = tuple(texts[key].value.split()) if texts and key in texts else None
+        words = tuple(composed(texts[key].value).split()) if texts and key in texts else None
         speaker = speakers[key].value if speakers and key in speakers else None
-        source = recordings[recording].value
+        source = recordings[recording].file_name
         command = source if source.endswith("|") and not stored_features else None
         path = listing if command or stored_features else Path(source)
         utterances.append(Utterance(key, path, start, end, words, speaker, command, channel))
@@ -116,38 +111,27 @@ def read_data_directory(
 
 def _read_optional(
     path: Path, problems: list[str], required: bool = False
-) -> dict[str, _Entry] | None:
+) -> dict[str, Entry] | None:
     # A broken link is a table that is meant to be there.
-    return _read_table(path, problems) if required or path.exists() or path.is_symlink() else None
-
-
-def _read_table(path: Path, problems: list[str]) -> dict[str, _Entry]:
-    table: dict[str, _Entry] = {}
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        # Tables that are joined with `cat` keep each part's byte-order mark.
-        fields = line.removeprefix("\ufeff").split(maxsplit=1)
-        if not fields:
-            continue
-        key, place = fields[0], f"{path}:{number}"
-        if "\0" in line:
-            raise InputError(f"{place}: has a NUL byte; save the file as UTF-8 text.")
-        if key in table:
-            problems.append(f"{place}: {key} is repeated; it is first at {table[key].place}.")
-        else:
-            table[key] = _Entry(place, "".join(fields[1:]).strip())
-    return table
+    return read_listing(path, problems) if required or path.exists() or path.is_symlink() else None
 
 
 def _transcript_problems(
-    path: Path, texts: dict[str, _Entry], index: Path, entries: dict[str, _Entry]
+    path: Path, texts: dict[str, Entry], index: Path, entries: dict[str, Entry]
 ) -> list[str]:
-    problems = [f"{path}: {key} has no transcript." for key in entries if key not in texts]
+    lacking = {composed(key): key for key in entries if key not in texts}
+    problems = []
     for key, (place, value) in texts.items():
-        if key not in entries:
+        if key not in entries and (twin := lacking.pop(composed(key), None)):
+            problems.append(
+                f"{place}: the key is {key!a}, and in {index} it is {twin!a}; they look alike, "
+                "but their accents are encoded differently."
+            )
+        elif key not in entries:
             problems.append(f"{place}: {key} has no recording in {index}.")
         elif not value:
             problems.append(f"{place}: {key} has no transcript after the key.")
-    return problems
+    return [f"{path}: {key} has no transcript." for key in lacking.values()] + problems
 
 
 def _parse_segment(value: str) -> tuple[str, float, float | None, int | None]:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from nnkit.data.cmvn import CmvnConfig, apply_cmvn
+from nnkit.data.listings import Entry, read_listing
 from nnkit.errors import InputError, raise_problems
 from nnkit.tables import Kind, read_table
-from nnkit.tables.scripts import EntryLoader, index_script
+from nnkit.tables.scripts import EntryLoader, ScriptEntry
 
 _NO_CMVN = CmvnConfig()
 
@@ -25,7 +26,7 @@ class FeatureTable:
     def __init__(self, directory: str | Path, cmvn: CmvnConfig, allow_commands: bool):
         self.path, self.cmvn = Path(directory) / "feats.scp", cmvn
         self.search, self._allow_commands = _folders_above(self.path), allow_commands
-        self.entries = index_script(str(self.path), allow_commands)
+        self.entries = _read_script(self.path)
         self._loader = EntryLoader("matrix", False, allow_commands, self.search)
 
     @property
@@ -91,7 +92,8 @@ class FeatureTable:
         statistics = _read_whole(path, "matrix", self._allow_commands)
         utt2spk = self.path.with_name("utt2spk")
         if self.cmvn.per_speaker and utt2spk.exists():
-            return path, statistics, _read_whole(utt2spk, "token", self._allow_commands)
+            speakers = _read_pairs(utt2spk, "key speaker")
+            return path, statistics, {key: entry.value for key, entry in speakers.items()}
         return path, statistics, None
 
 
@@ -143,13 +145,30 @@ def _find_table(directory: Path, stem: str, maker: str) -> Path:
 
 
 def _read_whole(path: Path, kind: Kind, allow_commands: bool) -> dict[str, Any]:
-    specifier = f"{'scp' if path.suffix == '.scp' else 'ark'}:{path}"
-    search, table = _folders_above(path), {}
-    for key, value in read_table(specifier, kind, allow_commands=allow_commands, search=search):
+    if path.suffix == ".scp":
+        loader = EntryLoader(kind, False, allow_commands, _folders_above(path))
+        return {key: loader.load(entry) for key, entry in _read_script(path).items()}
+    table = {}
+    for key, value in read_table(f"ark:{path}", kind, allow_commands=allow_commands):
         if key in table:
             raise InputError(f"{path}: {key} is repeated.")
         table[key] = value
     return table
+
+
+def _read_script(path: Path) -> dict[str, ScriptEntry]:
+    entries = _read_pairs(path, "key file").items()
+    return {key: ScriptEntry(key, entry.file_name, entry.place) for key, entry in entries}
+
+
+def _read_pairs(path: Path, form: str) -> dict[str, Entry]:
+    problems: list[str] = []
+    entries = read_listing(path, problems)
+    for key, (place, value) in entries.items():
+        if not value:
+            problems.append(f"{place}: expected '{form}', found only {key[:40]!r}.")
+    raise_problems(problems)
+    return entries
 
 
 def _folders_above(path: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """Between transcripts and token ids."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Literal, Self
@@ -47,11 +48,19 @@ class Vocabulary(Settings):
 
     def words(self, transcript: Sequence[str]) -> tuple[str, ...]:
         """What a line of `text` is scored as."""
-        return words_of_pieces(transcript) if self.unit == "pieces" else tuple(transcript)
+        words = words_of_pieces(transcript) if self.unit == "pieces" else transcript
+        return tuple(map(composed, words))
 
     @cached_property
     def _ids(self) -> dict[str, int]:
-        return {token: index for index, token in enumerate(self.tokens, start=1)}
+        ids = {token: index for index, token in enumerate(self.tokens, start=1)}
+        # A stored model's tokens may be decomposed, and transcripts are not.
+        return {composed(token): index for token, index in ids.items()} | ids
+
+
+def composed(text: str) -> str:
+    """Unicode's NFC, so that é is one token however it was typed."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _split(words: Sequence[str], unit: Unit) -> Sequence[str]:

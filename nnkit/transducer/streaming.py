@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from nnkit.data import Vocabulary
@@ -10,6 +11,11 @@ from nnkit.streaming import NaNOutputError, Stream
 from nnkit.transducer.hypotheses import Hypotheses, Hypothesis
 from nnkit.transducer.model import Transducer
 from nnkit.transducer.search import beam_search, check_beam, greedy_search
+
+# Each new size of the token axis is compiled anew, so it starts with room for an hour of
+# characters, or for less if the beam is wide.
+FIRST_CAPACITY = 1 << 16
+MOST_FIRST_TOKENS = 1 << 19
 
 
 class TransducerStream(Stream):
@@ -33,7 +39,8 @@ class TransducerStream(Stream):
         if beam is not None:
             search = partial(beam_search, beam=beam, length_normalise=length_normalise)
         self._searcher = partial(search, model, max_symbols=max_symbols)
-        self._vocabulary = vocabulary
+        self._vocabulary, self._max_symbols = vocabulary, max_symbols
+        self._capacity = min(FIRST_CAPACITY, MOST_FIRST_TOKENS // (beam or 1))
         self._result: Hypotheses | None = None
 
     @property
@@ -47,8 +54,11 @@ class TransducerStream(Stream):
 
     def _search(self, outputs: Float[Array, "1 steps width"], steps: Int[Array, "1"]) -> None:
         state = None if self._result is None else self._result.state
+        longest = 0 if state is None else int(np.asarray(state.lengths).max())
+        while self._capacity < longest + outputs.shape[1] * self._max_symbols:
+            self._capacity *= 4
         try:
-            self._result = self._searcher(outputs, steps, state)
+            self._result = self._searcher(outputs, steps, state, max_tokens=self._capacity)
         except ValueError as error:
             if str(error) == str(NaNOutputError(0)):
                 raise NaNOutputError(0) from error

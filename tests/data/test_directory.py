@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from nnkit import InputError
-from nnkit.data import Utterance, read_data_directory
+from nnkit.data import Utterance, Vocabulary, read_data_directory
 
 TABLES = {
     "wav.scp": "a my audio/one.wav\nb two.flac\n",
@@ -34,8 +34,17 @@ def read(directory, tables, transcribed=True):
         lambda text: "\ufeff" + text.replace("\nb", "\n\ufeffb"),
         lambda text: "\n" + text.replace("\n", " \t\n\n"),
         lambda text: text.replace("a ", "  a\t ", 1).rstrip(),
+        lambda text: text.replace("é", "e\u0301").replace("n t", "n\xa0t"),
     ],
-    ids=["clean", "crlf", "cr", "boms", "blank lines", "tabs"],
+    ids=[
+        "clean",
+        "crlf",
+        "cr",
+        "boms",
+        "blank lines",
+        "tabs",
+        "decomposed accents and no-break spaces",
+    ],
 )
 def test_tables_as_people_save_them(tmp_path, resave):
     assert read(tmp_path, {name: resave(text) for name, text in TABLES.items()}) == EXPECTED
@@ -67,6 +76,8 @@ def test_decoding_needs_only_recordings(tmp_path, caplog):
         ({"text": "a one\nb two\na three\n"}, "text:3: a is repeated; it is first at .*text:1"),
         ({"text": "a one\nb één\n".encode("latin-1")}, "text:2: not UTF-8"),
         ({"text": "a one\nb two\n".encode("utf-16-le")}, "text:1: has a NUL byte"),
+        ({"text": "a one\nb \x1b[32mtwo\n"}, "text:2: has the control character '.x1b'"),
+        ({"wav.scp": "é x.wav\n", "text": "e\u0301 x\n"}, "^[^\n]*text:1: .*encoded differently.$"),
         ({"wav.scp": "a\nb y.wav\n"}, "wav.scp:1: a has no path"),
         ({"wav.scp": "a x.wav\nb sox y.sph -t wav - | \n"}, "wav.scp:2: b is a command"),
         ({"utt2spk": "a ann b\n"}, "utt2spk:1: expected 'key speaker'"),
@@ -83,3 +94,10 @@ def test_a_fault_is_named(tmp_path, change, message):
 def test_many_faults_are_counted(tmp_path):
     with pytest.raises(InputError, match="and 15 more"):
         read(tmp_path, {"wav.scp": "".join(f"k{n} x.wav\n" for n in range(25)), "text": ""})
+
+
+def test_a_model_with_decomposed_tokens_still_meets_the_transcripts(tmp_path):
+    vocabulary = Vocabulary(unit="words", tokens=("twee", "e\u0301e\u0301n"))
+    words = read(tmp_path, TABLES)[0].words
+    assert vocabulary.encode(words) == [2, 1]
+    assert vocabulary.decode([2, 1]) == words

@@ -72,6 +72,15 @@ def test_faults_name_the_utterance(directory, name, table, message):
         read_feature_table(directory, MEANS)
 
 
+@pytest.mark.parametrize("line_end", [b"\r\n", b"\r"])
+def test_scripts_and_speakers_with_other_line_ends(directory, line_end):
+    store(directory, "cmvn", {"ann": np.ones((2, 5)), "bo": np.arange(10.0).reshape(2, 5)})
+    expected = read_feature_table(directory, MEANS)
+    for path in (directory / name for name in ("feats.scp", "cmvn.scp", "utt2spk")):
+        path.write_bytes(path.read_bytes().replace(b"\n", line_end))
+    np.testing.assert_equal(read_feature_table(directory, MEANS), expected)
+
+
 @pytest.mark.parametrize(("text", "message"), [("a 1\na 2\n", "repeated"), ("a -1\n", "negative")])
 def test_bad_alignments(tmp_path, text, message):
     (tmp_path / "ali.ark").write_text(text)

@@ -94,11 +94,12 @@ def test_a_mistake_is_one_line(run, model_files, arguments, message):
     assert re.fullmatch(f"nnkit: error: .*{message}.*\n", report)
 
 
-def test_the_output_is_utf_8_in_an_ascii_locale(run, model_files):
-    expected = run(model_files["ctc"], "a.wav")[1].encode()
-    assert not expected.isascii()
+def test_tables_paths_and_output_are_utf_8_in_an_ascii_locale(run, model_files):
+    Path("wav.scp").write_text(f"zoë {Path('a.wav').rename('三.wav')}\n", encoding="utf-8")
+    expected = run(model_files["ctc"], "--data", ".")[1].encode()
+    assert not expected.removeprefix("zoë".encode()).isascii()
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    command = [sys.executable, "-m", "nnkit", "decode", model_files["ctc"], "a.wav"]
+    command = [sys.executable, "-m", "nnkit", "decode", model_files["ctc"], "--data", "."]
     assert subprocess.check_output(command, env=ascii_only) == expected
 
 

@@ -22,7 +22,7 @@ def utterances(tmp_path, monkeypatch):
     ]
 
 
-@pytest.mark.parametrize("kind", ["ctc", "transducer"])
+@pytest.mark.parametrize("kind", ["ctc", pytest.param("transducer", marks=pytest.mark.slow)])
 def test_windows_and_streams_keep_the_words_and_their_order(recognisers, utterances, kind):
     recogniser = recognisers[kind]
     expected = recogniser.transcribe(load_features(utterances, recogniser.features), 3)

@@ -6,6 +6,7 @@ from scipy.special import log_softmax
 
 from nnkit.ctc.search import PrefixSearch
 from nnkit.data import compute_features
+from nnkit.transducer import streaming
 from tests.decoding import models
 from tests.helpers import noise
 
@@ -18,9 +19,9 @@ def fed(stream, frames):
     return stream.finish()
 
 
-@pytest.mark.parametrize("kind", ["ctc", "transducer"])
-@pytest.mark.parametrize("beam", [None, 3])
-def test_a_stream_gives_the_words_of_the_whole_utterance(recognisers, kind, beam):
+@pytest.mark.parametrize(("kind", "beam"), [("ctc", None), ("ctc", 3), ("transducer", None)])
+def test_a_stream_gives_the_words_of_the_whole_utterance(recognisers, kind, beam, monkeypatch):
+    monkeypatch.setattr(streaming, "FIRST_CAPACITY", 2)
     recogniser = recognisers[kind]
     # These end on a chunk's edge, and at each place in a stack of three frames.
     utterances = [FRAMES[:length] for length in (256, 200, 201, 1, 0)]
@@ -29,9 +30,11 @@ def test_a_stream_gives_the_words_of_the_whole_utterance(recognisers, kind, beam
     assert [fed(recogniser.stream(beam, chunk_frames=128), each) for each in utterances] == expected
 
 
+@pytest.mark.slow
 def test_a_stream_gives_the_n_best_list_of_the_whole_utterance(recognisers):
     recogniser = recognisers["transducer"]
     [expected] = recogniser.search([FRAMES], 3, length_normalise=True)
+    assert len(set(expected[0].tokens)) > 1
     fed(stream := recogniser.stream(3, length_normalise=True, chunk_frames=128), FRAMES)
     assert [each[:2] for each in stream.hypotheses] == [each[:2] for each in expected]
     scores = [[each[2:] for each in entries] for entries in (stream.hypotheses, expected)]
