@@ -80,7 +80,10 @@ def read_definition(path: str | Path, seed: int | None = None) -> Network:
 def save(network: Network, path: str | Path) -> None:
     """Writes the wiring, settings, weights and state, atomically."""
     if not isinstance(network, Network):
-        raise ValueError(f"network is a {type(network).__name__}, expected an nnkit.Network.")
+        raise ValueError(
+            f"network is a {type(network).__name__}, expected an nnkit.Network. "
+            "nnkit.formats.save_recogniser saves a recogniser, a transducer's too."
+        )
     save_network(network, Path(path))
 
 

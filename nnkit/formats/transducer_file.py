@@ -35,6 +35,7 @@ def save_transducer(recogniser: TransducerRecogniser, path: Path) -> None:
             f"The encoder is a {type(model.encoder).__name__}, and a model file needs an "
             "nnkit.Network. Checkpoint any other with Orbax."
         )
+    encoder_width(model.encoder, recogniser.features.dimension)
     encoder, tensors = stored_form(model.encoder)
     description = _Description(
         features=recogniser.features,

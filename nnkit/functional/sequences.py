@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int, Shaped
 
 Lengths = ArrayLike | Sequence[int]
 
@@ -52,9 +52,11 @@ def lengths_or_full(
 
 
 def zero_padding(
-    sequences: Float[ArrayLike, "batch time features"], lengths: Int[Array, " batch"]
-) -> Float[Array, "batch time features"]:
-    return jnp.where(frame_mask(lengths, jnp.shape(sequences)[1])[..., None], sequences, 0)
+    sequences: Shaped[ArrayLike, "batch time *features"], lengths: Int[Array, " batch"]
+) -> Shaped[Array, "batch time *features"]:
+    _, time, *features = jnp.shape(sequences)
+    mask = frame_mask(lengths, time).reshape(len(lengths), time, *[1] * len(features))
+    return jnp.where(mask, sequences, 0)
 
 
 def frame_mask(lengths: Int[Array | np.ndarray, " batch"], time: int) -> Bool[Array, "batch time"]:

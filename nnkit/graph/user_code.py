@@ -30,7 +30,7 @@ def call_on_frames(module: Any, inputs: list[Array], mask: Mask) -> Any:
     statistics = [
         (each, each.get_value()) for each in modules_of_type(module, nnx.BatchStat).values()
     ]
-    options = {"mask": (mask | ~any_valid)[..., None]} if _takes_mask(module) else {}
+    options = {"mask": (mask | ~any_valid)[..., None]} if takes_mask(module) else {}
     y = module(*map(filled, inputs), **options)
     for variable, old in statistics:
         if variable.get_value() is not old:
@@ -55,7 +55,7 @@ def traced_width(call: Any, module: Any, inputs: Sequence[int], declared: int | 
     return shape[2]
 
 
-def _takes_mask(module: Any) -> bool:
+def takes_mask(module: Any) -> bool:
     try:
         parameters = inspect.signature(getattr(module, "function", module)).parameters
     except ValueError:

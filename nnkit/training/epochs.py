@@ -34,6 +34,7 @@ class _Position(Settings):
     Attributes:
         step: The batches done, over all epochs. It fixes the place in the data.
         tally: Of this epoch's steps.
+        recent: Of the steps since the metrics file's last.
         rate_factor: What going back to the best model has made of the learning rate.
         best: The best validation score so far.
         skipped: The latest steps, in a row, that were not finite.
@@ -44,6 +45,7 @@ class _Position(Settings):
 
     step: int = 0
     tally: Tally = Tally()
+    recent: Tally = Tally()
     rate_factor: float = 1.0
     best: float | None = None
     skipped: int = 0
@@ -131,15 +133,16 @@ class _Loop:
 
     def _run_epoch(self, epoch: int, signals: HeldSignals) -> None:
         position, (first, end) = self.position, self.first_steps[epoch - 1 : epoch + 1]
-        started, frames, recent = time.perf_counter(), 0, Tally()
+        started, frames = time.perf_counter(), 0
         for batch in prefetched(self.job.batches(epoch)[position.step - first :]):
             tally, norm = self._step(epoch, batch)
-            position.tally, recent = position.tally.plus(tally), recent.plus(tally)
+            position.tally, recent = position.tally.plus(tally), position.recent.plus(tally)
+            position.recent = recent
             frames += (count := int(batch.lengths.sum()))
             speed = {"frames_per_second": round(frames / (time.perf_counter() - started), 1)}
             self.monitor.step(tally.mean_loss, count)
             if position.step % self.settings.log_steps == 0:
-                loss, recent = recent.mean_loss if recent.units else math.nan, Tally()
+                loss, position.recent = recent.mean_loss if recent.units else math.nan, Tally()
                 self._log("step", epoch, loss=loss, gradient_norm=norm, **speed)
             if position.step == end:
                 self._end_epoch(epoch, speed)

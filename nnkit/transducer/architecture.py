@@ -45,10 +45,10 @@ class PredictorConfig(Settings):
 
     @classmethod
     def of(cls, predictor: Any) -> Self:
-        if isinstance(predictor, StatelessPredictor):
+        if type(predictor) is StatelessPredictor:
             sizes = {"features": predictor.out_features, "context": predictor.context}
             return cls(kind="stateless", dropout=predictor.dropout.rate, **sizes)
-        if not isinstance(predictor, LSTMPredictor):
+        if type(predictor) is not LSTMPredictor:
             raise ValueError(f"A model file cannot hold a {type(predictor).__name__}.")
         spec = predictor.lstm.spec
         return cls(
@@ -104,8 +104,8 @@ class Architecture(Settings):
         rebuilt = nnx.eval_shape(lambda: architecture.build(nnx.Module(), *sizes, nnx.Rngs(0)))
         if _signature(rebuilt) != _signature(model):
             raise ValueError(
-                "A model file holds only what a config can build: a blank of 0, a joint that "
-                "projects both inputs, and an LSTM predictor with no further options."
+                "A model file holds only what a config can build: float32, a blank of 0, a joint "
+                "that projects both inputs, and an LSTM predictor with no further options."
             )
         return architecture
 
@@ -125,5 +125,6 @@ def encoder_width(network: Network, in_features: int) -> int:
 def _signature(model: Transducer) -> tuple:
     lstm = getattr(model.predictor, "lstm", None)
     arrays = nnx.state((model.predictor, model.joint), nnx.Not(nnx.RngState))
-    shapes = [(path, leaf.shape) for path, leaf in jax.tree.leaves_with_path(arrays)]
-    return model.blank, shapes, lstm and (lstm.options.cell_clip, lstm.options.zoneout)
+    shapes = [(path, leaf.shape, leaf.dtype) for path, leaf in jax.tree.leaves_with_path(arrays)]
+    options = lstm and (lstm.options.cell_clip, lstm.options.zoneout, lstm.options.dtype)
+    return type(model), type(model.joint), model.blank, model.joint.dtype, shapes, options

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, UInt32
 
+from nnkit.functional.recurrence import launch_bound
 from nnkit.transducer.decoder import Decoder, Prediction
 from nnkit.transducer.sparse import visit
 
@@ -82,13 +83,16 @@ class Cache(NamedTuple):
                 decoder.predict(tokens[rows, columns], states),
             )
 
-        on_cpu = jax.default_backend() == "cpu"
-        group = min(CPU_GROUP, wanted.size) if on_cpu else wanted.size
+        if launch_bound():
+            # Asking the host whether any is missing would take longer than predicting them all.
+            entries = predict(jnp.arange(missing.size), self.entries)
+        else:
+            entries = visit(missing.ravel(), min(CPU_GROUP, missing.size), predict, self.entries)
         places = jnp.arange(batch)[:, None], written
         cache = Cache(
             self.keys.at[places].set(keys, mode="drop"),
             ages.at[places].set(0, mode="drop"),
-            visit(missing.ravel(), group, predict, self.entries),
+            entries,
         )
         return cache, jnp.maximum(slots, 0)
 

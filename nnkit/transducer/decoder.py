@@ -17,6 +17,7 @@ from nnkit.transducer.predictors import Stepper
 
 # A model that rules out the blank would otherwise leave no hypothesis at all.
 LEAST_BLANK_SCORE = -1e4
+_ODD_BATCH = 37
 
 
 class Prediction(NamedTuple):
@@ -60,9 +61,20 @@ class Decoder:
         return replace(self, predictor=predictor, language_model=language_model)
 
     def start(self, batch: int) -> Prediction:
+        # An odd size, so that no other axis is likely to pass for the batch.
+        jax.eval_shape(lambda: self._first_states(_ODD_BATCH))
+        return self.predict(jnp.full(batch, self.blank, jnp.int32), self._first_states(batch))
+
+    def _first_states(self, batch: int) -> tuple:
         steppers = self.predictor, self.language_model
         states = tuple(None if each is None else each.initial_state(batch) for each in steppers)
-        return self.predict(jnp.full(batch, self.blank, jnp.int32), states)
+        for name, state in zip(("predictor", "language model"), states, strict=True):
+            if odd := [leaf.shape for leaf in jax.tree.leaves(state) if leaf.shape[:1] != (batch,)]:
+                raise ValueError(
+                    f"The {name}'s initial_state({batch}) has an array of shape {odd[0]}, expected "
+                    "the batch first. An LSTMState has it second, so swap its axes."
+                )
+        return states
 
     def predict(self, tokens: Int[Array, " rows"], states: Any) -> Prediction:
         predicted, state = self.predictor.step(tokens, states[0])

@@ -13,9 +13,13 @@ from nnkit.transducer.lattice import Edges
 Logits = Float[Array, "*nodes tokens"]
 
 
-def normalisers_of(logits: Logits) -> Float[Array, "*nodes"]:
-    logits = lax.stop_gradient(logits)
-    return jax.nn.logsumexp(logits.astype(sum_dtype(logits.dtype)), axis=-1)
+def edges_and_normalisers(
+    logits: Logits, labels: Int[Array, "*#nodes"], blank: int
+) -> tuple[Edges, Float[Array, "*nodes"]]:
+    """For a forward pass that has a backward pass of its own."""
+    labels = jnp.broadcast_to(labels, logits.shape[:-1])
+    edges, (_, normalisers, _) = _forward(blank, logits, _normalisers_of(logits), labels)
+    return edges, normalisers
 
 
 def edges_of(
@@ -24,13 +28,32 @@ def edges_of(
     """A node whose edges have no gradient gives its logits none, even if they are NaN.
 
     Args:
-        normalisers: `normalisers_of(logits)`, if they are already known.
+        normalisers: From `edges_and_normalisers`, if they are already known.
     """
-    normalisers = normalisers_of(logits) if normalisers is None else normalisers
+    normalisers = _normalisers_of(logits) if normalisers is None else normalisers
     return _edges(blank, logits, normalisers, jnp.broadcast_to(labels, logits.shape[:-1]))
 
 
+def _normalisers_of(logits: Logits) -> Float[Array, "*nodes"]:
+    logits = lax.stop_gradient(logits)
+    return jax.nn.logsumexp(logits.astype(sum_dtype(logits.dtype)), axis=-1)
+
+
+@jax.custom_jvp
+def _tied(logits: Logits, normalisers: Array) -> Array:
+    """Known normalisers, with the derivative that they have. Second derivatives need it."""
+    return normalisers
+
+
+@_tied.defjvp
+def _(primals: tuple[Logits, Array], tangents: tuple[Logits, Array]) -> tuple[Array, Array]:
+    normalisers = _tied(*primals)
+    probabilities = jnp.nan_to_num(jnp.exp(primals[0] - normalisers[..., None]), posinf=0)
+    return normalisers, (probabilities * tangents[0]).sum(axis=-1)
+
+
 def _forward(blank: int, logits: Logits, normalisers: Array, labels: Array) -> tuple[Edges, tuple]:
+    normalisers = _tied(logits, normalisers)
     label = jnp.take_along_axis(logits, labels[..., None], axis=-1, mode="clip")[..., 0]
     picked = (each.astype(normalisers.dtype) for each in (logits[..., blank], label))
     return Edges(*(each - normalisers for each in picked)), (logits, normalisers, labels)

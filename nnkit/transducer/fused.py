@@ -4,7 +4,6 @@ Only one step's logits exist at once, and the backward pass forms them again. It
 tiles that have a gradient, and the forward pass only those that are not padding.
 """
 
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from nnkit.functional.intercept import sum_dtype
+from nnkit.functional.recurrence import launch_bound
 from nnkit.functional.sequences import zero_padding
 from nnkit.functional.sharding import per_shard, vary_like
 from nnkit.graph.grids import ceil_div
-from nnkit.transducer.edges import edges_of, normalisers_of
+from nnkit.transducer.edges import edges_and_normalisers, edges_of
 from nnkit.transducer.joint_weights import JointWeights
 from nnkit.transducer.lattice import Edges
 from nnkit.transducer.sparse import visit
@@ -41,7 +40,7 @@ class _Tiling(NamedTuple):
     def of(cls, batch: int, time: int, positions: int, width: int) -> "_Tiling":
         rows, columns = ceil_div(time, TILE_FRAMES), ceil_div(positions, TILE_POSITIONS)
         tile = ceil_div(time, rows), ceil_div(positions, columns)
-        size = CPU_STEP_SIZE if jax.default_backend() == "cpu" else ACCELERATOR_STEP_SIZE
+        size = ACCELERATOR_STEP_SIZE if launch_bound() else CPU_STEP_SIZE
         tiles = batch * rows * columns
         steps = ceil_div(tiles, max(size // (tile[0] * tile[1] * width), 1))
         return cls(batch, rows, tile[0], columns, tile[1], ceil_div(tiles, steps))
@@ -95,13 +94,10 @@ def _fused_edges(
     joint: JointWeights, encoded: Array, predicted: Array, targets: Targets, blank: int
 ) -> Edges:
     (batch, time, _), positions = encoded.shape, predicted.shape[1]
-    dtype = sum_dtype(jnp.result_type(encoded, predicted, joint.kernel))
+    joint, encoded, predicted = joint.widened(encoded, predicted)
     if not batch * time:
-        return Edges(*jnp.zeros((2, batch, time, positions), dtype))
+        return Edges(*jnp.zeros((2, batch, time, positions), encoded.dtype))
     tiling = _Tiling.of(batch, time, positions, max(joint.tokens, joint.features))
-    # Gradients are summed over many steps, which needs more than half precision.
-    operand_dtype = jnp.result_type(encoded, predicted, joint.kernel)
-    joint = replace(joint, dtype=operand_dtype if joint.dtype is None else joint.dtype)
     encoded = zero_padding(encoded, targets.frame_lengths)
     predicted = zero_padding(predicted, targets.label_lengths + 1)
     operands = _Operands(
@@ -109,7 +105,7 @@ def _fused_edges(
         _strips(encoded, tiling.rows, tiling.frames),
         _strips(predicted, tiling.columns, tiling.positions),
     )
-    operands = vary_like(encoded, jax.tree.map(lambda leaf: leaf.astype(dtype), operands))
+    operands = vary_like(encoded, operands)
     labels = _strips(targets.labels, tiling.columns, tiling.positions)
     wanted = tiling.cut(targets.nodes(time)).any(axis=(1, 2))
     tiles: Any = _tiled_edges(tiling, blank, operands, labels, wanted)
@@ -132,12 +128,9 @@ def _forward(
     def step(tiles: Array, results: Any) -> Any:
         rows, columns = tiling.strips_of(tiles)
         logits = operands.of_tiles(rows, columns).logits()
-        normalisers = normalisers_of(logits)
-        edges = edges_of(logits, _take(labels, columns)[:, None], blank, normalisers)
+        parts = edges_and_normalisers(logits, _take(labels, columns)[:, None], blank)
         return jax.tree.map(
-            lambda whole, part: whole.at[tiles].set(part, mode="drop"),
-            results,
-            (edges, normalisers),
+            lambda whole, part: whole.at[tiles].set(part, mode="drop"), results, parts
         )
 
     empty = jnp.zeros_like(operands.encoded, shape=(tiling.tiles, tiling.frames, tiling.positions))

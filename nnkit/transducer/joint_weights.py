@@ -1,7 +1,7 @@
 """The joint network as a pure function: sum, activation and output layer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import jax
@@ -47,12 +47,21 @@ class JointWeights:
     def tokens(self) -> int:
         return self.kernel.shape[1]
 
+    def operand_dtype(self, *inputs: Array) -> DTypeLike:
+        return jnp.result_type(*inputs, self.kernel) if self.dtype is None else self.dtype
+
+    def widened(self, encoded: Array, predicted: Array) -> tuple["JointWeights", Array, Array]:
+        """The same function and inputs in at least float32, for gradients that are long sums."""
+        joint = replace(self, dtype=self.operand_dtype(encoded, predicted))
+        dtype = sum_dtype(jnp.result_type(encoded, predicted, self.kernel))
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), (joint, encoded, predicted))
+
     def __call__(
         self, encoded: Float[Array, "*#nodes features"], predicted: Float[Array, "*#nodes features"]
     ) -> Float[Array, "*nodes tokens"]:
         """The logits of frames and predictions that broadcast against each other."""
-        hidden = ACTIVATIONS[self.activation](encoded + predicted)
-        dtype = jnp.result_type(hidden, self.kernel) if self.dtype is None else self.dtype
+        dtype = self.operand_dtype(encoded, predicted)
+        hidden = ACTIVATIONS[self.activation](jnp.asarray(encoded, sum_dtype(dtype)) + predicted)
         rows = hidden.reshape(-1, self.features)
         for matrix in (self.bottleneck, self.kernel):
             if matrix is not None:

@@ -12,12 +12,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from nnkit.functional.recurrence import launch_bound
 from nnkit.functional.sequences import frame_mask
 from nnkit.functional.sharding import vary_like
 from nnkit.transducer.transcripts import Targets
 
 # Stands for log 0. With a true -inf, the difference of two dead ends would be NaN.
 IMPOSSIBLE = -1e30
+# Diagonals that a GPU starts together.
+ACCELERATOR_UNROLL = 8
 
 
 class Edges(NamedTuple):
@@ -42,15 +45,32 @@ class Alignment(NamedTuple):
 def lattice_loss(
     edges: Edges, targets: Targets, fast_emit: float | Array = 0.0
 ) -> Float[Array, " batch"]:
-    """The negative log of the sum over all paths. FastEmit scales the label edges' gradient."""
+    """The negative log of the sum over all paths."""
+    return -_total(hastened(edges, fast_emit), targets, _log_add)
+
+
+def hastened(edges: Edges, fast_emit: float | Array) -> Edges:
+    """FastEmit: the same values, with the label edges' gradient scaled."""
     label = jnp.maximum(edges.label, IMPOSSIBLE)
-    label += fast_emit * (label - lax.stop_gradient(label))
-    return -_total(Edges(edges.blank, label), targets, _log_add)
+    return Edges(edges.blank, label + fast_emit * (label - lax.stop_gradient(label)))
 
 
 def occupancy(edges: Edges, targets: Targets) -> tuple[Float[Array, " batch"], Edges]:
     """The log-likelihoods, and the posterior probability of taking each edge."""
     return _with_gradient(edges, targets, _log_add)
+
+
+@jax.custom_jvp
+def guiding_occupancy(edges: Edges, targets: Targets) -> tuple[Float[Array, " batch"], Edges]:
+    """`occupancy`, whose posteriors are constants. They give the gradient, with no more sweeps."""
+    return occupancy(edges, targets)
+
+
+@guiding_occupancy.defjvp
+def _(primals: tuple[Edges, Targets], tangents: tuple[Edges, Targets]) -> tuple[tuple, tuple]:
+    totals, posteriors = occupancy(*primals)
+    change = posteriors.blank * tangents[0].blank + posteriors.label * tangents[0].label
+    return (totals, posteriors), (change.sum(axis=(1, 2)), jax.tree.map(jnp.zeros_like, posteriors))
 
 
 def best_path(edges: Edges, targets: Targets) -> Alignment:
@@ -79,8 +99,9 @@ def _total(edges: Edges, targets: Targets, add: Callable[[Array, Array], Array])
         by_blank, by_label = reached + leaving[0], (reached + leaving[1])[:, :-1]
         return add(by_blank, jnp.pad(by_label, ((0, 0), (1, 0)), constant_values=IMPOSSIBLE)), None
 
+    unroll = ACCELERATOR_UNROLL if launch_bound() else 1
     start = jnp.full((batch, positions), IMPOSSIBLE, blank.dtype).at[:, 0].set(0)
-    reached, _ = lax.scan(step, vary_like(blank, start), (blank, label))
+    reached, _ = lax.scan(step, vary_like(blank, start), (blank, label), unroll=unroll)
     total = jnp.take_along_axis(reached, targets.label_lengths[:, None], axis=1)[:, 0]
     total = jnp.where(total < IMPOSSIBLE / 2, -jnp.inf, total)
     return jnp.where(targets.sound, total, jnp.nan)

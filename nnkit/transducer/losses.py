@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
@@ -21,7 +20,15 @@ from nnkit.functional.sharding import sharded_by_compiler
 from nnkit.transducer.edges import edges_of
 from nnkit.transducer.fused import fused_edges
 from nnkit.transducer.joint_weights import JointWeights
-from nnkit.transducer.lattice import Alignment, Edges, best_path, lattice_loss, occupancy
+from nnkit.transducer.lattice import (
+    Alignment,
+    Edges,
+    best_path,
+    guiding_occupancy,
+    hastened,
+    lattice_loss,
+    occupancy,
+)
 from nnkit.transducer.pruned import band_starts, banded_edges, simple_edges
 from nnkit.transducer.transcripts import Targets, checked_blank, checked_targets
 
@@ -129,10 +136,10 @@ def pruned_rnnt_loss(
     check_size("width", width)
     check_range("width", width, 2)
     sides, blank = _checked(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
-    expected = [(*each.shape[:2], joint.tokens) for each in (encoded, predicted)]
+    expected = [(*each.shape[:2], joint.tokens) for each in sides[1:3]]
     if (shapes := [jnp.shape(each) for each in simple]) != expected:
         raise ValueError(f"simple has shapes {shapes}, expected {expected}.")
-    width = min(width, predicted.shape[1])
+    width = min(width, sides.predicted.shape[1])
     return _pruned_loss(sides, tuple(simple), fast_emit, smoothing, blank=blank, width=width)
 
 
@@ -179,6 +186,7 @@ def _checked(
         raise ValueError(
             f"joint is a {type(joint).__name__}, expected JointWeights, such as a Joint's weights."
         )
+    encoded, predicted = jnp.asarray(encoded), jnp.asarray(predicted)
     for name, array, axis in ("encoded", encoded, "time"), ("predicted", predicted, "labels + 1"):
         if array.ndim != 3 or array.shape[::2] != (len(encoded), joint.features):
             raise ValueError(
@@ -223,11 +231,7 @@ def _pruned_loss(
 ) -> PrunedLoss:
     targets = sides.targets
     guide = simple_edges(*simple, targets, blank, smoothing)
-    likelihood, posteriors = occupancy(lax.stop_gradient(guide), targets)
-    # The posteriors are the likelihood's gradient, so its lattice need not be swept again.
-    for posterior, edge, scale in zip(posteriors, guide, (1, 1 + fast_emit), strict=True):
-        change = jnp.where(posterior > 0, edge - lax.stop_gradient(edge), 0)
-        likelihood += scale * (posterior * change).sum(axis=(1, 2))
+    likelihood, posteriors = guiding_occupancy(hastened(guide, fast_emit), targets)
     starts = band_starts(posteriors, targets, width)
     edges = banded_edges(*sides, blank, starts, width)
     return PrunedLoss(lattice_loss(edges, targets, fast_emit), -likelihood, starts)

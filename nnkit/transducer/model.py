@@ -8,7 +8,9 @@ from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from nnkit.functional.checks import check_range
 from nnkit.functional.sequences import Lengths, lengths_or_full
+from nnkit.modules import copy_of
 from nnkit.transducer import losses
 from nnkit.transducer.encoders import run_encoder
 from nnkit.transducer.joint import Joint
@@ -42,8 +44,8 @@ class Transducer(nnx.Module):
     """An RNN-T. Its methods take a padded batch, and give a result for each utterance.
 
     Args:
-        encoder: A `Network` with one input and output, or any module. It gets the lengths if it
-            has a parameter for them. It returns frames, or `(frames, lengths)` if it subsamples.
+        encoder: A `Network` with one input and output, or any module. One that mixes frames needs
+            a parameter `lengths`. It returns frames, or `(frames, lengths)` if it subsamples.
         predictor: `LSTMPredictor`, `StatelessPredictor`, or a module with the same methods.
         blank: The blank's index. It is also the predictor's first input.
         simple_joint: Needed by `pruned_loss`.
@@ -60,6 +62,12 @@ class Transducer(nnx.Module):
     ):
         self.encoder, self.predictor, self.joint = encoder, predictor, joint
         self.simple_joint = nnx.data(simple_joint)
+        embedding = getattr(predictor, "embedding", None)
+        if (known := getattr(embedding, "num_embeddings", joint.tokens)) < joint.tokens:
+            raise ValueError(
+                f"The predictor has {known} tokens, and the joint {joint.tokens}. "
+                "Both count the blank."
+            )
         self.blank = checked_blank(blank, joint.tokens)
 
     def encode(
@@ -151,6 +159,8 @@ class Transducer(nnx.Module):
             posterior_scale: Multiplies the log-likelihoods. Below 1 it flattens the posteriors.
             length_normalise: Divide each log-likelihood by its number of labels plus one.
         """
+        check_range("rnnt_weight", rnnt_weight, 0)
+        check_range("posterior_scale", posterior_scale, 0)
         sides = self._sides(features, lengths, labels, label_lengths, key)
         batch, count, longest = candidates.labels.shape
         if batch != len(sides.encoded):
@@ -181,8 +191,8 @@ class Transducer(nnx.Module):
         labels: Labels,
         label_lengths: Lengths | None,
     ) -> Alignment:
-        """Forced alignment, in the encoder's output frames."""
-        sides = self._sides(features, lengths, labels, label_lengths, None)
+        """Forced alignment, in the encoder's output frames. It runs in inference mode."""
+        sides = self._for_inference()._sides(features, lengths, labels, label_lengths, None)
         return losses.rnnt_align(*self._joined(sides), blank=self.blank)
 
     def occupancy(
@@ -192,9 +202,14 @@ class Transducer(nnx.Module):
         labels: Labels,
         label_lengths: Lengths | None,
     ) -> Edges:
-        """See `rnnt_occupancy`."""
-        sides = self._sides(features, lengths, labels, label_lengths, None)
+        """See `rnnt_occupancy`. It runs in inference mode."""
+        sides = self._for_inference()._sides(features, lengths, labels, label_lengths, None)
         return losses.rnnt_occupancy(*self._joined(sides), blank=self.blank)
+
+    def _for_inference(self) -> "Transducer":
+        model = copy_of(self, buffers=False)
+        model.eval()
+        return model
 
     def _sides(
         self,

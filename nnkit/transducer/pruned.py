@@ -86,6 +86,7 @@ def banded_edges(
     others = targets._replace(frame_lengths=jnp.where(fits, 0, targets.frame_lengths))
     whole = fused_edges(joint, encoded, predicted, others, blank)
 
+    joint, encoded, predicted = joint.widened(encoded, predicted)
     band = jnp.arange(batch)[:, None, None], starts[..., None] + jnp.arange(width)[None, None]
     encoded = zero_padding(encoded, targets.frame_lengths)
     predicted = zero_padding(predicted, targets.label_lengths + 1)

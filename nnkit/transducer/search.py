@@ -58,7 +58,7 @@ def beam_search(
         language_model: Its `step` gives a score for each next token, which a label adds to its
             own. The blank's is not used.
         lm_weight: Multiplies those scores.
-        max_tokens: Fixes the size of the token axis, as a loop over chunks needs; a hypothesis
+        max_tokens: Fixes the size of the token axis, as a traced `state` needs; a hypothesis
             that fills it stops growing. By default it grows to hold all that could be emitted.
         reset: True for the streams of `state` that start afresh with this chunk.
 
@@ -146,8 +146,10 @@ def _capacity(state: SearchState | None, most_new: int, max_tokens: int | None) 
         check_size("max_tokens", max_tokens)
         check_range("max_tokens", max_tokens, old)
         return max_tokens
-    if state is None or is_traced(state.lengths):
-        return max(old + most_new, 1)
+    if state is None:
+        return max(most_new, 1)
+    if is_traced(state.lengths):
+        raise ValueError("Under jit or scan, a stream's token axis cannot grow; pass max_tokens.")
     needed = int(np.asarray(state.lengths).max()) + most_new
     # Doubling, so that a long stream compiles only a few times.
     return old if needed <= old else max(needed, 2 * old)
@@ -173,6 +175,8 @@ def _run(
         room = (0, 0), (0, 0), (0, plan.capacity - state.tokens.shape[2])
         tokens, frames = (jnp.pad(each, room, constant_values=-1) for each in state[:2])
         state = state._replace(tokens=tokens, frames=frames)
+        if jax.tree.structure(state) != jax.tree.structure(fresh):
+            raise ValueError("state is of a search with another predictor or language model.")
         state = state if reset is None else where_rows(reset, fresh, state)
     run_chunk = greedy_chunk if plan.beam is None else beam_chunk
     state = run_chunk(decoder, encoded, lengths, state, plan.max_symbols)

@@ -57,6 +57,8 @@ def checked_targets(
         )
     if ids.size and not jnp.issubdtype(ids.dtype, jnp.integer):
         raise ValueError(f"labels has dtype {ids.dtype}, expected integers.")
+    # A narrow type would wrap in the comparisons below.
+    ids = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
     frames = lengths_or_full(frame_lengths, batch, time, "frame_lengths")
     counts = lengths_or_full(label_lengths, batch, positions - 1, "label_lengths", "label")
     is_label = (ids >= 0) & (ids < tokens) & (ids != blank)

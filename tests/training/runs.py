@@ -74,7 +74,7 @@ def launch(*arguments, **environment):
 def finish(process, status=0):
     report = process.communicate(timeout=600)[1]
     assert process.returncode == status, report
-    assert "Traceback" not in report
+    assert "Traceback" not in report, report
     return report
 
 

@@ -25,6 +25,7 @@ def launch_pair(*arguments):
 def assert_alike(found, expected):
     assert_close(tensors(found / "model.safetensors"), tensors(expected / "model.safetensors"))
     for ours, theirs in zip(metrics(found), metrics(expected), strict=True):
+        assert ours.pop("kind") == theirs.pop("kind")
         assert ours == pytest.approx(theirs, rel=1e-4)
 
 

@@ -40,7 +40,7 @@ def assert_same_runs(found, expected):
 @pytest.mark.slow
 def test_a_run_that_crashes_ends_as_an_unbroken_one(tmp_path):
     """The first crash is inside an accumulation and a stream, and the second in a later epoch."""
-    settings = {"chunk_frames": 4, "accumulate": 2, "average": 2, "revert": 0.5}
+    settings = {"chunk_frames": 4, "accumulate": 2, "average": 2, "revert": 0.5, "max_change": 50}
     config = make_task(tmp_path, checkpoint_minutes=0, learning_rate=[0.01, 5, 0.01], **settings)
     fit(config, tmp_path / "whole")
     assert [line.get("reverted") for line in metrics(tmp_path / "whole", "epoch")][:2] == [

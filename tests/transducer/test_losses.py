@@ -283,6 +283,37 @@ def test_the_pruned_loss_sums_the_paths_in_its_band(width):
     assert (result.pruned[0] > exact[0] + 1e-3) == (width < 5)
 
 
+def test_the_pruned_gradient_in_bfloat16_is_summed_in_float32():
+    halves = jax.tree.map(lambda x: jnp.asarray(x, jnp.bfloat16), random_sides(1, 1, 800, 2, 6))
+    simple, rounded = (noise(0, 1, 800, 6), noise(1, 1, 3, 6)), jax.tree.map(jnp.float32, halves)
+    found, expected = (
+        with_gradient(lambda *sides: pruned_rnnt_loss(*sides, simple, [[1, 2]]).pruned, *each)[1][2]
+        for each in (halves, rounded)
+    )
+    assert_close(found, expected, 2**-6)
+
+
+def test_second_derivatives_match_finite_differences(float64):
+    joint, encoded, predicted = jax.tree.map(np.float64, random_sides(2, 2, 4, 3, 6))
+    targets, direction = (random_labels(2, 2, 3, 6), [4, 3], [3, 1]), noise(9, 2, 4, 6, dtype=float)
+
+    @jax.jit
+    @jax.grad
+    def gradient(encoded):
+        sides = joint, encoded, predicted
+        pruned = pruned_rnnt_loss(*sides, (encoded, predicted), *targets, width=3)
+        exact = nnkit.rnnt_loss(logits_of(*sides), *targets) + fused_rnnt_loss(*sides, *targets)
+        return (exact + pruned.pruned + pruned.simple).sum()
+
+    expected = (gradient(encoded + 1e-6 * direction) - gradient(encoded - 1e-6 * direction)) / 2e-6
+    assert_close(jax.jvp(gradient, (encoded,), (direction,))[1], expected, 1e-6)
+
+
+def test_narrow_labels_do_not_wrap():
+    logits, labels = noise(0, 1, 2, 3, 256), np.uint8([[255, 7]])
+    assert_close(jax.jit(nnkit.rnnt_loss)(logits, labels), nnkit.rnnt_loss(logits, [[255, 7]]))
+
+
 def test_any_band_has_a_path_and_a_good_guide_loses_little():
     rng = np.random.default_rng(0)
     frames, counts = rng.integers(1, 31, 64), rng.integers(0, 21, 64)

@@ -39,8 +39,8 @@ class Halving(nnx.Module):
     def __init__(self):
         self.layer = nnx.Linear(3, 5, rngs=nnx.Rngs(0))
 
-    def __call__(self, x, frame_counts):
-        return self.layer(x[:, ::2]), (frame_counts + 1) // 2
+    def __call__(self, x, lengths):
+        return self.layer(x[:, ::2]), (lengths + 1) // 2
 
 
 def network_encoder():
@@ -60,6 +60,13 @@ ENCODERS = {
     "component": lambda: nnkit.layers.Affine(3, 5, rngs=nnx.Rngs(0)),
     "lstm": lambda: nnkit.LSTM(3, 5, bidirectional=True, merge="sum", rngs=nnx.Rngs(0)),
     "flax": flax_encoder,
+    "convolution": lambda: nnx.Conv(3, 5, 3, rngs=nnx.Rngs(0)),
+    "sequential": lambda: nnx.Sequential(
+        nnx.Conv(3, 4, 3, rngs=nnx.Rngs(0)),
+        nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(0)),
+        jnp.tanh,
+        nnkit.LSTM(4, 5, bidirectional=True, merge="sum", rngs=nnx.Rngs(0)),
+    ),
     "subsampling": Halving,
     "network": network_encoder,
 }
@@ -92,6 +99,29 @@ def test_an_encoder_that_subsamples_in_silence_is_refused():
         model.encode(*pad(FEATURES))
 
 
+def test_an_encoder_gets_the_arguments_that_it_names():
+    model, (features, lengths) = small_model(), pad(FEATURES)
+    model.encoder = nnx.Sequential(
+        nnx.Linear(3, 5, rngs=nnx.Rngs(0)), nnx.BatchNorm(5, rngs=nnx.Rngs(0))
+    )
+    longer = np.pad(features, ((0, 0), (0, 9), (0, 0)))
+    assert_close(model.encode(longer, lengths)[0][:, :6], model.encode(features, lengths)[0])
+    model.encoder = nnx.Embed(4, 5, rngs=nnx.Rngs(0))
+    assert_close(
+        model.encode([[3, 99]], [1])[0][0], model.encoder.embedding[3][None] * np.c_[[1, 0]]
+    )
+    model.encoder = nnx.Sequential(lambda x, *, key: x * jax.random.uniform(key))
+    assert model.encode(features, lengths, key=jax.random.key(0))[0].any()
+    model.encoder = nnx.Sequential(lambda x, train: x)
+    with pytest.raises(ValueError, match="missing a required argument: 'train'"):
+        model.encode(features, lengths)
+
+
+def test_a_predictor_that_forgot_the_blank_is_refused():
+    with pytest.raises(ValueError, match="predictor has 3 tokens, and the joint 4"):
+        nnkit.Transducer(nnx.Module(), small_model().predictor, Joint(4, 4, rngs=nnx.Rngs(0)))
+
+
 def test_a_key_fixes_the_dropout():
     model = small_model()
     model.train()
@@ -99,6 +129,7 @@ def test_a_key_fixes_the_dropout():
     assert_close(loss(key=jax.random.key(0)), loss(key=jax.random.key(0)), 0)
     assert not np.allclose(loss(key=jax.random.key(0)), loss(key=jax.random.key(1)))
     assert not np.allclose(loss(), loss())
+    assert_close(*(model.align(*pad(FEATURES), LABELS, COUNTS) for _ in range(2)), 0)
 
 
 def test_a_factorised_joint_has_the_nearest_output_layer():

@@ -8,6 +8,7 @@ import pytest
 from flax import nnx
 from scipy.special import logsumexp, softmax
 
+import nnkit
 from nnkit.transducer import StatelessPredictor, beam_search, best_first_search, greedy_search
 from nnkit.transducer.cache import extended
 from tests.helpers import assert_close, noise, pad
@@ -78,8 +79,9 @@ def test_both_beam_searches_find_the_likeliest_transcript(seed):
         assert [row[0].tokens for row in lists] == [transcripts[i] for i in np.argmax(totals, 1)]
 
 
-def test_greedy_search_takes_the_likeliest_token_each_time():
-    model, encoded = small_model(5, "stateless", blank=4, blank_bias=1), noise(0, 40, 5)
+@pytest.mark.parametrize(("scale", "counts"), [(0.5, {0, 1}), (1, {0, 2})])
+def test_greedy_search_takes_the_likeliest_token_each_time(scale, counts):
+    model, encoded = small_model(5, "stateless", blank=4, blank_bias=1), scale * noise(0, 40, 5)
     ((found,),) = greedy_search(model, encoded[None], max_symbols=2).lists()
     (log_probs,), tokens, frames, score = lattices(model, encoded, [found.tokens]), [], [], 0
     for time, row in enumerate(log_probs):
@@ -87,7 +89,7 @@ def test_greedy_search_takes_the_likeliest_token_each_time():
             score += row[len(tokens), token]
             tokens, frames = [*tokens, token], [*frames, time]
         score += row[len(tokens), 4]
-    assert {frames.count(time) for time in range(40)} == {0, 1, 2}
+    assert {frames.count(time) for time in range(40)} == counts
     assert_same([found], [(tuple(tokens), tuple(frames), score, 1)])
 
 
@@ -230,6 +232,7 @@ def test_keys_tell_apart_the_sequences_that_defeat_polynomial_hashes():
         ({"max_symbols": 0}, "max_symbols is 0"),
         ({"encoded": noise(0, 4, 5)}, "encoded has shape"),
         ({"encoded": noise(0, 1, 4, 3)}, "encoder's output has width 3, and the joint expects 5"),
+        ({"language_model": nnkit.LSTM(2, 3, rngs=nnx.Rngs(0))}, "expected the batch first"),
         ({"language_model": len}, "language_model is a builtin"),
         ({"language_model": Bigram(np.zeros((3, 7)))}, r"gave shape \(1, 7\), expected \(1, 3\)"),
     ],
@@ -243,6 +246,11 @@ def test_a_state_of_another_search_is_refused():
     model, encoded = small_model(), noise(0, 1, 4, 5)
     with pytest.raises(ValueError, match=r"1 streams with greedy search, and .* a beam of 1"):
         beam_search(model, encoded, state=greedy_search(model, encoded).state, beam=1)
+    state = greedy_search(model, encoded, language_model=Bigram(np.zeros((3, 3)))).state
+    with pytest.raises(ValueError, match="with another predictor or language model"):
+        greedy_search(model, encoded, state=state)
+    with pytest.raises(ValueError, match="cannot grow; pass max_tokens"):
+        nnx.jit(greedy_search)(model, encoded, state=state)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
