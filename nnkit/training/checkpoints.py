@@ -1,5 +1,8 @@
 """The latest checkpoint of a run, written and read by Orbax."""
 
+import logging
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -32,7 +35,7 @@ class Checkpoints:
         items = ocp.args.Composite(
             arrays=ocp.args.StandardSave(stored), position=ocp.args.JsonSave(position)
         )
-        with self._naming("the checkpoint cannot be written; any earlier one is whole"):
+        with self._naming("a new checkpoint cannot be written"):
             self._manager.save(step, args=items, force=True)
             self._manager.wait_until_finished()
 
@@ -67,11 +70,18 @@ class Checkpoints:
 
     @contextmanager
     def _naming(self, cause: str) -> Iterator[None]:
+        # Orbax's threads log a traceback for each error that they then raise here.
+        library = logging.getLogger("absl")
+        was_disabled, library.disabled = library.disabled, True
         try:
             yield
         except (OSError, ValueError, KeyError) as error:
-            detail = getattr(error, "strerror", None) or str(error).partition(" [")[0]
-            raise InputError(f"{self._folder}: {cause}: {' '.join(detail.split())}") from error
+            code = re.search(r"os_error_code='(\d+)'", str(error))
+            detail = os.strerror(int(code[1])) if code else str(error).partition(" [")[0]
+            detail = getattr(error, "strerror", None) or " ".join(detail.split())
+            raise InputError(f"{self._folder}: {cause}: {detail}.") from error
+        finally:
+            library.disabled = was_disabled
 
 
 def _name(path: Any) -> str:

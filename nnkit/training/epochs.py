@@ -173,7 +173,7 @@ class _Loop:
 
     def _cause(self, batch: Any, outcome: Outcome) -> str:
         loss, squares = jax.device_get((outcome.loss, outcome.squares))
-        keys = [self.job.keys[index] for index in batch.indices if index >= 0]
+        keys = [self.job.keys[int(index)] for index in batch.indices if index >= 0]
         where = f"on the batch of {', '.join(keys[:3])}{', ...' * (len(keys) > 3)}"
         if not np.isfinite(loss):
             return f"the loss was {loss} {where}"

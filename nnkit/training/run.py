@@ -164,7 +164,8 @@ class Run:
         if stored.config.get("task") != (task := getattr(self._config, "task", None)):
             self._compare({"task": stored.config.get("task")}, {"task": task})
         configs = kind.parse(stored.config, self._record), self._config
-        self._compare(*(_flat(each.model_dump(mode="json")) for each in configs))
+        old, new = (_flat(each.model_dump(mode="json")) for each in configs)
+        self._compare(old, new)
         files = {n: digest for n, digest in stored.sources.items() if not n.endswith(" data")}
         self._compare(files, self._sources, values=False)
 

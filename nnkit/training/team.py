@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -82,7 +83,7 @@ class Team:
         """Each one's maximum over the processes."""
         if self.processes == 1:
             return list(numbers)
-        return multihost_utils.process_allgather(np.int32(numbers)).max(axis=0).tolist()
+        return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(axis=0).tolist()
 
     def barrier(self, fault: str = "") -> None:
         """Waits for the others, and raises the first one's fault, if any has one."""
@@ -116,7 +117,7 @@ class Team:
 
 
 def is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def map_as_numbers(function: Any, tree: Any) -> Any:

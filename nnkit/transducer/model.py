@@ -78,7 +78,7 @@ class Transducer(nnx.Module):
         if features.ndim < 2:
             raise ValueError(f"features has shape {features.shape}, expected (batch, time, width).")
         return run_encoder(
-            self.encoder, features, lengths_or_full(lengths, *features.shape[:2]), key
+            self.encoder, features, lengths_or_full(lengths, len(features), features.shape[1]), key
         )
 
     def predict(

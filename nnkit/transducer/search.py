@@ -98,7 +98,7 @@ def checked_frames(encoded: Encoded, lengths: Lengths | None) -> tuple[Array, Ar
     encoded = jnp.asarray(encoded)
     if encoded.ndim != 3 or not len(encoded):
         raise ValueError(f"encoded has shape {encoded.shape}, expected (batch, time, features).")
-    return encoded, lengths_or_full(lengths, *encoded.shape[:2])
+    return encoded, lengths_or_full(lengths, len(encoded), encoded.shape[1])
 
 
 def _search(
@@ -178,6 +178,7 @@ def _run(
         if jax.tree.structure(state) != jax.tree.structure(fresh):
             raise ValueError("state is of a search with another predictor or language model.")
         state = state if reset is None else where_rows(reset, fresh, state)
+    assert state is not None
     run_chunk = greedy_chunk if plan.beam is None else beam_chunk
     state = run_chunk(decoder, encoded, lengths, state, plan.max_symbols)
     return ranked(state, plan.length_normalise)

@@ -72,4 +72,4 @@ def checked_targets(
     used = frame_mask(counts, positions - 1)
     cleaned = jnp.where(used & is_label, jnp.asarray(ids, jnp.int32), blank)
     cleaned = jnp.pad(cleaned, ((0, 0), (0, 1)), constant_values=blank)
-    return Targets(cleaned, frames, counts, (is_label | ~used).all(axis=1))
+    return Targets(cleaned, frames, counts, jnp.all(is_label | ~used, axis=1))

@@ -1,7 +1,6 @@
 """The learning rates, and nnet3's or nnet1's update."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -41,7 +40,7 @@ def optimiser_for(
 
 
 def _nnet1_descent(
-    network: Network, rate: Callable[[Any], Array], momentum: float
+    network: Network, rate: optax.Schedule, momentum: float
 ) -> optax.GradientTransformation:
     """Momentum with each component's `<GradClip>` and `<BiasLearnRateCoef>`."""
     kept, rules = kept_settings(network), {}
