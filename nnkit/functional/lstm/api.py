@@ -72,7 +72,7 @@ def stacked_lstm(
     x = jnp.asarray(x)
     check_inputs(LSTMSpec.of(weights, merge), x, ("batch", "time"), state)
     check_dropout(dropout)
-    lengths = checked_lengths(lengths, *x.shape[:2])
+    lengths = checked_lengths(lengths, len(x), x.shape[1])
     return _run_layers(weights, x, lengths, state, key, merge, dropout, options, watches=watches)
 
 
@@ -108,7 +108,7 @@ def lstm_scan(
     """
     x = jnp.asarray(x)
     check_inputs(_spec_of_cell(weights), x, ("batch", "time"), state, stacked=False)
-    lengths = checked_lengths(lengths, *x.shape[:2])
+    lengths = checked_lengths(lengths, len(x), x.shape[1])
     stacked = jax.tree.map(lambda part: part[None], state)
     y, last = _run_layers([[weights]], x, lengths, stacked, key, "concat", 0.0, options, reverse)
     return y, LSTMState(last.h[0], last.c[0])
