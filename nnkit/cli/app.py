@@ -21,7 +21,8 @@ AllowCommands = Annotated[
     bool, typer.Option("--allow-commands", help="Run the shell commands that the data names.")
 ]
 
-app = typer.Typer(add_completion=False)
+# Plain help, since Rich would take a quarter of its time to import.
+app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
@@ -48,7 +49,10 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 
 def _run(arguments: list[str]) -> int:
     """Calling `app` would print a box for a usage error, and nothing for Ctrl-C or a lost pipe."""
-    command = typer.main.get_command(app)
+    command = typer.main.get_group(app)
+    for each in command.commands.values():
+        # Or the list of commands would cut its sentences short.
+        each.short_help = each.short_help or (each.help or "").partition("\n\n")[0]
     try:
         with command.make_context("nnkit", [*arguments] or ["--help"]) as context:
             command.invoke(context)
