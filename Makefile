@@ -2,15 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := build/demo
+TORCHAUDIO_VENV ?= build/torchaudio
 
-.PHONY: demo test test-slow lint bench install
+.PHONY: demo test test-slow lint bench install api notebooks torchaudio
 
 install: $(VENV)/installed-test
 
 demo: $(VENV)/installed-test
 	rm -rf $(DEMO)
-	$(BIN)/nnkit synthesise $(DEMO)/corpus
-	$(BIN)/nnkit train configs/demo.yaml --data $(DEMO)/corpus/train --valid $(DEMO)/corpus/dev --out $(DEMO)
+	$(BIN)/nnkit train demo --out $(DEMO)
 	$(BIN)/nnkit decode $(DEMO)/model.safetensors --data $(DEMO)/corpus/test > $(DEMO)/hypotheses.txt
 	@head -n 5 $(DEMO)/hypotheses.txt
 
@@ -25,10 +25,20 @@ lint: $(VENV)/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python
 
-bench: $(VENV)/installed-peers
+api: $(VENV)/installed-test
+	$(BIN)/python docs/generate_api.py build/api
+
+notebooks: $(VENV)/installed-test
+	$(BIN)/python notebooks/execute.py notebooks/*.ipynb
+
+bench: $(VENV)/installed-peers torchaudio
 	$(BIN)/python -m benchmarks.lstm
 	$(BIN)/python -m benchmarks.components
 	$(BIN)/python -m benchmarks.network
+	$(TORCHAUDIO_VENV)/bin/python -m benchmarks.transducer
+
+torchaudio:
+	$(MAKE) VENV=$(TORCHAUDIO_VENV) $(TORCHAUDIO_VENV)/installed-torchaudio
 
 # The stem is one of pyproject.toml's extras.
 $(VENV)/installed-%: pyproject.toml | $(BIN)/pip
