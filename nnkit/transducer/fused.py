@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from nnkit.functional.recurrence import launch_bound
+from nnkit.functional.platform import launch_bound
 from nnkit.functional.sequences import zero_padding
 from nnkit.functional.sharding import per_shard, vary_like
 from nnkit.graph.grids import ceil_div

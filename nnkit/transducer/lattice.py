@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from nnkit.functional.recurrence import launch_bound
+from nnkit.functional.platform import launch_bound
 from nnkit.functional.sequences import frame_mask
 from nnkit.functional.sharding import vary_like
 from nnkit.transducer.transcripts import Targets
