@@ -21,6 +21,8 @@ from nnkit.streaming import NaNOutputError, Stream
 from nnkit.transducer import Hypothesis
 from nnkit.transducer.recogniser import TransducerRecogniser
 
+__all__ = ["Transcript", "decode"]
+
 logger = logging.getLogger(__name__)
 
 # A window is sorted by length and decoded in batches. It ends at either limit.

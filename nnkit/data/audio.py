@@ -27,6 +27,17 @@ UNKNOWN_WAV_BYTES = 0x7FFF0000
 SAMPLES_PER_BLOCK = 1 << 16
 
 
+class _Recording(soundfile.SoundFile):
+    """soundfile seeks after every read of a seekable file, which disturbs the MP3 decoder."""
+
+    def seekable(self) -> bool:
+        return False
+
+    def skip_towards(self, frame: int) -> int:
+        """Returns the position reached. Telephone codecs such as GSM cannot seek."""
+        return self.seek(frame) if frame and super().seekable() else 0
+
+
 def read_audio(
     path: str | Path,
     sample_rate: int,
@@ -76,7 +87,7 @@ def audio_blocks(
         raise InputError(f"{name}: {error.strerror}.") from error
 
 
-def _open(file: Path | IO[bytes], name: str | Path, stack: ExitStack) -> soundfile.SoundFile:
+def _open(file: Path | IO[bytes], name: str | Path, stack: ExitStack) -> _Recording:
     if isinstance(file, Path):
         if not file.exists():
             hint = "" if file.is_absolute() else f" (relative to {Path.cwd()})"
@@ -92,12 +103,12 @@ def _open(file: Path | IO[bytes], name: str | Path, stack: ExitStack) -> soundfi
         source = file
     repaired = with_open_length(file)
     file.seek(0)
-    return stack.enter_context(soundfile.SoundFile(cast(BinaryIO, repaired or source), "r"))
+    return stack.enter_context(_Recording(cast(BinaryIO, repaired or source), "r"))
 
 
 def _check_layout(
     name: str | Path,
-    audio: soundfile.SoundFile,
+    audio: _Recording,
     sample_rate: int,
     channel: int | None,
     resample: bool,
@@ -122,7 +133,7 @@ def _check_layout(
 
 
 def _sample_range(
-    name: str | Path, audio: soundfile.SoundFile, start: float, end: float | None
+    name: str | Path, audio: _Recording, start: float, end: float | None
 ) -> tuple[int, int]:
     if audio.frames == 0:
         raise InputError(f"{name}: has no samples.")
@@ -143,10 +154,9 @@ def _sample_range(
 
 
 def _read(
-    name: str | Path, audio: soundfile.SoundFile, first: int, last: int, channel: int
+    name: str | Path, audio: _Recording, first: int, last: int, channel: int
 ) -> Iterator[Samples]:
-    # Telephone codecs such as GSM cannot seek.
-    position = audio.seek(first) if audio.seekable() else 0
+    position = audio.skip_towards(first)
     while position < last:
         block = audio.read(min(SAMPLES_PER_BLOCK, last - position), "float32", always_2d=True)
         if not len(block):

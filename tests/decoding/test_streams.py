@@ -30,7 +30,6 @@ def test_a_stream_gives_the_words_of_the_whole_utterance(recognisers, kind, beam
     assert [fed(recogniser.stream(beam, chunk_frames=128), each) for each in utterances] == expected
 
 
-@pytest.mark.slow
 def test_a_stream_gives_the_n_best_list_of_the_whole_utterance(recognisers):
     recogniser = recognisers["transducer"]
     [expected] = recogniser.search([FRAMES], 3, length_normalise=True)
