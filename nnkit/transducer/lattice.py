@@ -95,11 +95,14 @@ def _total(edges: Edges, targets: Targets, add: Callable[[Array, Array], Array])
     label = jnp.where(has_label, jnp.maximum(edges.label, IMPOSSIBLE), IMPOSSIBLE)
     label = _diagonals(label, IMPOSSIBLE)
 
+    unroll = ACCELERATOR_UNROLL if launch_bound() else 1
+
     def step(reached: Array, leaving: tuple[Array, Array]) -> tuple[Array, None]:
+        # Or each unrolled step would recompute those before it.
+        reached = lax.optimization_barrier(reached) if unroll > 1 else reached
         by_blank, by_label = reached + leaving[0], (reached + leaving[1])[:, :-1]
         return add(by_blank, jnp.pad(by_label, ((0, 0), (1, 0)), constant_values=IMPOSSIBLE)), None
 
-    unroll = ACCELERATOR_UNROLL if launch_bound() else 1
     start = jnp.full((batch, positions), IMPOSSIBLE, blank.dtype).at[:, 0].set(0)
     reached, _ = lax.scan(step, vary_like(blank, start), (blank, label), unroll=unroll)
     total = jnp.take_along_axis(reached, targets.label_lengths[:, None], axis=1)[:, 0]
