@@ -98,7 +98,6 @@ class LoopRun:
             plan,
             tuple(self.widths[name] for name in self.outputs),
             self.dtype,
-            reverse=self.block.direction < 0,
             custom_vjp=execution.custom_vjp,
         )
         ys, state = recur(
@@ -108,6 +107,7 @@ class LoopRun:
             frames,
             _State({name: self._first_ring(name) for name in self.depths}, self.statistics),
             self._steps(),
+            reverse=self.block.direction < 0,
         )
         nnx.update(self.modules, lax.stop_gradient(state.statistics))
         if isinstance(self.layout, Resumable):
@@ -159,7 +159,7 @@ class LoopRun:
             name: self._pushed(ring, values[name], moment) for name, ring in state.rings.items()
         }
         statistics = lax.stop_gradient(nnx.state(modules, nnx.BatchStat))
-        return _State(rings, statistics), [values[name] for name in self.outputs]
+        return moment.fenced(_State(rings, statistics)), [values[name] for name in self.outputs]
 
     def _multiply(self, index: int, values: dict[str, Array], moment: Moment) -> dict[str, Array]:
         group = self.groups[index]

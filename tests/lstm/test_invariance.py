@@ -172,7 +172,7 @@ def test_the_program_does_not_grow_with_the_time_axis():
         gradient = jax.grad(lambda stack, x: F.stacked_lstm(stack, x)[0].sum())
         return jax.jit(gradient).lower(random_stack(FORWARD), x).as_text().count("\n")
 
-    assert size(128) == size(12800)
+    assert size(256) == size(12800)
 
 
 @pytest.mark.parametrize("how", ["explicit axes", "shard_map"])

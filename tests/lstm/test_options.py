@@ -96,6 +96,8 @@ def test_the_cell_clip_bounds_values_and_passes_gradients():
         ({"width": 5, "frames": 1, "blocks": 23}, True),
         ({"width": 5, "frames": 7, "blocks": 4, "exact_steps": False}, True),
         ({"width": 5, "frames": 7, "blocks": 4, "exact_steps": False}, False),
+        ({"width": 5, "frames": 6, "blocks": 4, "exact_steps": False, "unroll": 3}, True),
+        ({"width": 5, "frames": 23, "blocks": 1, "exact_steps": False, "unroll": 2}, False),
     ],
     ids=str,
 )
@@ -103,7 +105,7 @@ def test_every_plan_matches_plain_autodiff(monkeypatch, change, padded):
     spec = F.LSTMSpec(4, 6, projection=3, bidirectional=True, peepholes=True)
     point, lengths = inputs(spec, 5, 23)
     monkeypatch.setattr(
-        tuned, "plan_loop", lambda *a: dataclasses.replace(plan.plan_loop(*a), **change)
+        tuned, "plan_loop", lambda *a: dataclasses.replace(plan.cpu_plan(*a), **change)
     )
 
     def run(custom_vjp):

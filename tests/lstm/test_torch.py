@@ -220,6 +220,15 @@ def test_the_buffer_is_the_one_that_jax_hands_to_cudnn():
     assert_close(cells, [[group[row] for group in theirs] for row in range(4)], 0)
 
 
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="cuDNN needs a GPU")
+def test_cudnn_reads_the_buffer_the_same_way():
+    spec = F.LSTMSpec(5, 7, layers=2, bidirectional=True, recurrent_bias=True)
+    stack, state, x = random_stack(spec), random_state(spec, 3), noise(0, 3, 9, 5)
+    lengths = np.array([9, 4, 6], np.int32)
+    theirs = rnn.lstm(x, *state, F.pack_cudnn(stack), lengths, 5, 7, 2, 0.0, True)
+    assert_close(F.stacked_lstm(stack, x, lengths, state), theirs)
+
+
 def test_a_buffer_of_the_wrong_size_is_refused():
     with pytest.raises(ValueError, match="buffer has 10 values, expected 144"):
         F.unpack_cudnn(np.zeros(10), F.LSTMSpec(3, 4))

@@ -33,6 +33,7 @@ from nnkit.functional.lstm.stack import (
 )
 from nnkit.functional.lstm.tuned import run_tuned
 from nnkit.functional.lstm.weights import LSTMSpec, LSTMStack, Merge
+from nnkit.functional.recurrence import launch_bound
 from nnkit.functional.sequences import Lengths, checked_lengths
 from nnkit.functional.sharding import sharded_by_compiler
 
@@ -72,7 +73,7 @@ def stacked_lstm(
     x = jnp.asarray(x)
     check_inputs(LSTMSpec.of(weights, merge), x, ("batch", "time"), state)
     check_dropout(dropout)
-    lengths = checked_lengths(lengths, *x.shape[:2])
+    lengths = checked_lengths(lengths, len(x), x.shape[1])
     return _run_layers(weights, x, lengths, state, key, merge, dropout, options, watches=watches)
 
 
@@ -108,7 +109,7 @@ def lstm_scan(
     """
     x = jnp.asarray(x)
     check_inputs(_spec_of_cell(weights), x, ("batch", "time"), state, stacked=False)
-    lengths = checked_lengths(lengths, *x.shape[:2])
+    lengths = checked_lengths(lengths, len(x), x.shape[1])
     stacked = jax.tree.map(lambda part: part[None], state)
     y, last = _run_layers([[weights]], x, lengths, stacked, key, "concat", 0.0, options, reverse)
     return y, LSTMState(last.h[0], last.c[0])
@@ -220,6 +221,8 @@ def _run_layers(
             y, state, *_ = loop(direction, lengths, options)
             return y, state
 
-        return run_stack(run, weights, x, state, merge, dropout, key, options, watches)
+        # The tuned loop alone can take its direction as an array.
+        together = options.custom_vjp and launch_bound()
+        return run_stack(run, weights, x, state, merge, dropout, key, options, watches, together)
 
     return sharded_by_compiler(run_all, x, _BATCH_AXES)(weights, x, lengths, state, key, watches)

@@ -17,6 +17,7 @@ from nnkit.functional.activations import clip_straight_through
 from nnkit.functional.checks import check_range
 from nnkit.functional.intercept import sum_dtype
 from nnkit.functional.natural_gradient import AffineWatch
+from nnkit.functional.recurrence import launch_bound
 
 LAYER_NORM_EPSILON = 1e-5
 
@@ -142,7 +143,8 @@ class CellVectors(NamedTuple):
     def of(cls, weights: LSTMWeights, batch: int, options: LSTMOptions) -> "CellVectors":
         def spread(weight: Array) -> list[Array]:
             rows = weight.astype(options.sum_dtype).reshape(-1, weights.hidden_features)
-            return [jnp.repeat(row, batch) for row in rows]
+            shape = (-1, batch) if launch_bound() else (-1,)
+            return [jnp.repeat(row, batch).reshape(shape) for row in rows]
 
         vectors = (weights.total_bias, weights.peepholes, weights.norm_scales, weights.norm_offset)
         return cls(*(None if vector is None else spread(vector) for vector in vectors))
@@ -165,6 +167,8 @@ def activate(
 ) -> tuple[Float[Array, "hidden batch"], Float[Array, "hidden batch"]]:
     """`gated`, laid out for speed."""
     shape = cell.shape
+    if launch_bound():
+        return gated(vectors, products, cell, options, probe)
     # XLA vectorises a flat array twice as well as one whose rows are only a batch long,
     # unless layer norm makes it broadcast along those rows.
     layout = (cell.size,) if vectors.norm_scales is None else shape

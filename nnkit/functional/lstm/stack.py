@@ -2,6 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -42,27 +44,42 @@ def run_stack(
     key: PRNGKeyArray | None,
     options: LSTMOptions,
     watches: Sequence[CellWatch] | None = None,
+    together: bool = False,
 ) -> tuple[Float[Array, "batch *time output"], LSTMState]:
-    """Feeds each layer's merged directions to the next, through dropout if there is a key."""
+    """Feeds each layer's merged directions to the next, through dropout if there is a key.
+
+    With `together`, a layer's two directions are one call of `run`, under `vmap`.
+    """
     if state is None:
         state = zero_state(LSTMSpec.of(stack, merge), len(x), options)
     x, h, c = (array.astype(options.sum_dtype) for array in (x, *state))
     stack, h, c, watches = vary_like(x, (stack, h, c, watches))
     states = []
-    for layer, directions in enumerate(stack):
+    for layer, cells in enumerate(stack):
         if layer and dropout and key is not None:
             x = inverted_dropout(x, dropout, jax.random.fold_in(key, 2 * layer))
-        outputs = []
-        for index, weights in enumerate(directions):
-            row = len(states)
+        directions = []
+        for index, weights in enumerate(cells):
+            row = len(states) + index
             zoneout_key = None if key is None else jax.random.fold_in(key, 2 * row + 1)
             first = LSTMState(h[row], c[row])
             watch = None if watches is None else watches[row]
-            y, last = run(Direction(row, index == 1, weights, x, first, zoneout_key, watch))
-            outputs.append(y)
-            states.append(last)
-        x = jnp.concatenate(outputs, axis=-1) if merge == "concat" else sum(outputs[1:], outputs[0])
+            directions.append(Direction(row, index == 1, weights, x, first, zoneout_key, watch))
+        paired = together and len(directions) == 2
+        results = _run_pair(run, *directions) if paired else map(run, directions)
+        outputs, lasts = zip(*results, strict=True)
+        states += lasts
+        x = jnp.concatenate(outputs, axis=-1) if merge == "concat" else reduce(jnp.add, outputs)
     return x.astype(options.dtype), jax.tree.map(lambda *rows: jnp.stack(rows), *states)
+
+
+def _run_pair(
+    run: Callable[[Direction], tuple[Array, LSTMState]], forward: Direction, backward: Direction
+) -> list[tuple[Array, LSTMState]]:
+    own = (each._replace(x=None) for each in (forward, backward))
+    pair = jax.tree.map(lambda *parts: jnp.stack(parts), *own)
+    results = jax.vmap(lambda each: run(each._replace(x=forward.x)))(pair)
+    return [jax.tree.map(itemgetter(index), results) for index in range(2)]
 
 
 def zero_state(spec: LSTMSpec, batch: int, options: LSTMOptions) -> LSTMState:

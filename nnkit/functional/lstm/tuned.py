@@ -52,11 +52,11 @@ def run_tuned(
             held = jnp.pad(held, ((0, 0), (0, plan.width - plan.batch)))
         project = partial(moment.multiply, 1) if projected else None
         gates, frame = moment.multiply(0, state.h), Frame(moment.valid, held)
-        state = advance(vectors, project, gates, state, frame, options)
+        state = advance(vectors, project, gates, moment.fenced(state), frame, options)
         return state, [state.h]
 
     widths = (weights.out_features,)
-    recurrence = Recurrence(step, plan, widths, options.sum_dtype, reverse, options.remat)
+    recurrence = Recurrence(step, plan, widths, options.sum_dtype, options.remat)
     state = jax.tree.map(plan.columns, state)
-    (y,), state = recur(recurrence, products, (vectors, key), (), state, lengths)
+    (y,), state = recur(recurrence, products, (vectors, key), (), state, lengths, reverse)
     return y, jax.tree.map(plan.rows, state)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from nnkit.functional.natural_gradient import AffineWatch, FisherSums, Watch, fisher_sums
 from nnkit.functional.recurrence.forward import Saved, forward_block, step_kernels
-from nnkit.functional.recurrence.loop import Inputs, Loop, Tape, flipped, get, put, repeat, rows
+from nnkit.functional.recurrence.loop import Inputs, Loop, Tape, flipped, get, repeat, rows
 from nnkit.functional.recurrence.step import Product
 
 
@@ -71,7 +71,7 @@ def backward(loop: Loop, saved: Saved, d_ys: list[Array], d_state: Any) -> Input
         timeline.blocks, run_block, (steps, totals, loop.zeros_like(frames))
     )
     d_products = [_gradient(*each) for each in zip(inputs.products, totals, strict=True)]
-    return Inputs(d_products, steps.d_constants, d_frames, steps.d_state, None)
+    return Inputs(d_products, steps.d_constants, d_frames, steps.d_state, None, None)
 
 
 def _backward_block(
@@ -81,13 +81,13 @@ def _backward_block(
     tape: Tape,
     offset: Array | int,
     d_ys: list[Array],
-    carry: _Steps,
+    steps: _Steps,
 ) -> _Steps:
-    count, products = loop.timeline.steps_in(block), loop.inputs.products
+    products, plan = loop.inputs.products, loop.recurrence.plan
     frames, d_outputs = loop.timeline.read((loop.inputs.frames, d_ys), block)
 
-    def step(done: Array, carry: _Steps) -> _Steps:
-        slot = count - 1 - done
+    def step(carry: tuple, slot: Array) -> tuple[tuple, list]:
+        d_state, d_earlier = carry
 
         def replay(constants: list, frames: list, taped: Tape) -> tuple[tuple, list]:
             inner: list[Any] = [None] * len(products)
@@ -98,18 +98,20 @@ def _backward_block(
                 return _replayed(matmul, transposes[index], h, taped.products[index])
 
             moment = loop.moment(block, slot, frames, multiply)
+            if plan.unroll > 1:
+                moment = moment._replace(fenced=partial(jax.tree.map, _fenced_derivative))
             return loop.recurrence.step(constants, taped.old_state, moment), inner
 
         point = loop.inputs.constants, flipped(get(frames, slot)), get(tape, offset + slot)
         _, pull_back, inner = jax.vjp(replay, *point, has_aux=True)
-        d_constants, d_frames, d_taped = pull_back((carry.d_state, flipped(get(d_outputs, slot))))
-        return _Steps(
-            d_taped.old_state,
-            jax.tree.map(jnp.add, carry.d_constants, _floats(d_constants)),
-            put(carry.left, slot, flipped(_Left(inner, d_taped.products, _floats(d_frames)))),
-        )
+        d_constants, d_frames, d_taped = pull_back((d_state, flipped(get(d_outputs, slot))))
+        d_constants = jax.tree.map(jnp.add, d_earlier, _floats(d_constants))
+        carry = d_taped.old_state, plan.fenced(d_constants)
+        return carry, [flipped(_Left(inner, d_taped.products, _floats(d_frames)))]
 
-    return repeat(count, step, carry)
+    first = steps.d_state, steps.d_constants
+    last, (left,) = loop.sweep(block, step, first, [steps.left], [0], reverse=True)
+    return _Steps(*last, left)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -124,8 +126,17 @@ _replayed.defvjp(
 )
 
 
+@jax.custom_jvp
+def _fenced_derivative(state: Array) -> Array:
+    """The state itself is on the tape, and a fence would make a kernel of reading it."""
+    return state
+
+
+_fenced_derivative.defjvps(lambda tangent, result, state: lax.optimization_barrier(tangent))
+
+
 def _no_totals(loop: Loop, product: Product) -> _Totals:
-    shape = len(product.kernel), _operand_width(product)
+    shape = len(product.kernel), product.operand_width(loop.recurrence.plan.alignment)
     return _Totals(
         loop.zeros(*(shape[::-1] if _expands(product) else shape)),
         loop.zeros_like(product.x),
@@ -138,7 +149,8 @@ def _add_block(
 ) -> _Totals:
     timeline = loop.timeline
     x, counted = timeline.read((product.x, product.counted), block)
-    operand, d_rows = rows(product.operand(x, inner, axis=2)), rows(d_block)
+    operand = rows(product.operand(x, inner, axis=2, alignment=timeline.plan.alignment))
+    d_rows = rows(d_block)
     narrow, wide = (operand, d_rows) if _expands(product) else (d_rows, operand)
     d_x = totals.d_x
     if product.input_kernel is not None:
@@ -175,14 +187,9 @@ def _gradient(product: Product, totals: _Totals) -> Product:
     )
 
 
-def _operand_width(product: Product) -> int:
-    outer = 0 if product.x is None else product.x.shape[-1]
-    return outer + product.kernel.shape[1] + (product.bias is not None)
-
-
 def _expands(product: Product) -> bool:
     """A weight gradient needs one side transposed, so that is the narrower."""
-    return len(product.kernel) > _operand_width(product)
+    return len(product.kernel) > product.operand_width(1)
 
 
 def _floats(leaves: list[Array]) -> Any:

@@ -62,8 +62,7 @@ def forward_block(
     frames = loop.timeline.read(loop.inputs.frames, block)
     outer = [_outer_part(loop, product, block) for product in products]
 
-    def step(slot: Array, carry: tuple) -> tuple:
-        state, outputs, tape = carry
+    def step(state: Any, slot: Array) -> tuple[Any, list]:
         results: list[Any] = [None] * len(products)
 
         def multiply(index: int, h: Array) -> Array:
@@ -81,12 +80,11 @@ def forward_block(
 
         moment = loop.moment(block, slot, flipped(get(frames, slot)), multiply)
         new_state, ys = loop.recurrence.step(loop.inputs.constants, state, moment)
-        if tape is not None:
-            tape = put(tape, offset + slot, Tape(results, state))
-        return new_state, put(outputs, slot, flipped(ys)), tape
+        return new_state, [flipped(ys), None if tape is None else Tape(results, state)]
 
     outputs = [loop.block(features) for features in loop.recurrence.out_features]
-    return repeat(loop.timeline.steps_in(block), step, (state, outputs, tape))
+    state, (outputs, tape) = loop.sweep(block, step, state, [outputs, tape], [0, offset])
+    return state, outputs, tape
 
 
 def _fused(loop: Loop, product: Product) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,9 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from nnkit.functional.recurrence.plan import Tree
 from nnkit.functional.recurrence.step import Moment, Product, Recurrence
-from nnkit.functional.recurrence.timeline import Timeline
-
-Tree = TypeVar("Tree")
+from nnkit.functional.recurrence.timeline import Reverse, Timeline
 
 
 class Inputs(NamedTuple):
@@ -25,6 +24,7 @@ class Inputs(NamedTuple):
     frames: list[Array]
     state: Any
     lengths: Int[Array, " batch"] | None
+    reverse: Reverse | None
 
 
 class Tape(NamedTuple):
@@ -54,7 +54,8 @@ class Loop:
         kernels = [product.kernel for product in inputs.products]
         firsts = [leaf for tree in (awaited, kernels) for leaf in jax.tree.leaves(tree)[:1]]
         magnitude = jnp.abs(sum((leaf[(0,) * leaf.ndim] for leaf in firsts), jnp.float32(0)))
-        timeline = Timeline.of(recurrence.plan, inputs.lengths, recurrence.reverse)
+        assert inputs.reverse is not None
+        timeline = Timeline.of(recurrence.plan, inputs.lengths, inputs.reverse)
         return cls(recurrence, inputs, timeline, magnitude < -magnitude)
 
     def zeros(self, *shape: int, dtype: DTypeLike | None = None) -> Array:
@@ -76,10 +77,42 @@ class Loop:
     def moment(self, block: Array, slot: Array, frames: list[Array], multiply: Callable) -> Moment:
         time = self.timeline.time_of(block, slot)
         valid = time < self.timeline.lengths if self.timeline.padded else None
-        return Moment(frames, time, valid, multiply)
+        return Moment(frames, time, valid, multiply, self.recurrence.plan.fenced)
+
+    def sweep(
+        self,
+        block: Array,
+        step: Callable[[Tree, Array], tuple[Tree, list]],
+        carry: Tree,
+        stacks: list,
+        offsets: list[Array | int],
+        reverse: bool = False,
+    ) -> tuple[Tree, list]:
+        """Runs `step(carry, slot)` over a block. Each result goes on a stack, after its offset."""
+        count, unroll = self.timeline.steps_in(block), self.recurrence.plan.unroll
+
+        def slot(done: Array) -> Array:
+            return count - 1 - done if reverse else done
+
+        if unroll > 1:
+            # A scan stacks the results of its unrolled steps with one kernel, even under `vmap`.
+            def scanned(both: tuple[Array, Tree], _: None) -> tuple[tuple[Array, Tree], list]:
+                done, carry = both
+                carry, results = step(carry, slot(done))
+                return (done + 1, carry), results
+
+            first = jnp.int32(0), carry
+            (_, carry), results = lax.scan(scanned, first, None, int(count), reverse, unroll)
+            return carry, [*map(_put_all, stacks, offsets, results)]
+
+        def stored(done: Array, both: tuple[Tree, list]) -> tuple[Tree, list]:
+            carry, results = step(both[0], slot(done))
+            return carry, [*map(put, both[1], [each + slot(done) for each in offsets], results)]
+
+        return repeat(count, stored, (carry, stacks))
 
 
-def repeat(count: Array, body: Callable[[Array, Tree], Tree], carry: Tree) -> Tree:
+def repeat(count: Array | int, body: Callable[[Array, Tree], Tree], carry: Tree) -> Tree:
     return lax.fori_loop(jnp.int32(0), count, body, carry)
 
 
@@ -89,8 +122,16 @@ def get(stacks: Tree, index: Array) -> Tree:
 
 
 def put(stacks: Tree, index: Array, values: Tree) -> Tree:
-    write = partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
-    return jax.tree.map(lambda stack, value: write(stack, value, index), stacks, values)
+    return _put_all(stacks, index, jax.tree.map(lambda value: value[None], values))
+
+
+def _put_all(stacks: Tree, first: Array | int, values: Tree) -> Tree:
+    def write(stack: Array, value: Array) -> Array:
+        if len(value) == len(stack):
+            return value
+        return lax.dynamic_update_slice_in_dim(stack, value, first, 0, allow_negative_indices=False)
+
+    return jax.tree.map(write, stacks, values)
 
 
 def flipped(matrices: Tree) -> Tree:

@@ -35,7 +35,7 @@ def plain_scan(recurrence: Recurrence, inputs: Inputs) -> tuple[list[Array], Any
 
     sequences = inputs.frames, [(product.x, product.counted) for product in inputs.products]
     scanned = jnp.arange(plan.time), jax.tree.map(lambda each: each.swapaxes(0, 1), sequences)
-    state, ys = lax.scan(step, inputs.state, scanned, reverse=recurrence.reverse)
+    state, ys = lax.scan(step, inputs.state, scanned, reverse=bool(inputs.reverse))
     return [y.swapaxes(0, 1) for y in ys], state
 
 

@@ -1,16 +1,26 @@
 """How the tuned loop lays out its work for a given shape. No choice here changes a result."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+
+Tree = TypeVar("Tree")
 
 # Frames times sequences in a block. Products this wide run at full speed and stay in cache.
 BLOCK_ROWS = 512
 # The narrowest batch that fills a CPU's vector registers.
 VECTOR_WIDTH = 8
 MAX_REMAT_FRAMES = 64
+
+ACCELERATOR_BLOCK_ROWS = 16384
+# The loop can stop early only between blocks.
+MAX_ACCELERATOR_FRAMES = 128
+MAX_UNROLL = 16
+# cuBLAS's fast kernels need rows of a multiple of 16 bytes.
+ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,9 @@ class Plan:
         hoist: Multiply a block's inputs at once, rather than each frame's together with `h`.
         exact_steps: End a block at the longest sequence's last frame. An accelerator would have
             to ask the host at every step whether to go on, so it runs whole blocks.
+        unroll: Steps that are compiled as one, which a GPU starts as one CUDA graph. More than
+            one needs whole blocks.
+        alignment: The bias's input is repeated to fill out a block's operand to a multiple of this.
     """
 
     batch: int
@@ -33,6 +46,8 @@ class Plan:
     width: int
     hoist: bool
     exact_steps: bool
+    unroll: int = 1
+    alignment: int = 1
 
     def columns(self, rows: Float[Array, "batch features"]) -> Float[Array, "features width"]:
         """A state, in a step's layout."""
@@ -41,20 +56,59 @@ class Plan:
     def rows(self, columns: Float[Array, "features width"]) -> Float[Array, "batch features"]:
         return columns.T[: self.batch]
 
+    def fenced(self, carried: Tree) -> Tree:
+        """Stops an unrolled step from recomputing `carried` out of all the steps before it."""
+        return jax.lax.optimization_barrier(carried) if self.unroll > 1 else carried
+
+
+def launch_bound() -> bool:
+    """Whether a step's time goes on starting kernels, as on a GPU, rather than on arithmetic."""
+    return _platform() != "cpu"
+
 
 def plan_loop(batch: int, time: int, remat: bool) -> Plan:
-    on_cpu = jax.default_backend() == "cpu"
+    return (accelerator_plan if launch_bound() else cpu_plan)(batch, time, remat)
+
+
+def cpu_plan(batch: int, time: int, remat: bool) -> Plan:
     width = batch
-    if on_cpu and batch > VECTOR_WIDTH // 2:
+    if batch > VECTOR_WIDTH // 2:
         width = _ceil_div(batch, VECTOR_WIDTH) * VECTOR_WIDTH
-    most_frames = max(BLOCK_ROWS // width, 8)
-    if remat:
-        most_frames = min(most_frames, MAX_REMAT_FRAMES)
-    blocks = _ceil_div(time, most_frames)
+    blocks = _blocks(time, max(BLOCK_ROWS // width, 8), remat)
     # One product over [x; h] means copying the kernels side by side: too dear for a short call.
-    fuse = on_cpu and width >= VECTOR_WIDTH and time * width >= BLOCK_ROWS
+    fuse = width >= VECTOR_WIDTH and time * width >= BLOCK_ROWS
     frames = _ceil_div(time, blocks)
-    return Plan(batch, time, frames, blocks, width, hoist=not fuse, exact_steps=on_cpu)
+    return Plan(batch, time, frames, blocks, width, hoist=not fuse, exact_steps=True)
+
+
+def accelerator_plan(batch: int, time: int, remat: bool) -> Plan:
+    most_frames = min(max(ACCELERATOR_BLOCK_ROWS // batch, MAX_UNROLL), MAX_ACCELERATOR_FRAMES)
+    blocks = _blocks(time, most_frames, remat)
+    # Compiling takes longer with each unrolled step, which a short call would not repay.
+    most_unroll = min(max(time // 4, 1), MAX_UNROLL)
+    groups = _ceil_div(time, blocks * most_unroll)
+    unroll = _ceil_div(time, blocks * groups)
+    frames = groups * unroll
+    return Plan(
+        batch,
+        time,
+        frames,
+        blocks=_ceil_div(time, frames),
+        width=batch,
+        hoist=True,
+        exact_steps=False,
+        unroll=unroll,
+        alignment=ALIGNMENT,
+    )
+
+
+def _platform() -> str:
+    device = jax.default_device.value or jax.default_backend()
+    return device if isinstance(device, str) else device.platform
+
+
+def _blocks(time: int, most_frames: int, remat: bool) -> int:
+    return _ceil_div(time, min(most_frames, MAX_REMAT_FRAMES) if remat else most_frames)
 
 
 def _ceil_div(numerator: int, denominator: int) -> int:

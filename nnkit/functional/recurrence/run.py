@@ -12,6 +12,7 @@ from nnkit.functional.recurrence.forward import Saved, forward
 from nnkit.functional.recurrence.loop import Inputs, Loop
 from nnkit.functional.recurrence.plain import plain_scan
 from nnkit.functional.recurrence.step import Moment, Product, Recurrence
+from nnkit.functional.recurrence.timeline import Reverse
 
 
 def recur(
@@ -21,6 +22,7 @@ def recur(
     frames: Any,
     state: Any,
     lengths: Int[Array, " batch"] | None,
+    reverse: Reverse,
 ) -> tuple[list[Float[Array, "batch time output"]], Any]:
     """Runs a loop over a batch that is not empty.
 
@@ -31,6 +33,7 @@ def recur(
         frames: `[batch, time, features]` arrays, of which it gets one frame at a time.
         state: Its first state, in floating point.
         lengths: The steps that each sequence takes.
+        reverse: Start from the last of them. It can be traced only with `custom_vjp`.
 
     Returns:
         The outputs, zero on padding, and the last state.
@@ -43,7 +46,7 @@ def recur(
         return recurrence.step(constant_structure.unflatten(constants), state, moment)
 
     run = _run if recurrence.custom_vjp else plain_scan
-    inputs = Inputs(list(products), constants, frames, state, lengths)
+    inputs = Inputs(list(products), constants, frames, state, lengths, reverse)
     return cast(tuple[list[Array], Any], run(recurrence._replace(step=step), inputs))
 
 

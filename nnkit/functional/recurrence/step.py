@@ -46,10 +46,16 @@ class Product:
             preferred_element_type=sum_dtype(self.kernel.dtype),
         )
 
-    def operand(self, x: Array | None, h: Array, axis: int) -> Array:
+    def operand(self, x: Array | None, h: Array, axis: int, alignment: int = 1) -> Array:
         """`[x; h; 1]` along `axis`, the 1 being the bias's input."""
-        ones = None if self.bias is None else jnp.ones_like(lax.slice_in_dim(h, 0, 1, axis=axis))
-        return jnp.concatenate([part for part in (x, h, ones) if part is not None], axis)
+        parts, shape = [h] if x is None else [x, h], list(h.shape)
+        shape[axis] = self.operand_width(alignment) - sum(part.shape[axis] for part in parts)
+        ones = [] if self.bias is None else [jnp.ones_like(h, shape=shape)]
+        return jnp.concatenate(parts + ones, axis)
+
+    def operand_width(self, alignment: int) -> int:
+        width = self.kernel.shape[1] + (0 if self.x is None else self.x.shape[-1])
+        return width if self.bias is None else (width // alignment + 1) * alignment
 
 
 class Moment(NamedTuple):
@@ -59,12 +65,14 @@ class Moment(NamedTuple):
         frames: This step's frame of each sequence given to the loop; zero on padding.
         valid: False for the columns that are on padding; `None` if none is.
         multiply: Gives the product with this index, for this `h`.
+        fenced: `Plan.fenced`, for the state that a step uses other than in a product.
     """
 
     frames: Any
     time: Int[Array, ""]
     valid: Bool[Array, " width"] | None
     multiply: Callable[[int, Float[Array, "inner width"]], Float[Array, "out width"]]
+    fenced: Callable[[Any], Any] = lambda state: state
 
 
 class Recurrence(NamedTuple):
@@ -83,6 +91,5 @@ class Recurrence(NamedTuple):
     plan: Plan
     out_features: tuple[int, ...]
     dtype: DTypeLike
-    reverse: bool = False
     remat: bool = False
     custom_vjp: bool = True

@@ -9,6 +9,9 @@ from jaxtyping import Array, Bool, Int
 
 from nnkit.functional.recurrence.plan import Plan
 
+Reverse = bool | Bool[Array, ""]
+"""Whether time runs backwards. As an array, it lets `vmap` run both directions in one loop."""
+
 
 @dataclass(frozen=True)
 class Timeline:
@@ -21,14 +24,15 @@ class Timeline:
     """
 
     plan: Plan
-    reverse: bool
+    reverse: Reverse
     lengths: Int[Array, " width"]
     steps: Int[Array, ""]
     padded: bool
 
     @classmethod
-    def of(cls, plan: Plan, lengths: Int[Array, " batch"] | None, reverse: bool) -> "Timeline":
-        padded = lengths is not None or not plan.exact_steps or plan.width > plan.batch
+    def of(cls, plan: Plan, lengths: Int[Array, " batch"] | None, reverse: Reverse) -> "Timeline":
+        overruns = not plan.exact_steps and plan.blocks * plan.frames > plan.time
+        padded = lengths is not None or overruns or plan.width > plan.batch
         steps = jnp.int32(plan.time) if lengths is None else _longest(lengths)
         lengths = jnp.full(plan.batch, plan.time, jnp.int32) if lengths is None else lengths
         return cls(plan, reverse, jnp.pad(lengths, (0, plan.width - plan.batch)), steps, padded)
@@ -37,15 +41,15 @@ class Timeline:
     def blocks(self) -> Int[Array, ""]:
         return (self.steps + self.plan.frames - 1) // self.plan.frames
 
-    def steps_in(self, block: Array) -> Array:
+    def steps_in(self, block: Array) -> Array | int:
         if not self.plan.exact_steps:
-            return jnp.int32(self.plan.frames)
+            return self.plan.frames
         return jnp.minimum(self.plan.frames, self.steps - block * self.plan.frames)
 
     def time_of(self, block: Array, slot: Array) -> Array:
         """The frame that a step reads; past the end of the time axis if there is no such step."""
         step = block * self.plan.frames + slot
-        time = self.steps - 1 - step if self.reverse else step
+        time = jnp.where(self.reverse, self.steps - 1 - step, step)
         return jnp.where(step < self.steps, time, self.plan.time)
 
     def valid(self, block: Array) -> Bool[Array, "frames width 1"]:
