@@ -8,7 +8,9 @@ from flax import nnx
 
 import nnkit
 from nnkit import functional as F
-from nnkit.functional.recurrence import launch_bound, plan
+from nnkit.functional import platform
+from nnkit.functional.platform import launch_bound
+from nnkit.functional.recurrence import plan
 from tests.graph import test_random_graphs
 from tests.helpers import assert_close, noise
 from tests.lstm.reference import random_stack, random_state
@@ -17,7 +19,7 @@ from tests.lstm.reference import random_stack, random_state
 @pytest.fixture
 def accelerator(monkeypatch):
     """On any device, with blocks small enough that a short sequence takes several."""
-    monkeypatch.setattr(plan, "_platform", lambda: "gpu")
+    monkeypatch.setattr(platform, "_platform", lambda: "gpu")
     monkeypatch.setattr(plan, "MAX_UNROLL", 2)
     monkeypatch.setattr(plan, "MAX_ACCELERATOR_FRAMES", 4)
     jax.clear_caches()

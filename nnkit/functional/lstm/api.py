@@ -33,7 +33,7 @@ from nnkit.functional.lstm.stack import (
 )
 from nnkit.functional.lstm.tuned import run_tuned
 from nnkit.functional.lstm.weights import LSTMSpec, LSTMStack, Merge
-from nnkit.functional.recurrence import launch_bound
+from nnkit.functional.platform import launch_bound
 from nnkit.functional.sequences import Lengths, checked_lengths
 from nnkit.functional.sharding import sharded_by_compiler
 

@@ -17,7 +17,7 @@ from nnkit.functional.activations import clip_straight_through
 from nnkit.functional.checks import check_range
 from nnkit.functional.intercept import sum_dtype
 from nnkit.functional.natural_gradient import AffineWatch
-from nnkit.functional.recurrence import launch_bound
+from nnkit.functional.platform import launch_bound
 
 LAYER_NORM_EPSILON = 1e-5
 

@@ -5,8 +5,8 @@ matrix products, so that each weight's gradient can be one product per block of 
 derivatives come from `jax.vjp` of the step, so no equation is written twice.
 """
 
-from nnkit.functional.recurrence.plan import Plan, launch_bound, plan_loop
+from nnkit.functional.recurrence.plan import Plan, plan_loop
 from nnkit.functional.recurrence.run import recur
 from nnkit.functional.recurrence.step import Moment, Product, Recurrence
 
-__all__ = ["Moment", "Plan", "Product", "Recurrence", "launch_bound", "plan_loop", "recur"]
+__all__ = ["Moment", "Plan", "Product", "Recurrence", "plan_loop", "recur"]

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from nnkit.functional.platform import launch_bound
+
 Tree = TypeVar("Tree")
 
 # Frames times sequences in a block. Products this wide run at full speed and stay in cache.
@@ -61,11 +63,6 @@ class Plan:
         return jax.lax.optimization_barrier(carried) if self.unroll > 1 else carried
 
 
-def launch_bound() -> bool:
-    """Whether a step's time goes on starting kernels, as on a GPU, rather than on arithmetic."""
-    return _platform() != "cpu"
-
-
 def plan_loop(batch: int, time: int, remat: bool) -> Plan:
     return (accelerator_plan if launch_bound() else cpu_plan)(batch, time, remat)
 
@@ -100,11 +97,6 @@ def accelerator_plan(batch: int, time: int, remat: bool) -> Plan:
         unroll=unroll,
         alignment=ALIGNMENT,
     )
-
-
-def _platform() -> str:
-    device = jax.default_device.value or jax.default_backend()
-    return device if isinstance(device, str) else device.platform
 
 
 def _blocks(time: int, most_frames: int, remat: bool) -> int:
