@@ -33,6 +33,7 @@ from nnkit.functional.lstm.stack import (
 )
 from nnkit.functional.lstm.tuned import run_tuned
 from nnkit.functional.lstm.weights import LSTMSpec, LSTMStack, Merge
+from nnkit.functional.platform import launch_bound
 from nnkit.functional.sequences import Lengths, checked_lengths
 from nnkit.functional.sharding import sharded_by_compiler
 
@@ -220,6 +221,8 @@ def _run_layers(
             y, state, *_ = loop(direction, lengths, options)
             return y, state
 
-        return run_stack(run, weights, x, state, merge, dropout, key, options, watches)
+        # The tuned loop alone can take its direction as an array.
+        together = options.custom_vjp and launch_bound()
+        return run_stack(run, weights, x, state, merge, dropout, key, options, watches, together)
 
     return sharded_by_compiler(run_all, x, _BATCH_AXES)(weights, x, lengths, state, key, watches)
