@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
-from jax.core import Tracer
 from jaxtyping import Array, Bool
 
 from nnkit.functional.natural_gradient import WARM_UP_PASSES
+from nnkit.functional.sequences import is_traced
 from nnkit.layers.preconditioners import Preconditioned
 from nnkit.layers.rules import Rule, RuleState, choose
 from nnkit.modules import Snapshot, modules_of_type
@@ -106,8 +106,7 @@ class _Call:
         if not any(rule.can_warm_up for rule in self._rules.values()):
             return self._pass(stats)
         # Under `jit`, even arithmetic on constants is traced.
-        inputs = jax.tree.leaves((jnp.add(0, 0), self._params, self._rest, self._leaves))
-        if not any(isinstance(leaf, Tracer) for leaf in inputs):
+        if not is_traced(jnp.add(0, 0), self._params, self._rest, self._leaves):
             result = self._pass(stats)
             for _ in range(MOST_PASSES - 1):
                 result = self._pass(result.stats) if result.again else result

@@ -19,8 +19,9 @@ def read_yaml(path: Path) -> Any:
 
 
 def parse_yaml(text: str, path: Path | str) -> Any:
+    """A no-break space, as in text copied from a page, is a space."""
     try:
-        return yaml.load(text, _ConfigLoader)
+        return yaml.load(text.replace("\xa0", " "), _ConfigLoader)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; use spaces, not tabs" if r"'\t'" in str(error.problem) else ""

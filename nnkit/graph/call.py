@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
-from jax.core import Tracer
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from nnkit.functional.sequences import checked_lengths
+from nnkit.functional.sequences import checked_lengths, is_traced
 from nnkit.graph.execution import Execution
 from nnkit.graph.lags import lags_for, unbounded_node
 from nnkit.graph.layouts import Layout, Packed
@@ -204,12 +203,8 @@ def _shape(
     return batch, time
 
 
-def _is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
-
-
 def _checked_packing(lengths: Any, batch: int, time: int) -> Int[Array, "batch sequences"]:
-    traced = _is_traced(lengths)
+    traced = is_traced(lengths)
     values = jnp.asarray(lengths) if traced else np.asarray(lengths)
     if len(values) != batch or not values.size or not jnp.issubdtype(values.dtype, jnp.integer):
         raise ValueError(
@@ -226,7 +221,7 @@ def _checked_packing(lengths: Any, batch: int, time: int) -> Int[Array, "batch s
 
 
 def _check_ids(schedule: Schedule, name: str, given: Any, lengths: Array | None) -> None:
-    if _is_traced(given, lengths) or jnp.ndim(given) != 2 or _is_per_sequence(schedule, name):
+    if is_traced(given, lengths) or jnp.ndim(given) != 2 or _is_per_sequence(schedule, name):
         return
     ids, classes = np.asarray(given), schedule.topology.widths[name]
     bad = (ids < 0) | (ids >= classes)
@@ -260,7 +255,7 @@ def _check_stream(schedule: Schedule, state: Any, batch: int, packed: bool) -> N
 
 
 def _may_start(state: NetworkState | None) -> bool:
-    return state is None or _is_traced(state.frames) or not np.asarray(state.frames).all()
+    return state is None or is_traced(state.frames) or not np.asarray(state.frames).all()
 
 
 def _checked_final(final: Any, batch: int) -> Array | None:

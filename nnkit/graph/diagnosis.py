@@ -15,9 +15,9 @@ from nnkit.graph import call
 from nnkit.graph.call import Feed, Mode
 from nnkit.graph.describing import describe_loop
 from nnkit.graph.grids import Value
-from nnkit.graph.layouts import zeroed
 from nnkit.graph.loops import Block
 from nnkit.graph.table import Table
+from nnkit.layers.component import masked
 from nnkit.modules import modules_of_type
 
 TIMED_RUNS = 5
@@ -54,7 +54,7 @@ def trace(mode: Mode, names: tuple[str, ...], graph: Any, weights: Any, feed: Fe
         grid, mask = layout.grid(name), layout.mask(name)
         shape = layout.batch, grid.size
         traces[name] = Traced(
-            zeroed(execution.value(name).at(grid.positions), mask),
+            masked(execution.value(name).at(grid.positions), mask),
             jnp.broadcast_to(layout.clock(grid).times, shape),
             jnp.ones(shape, bool) if mask is None else mask,
         )

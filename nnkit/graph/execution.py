@@ -11,14 +11,14 @@ from jaxtyping import Array, PRNGKeyArray
 from nnkit.functional.intercept import Mask
 from nnkit.functional.windows import Frames
 from nnkit.graph.grids import Grid, Value
-from nnkit.graph.layouts import Layout, zeroed
+from nnkit.graph.layouts import Layout
 from nnkit.graph.loops import Block, Edge, edges
 from nnkit.graph.ops import Input, Recurrent, Site, Windowed
 from nnkit.graph.randomness import keyed
 from nnkit.graph.scans import LoopRun
 from nnkit.graph.sequence_layers import run_recurrent
 from nnkit.graph.topology import Node
-from nnkit.layers.component import Place
+from nnkit.layers.component import Place, masked
 
 
 class Execution:
@@ -100,7 +100,7 @@ class Execution:
         found = (read.shift >= span.first) & (read.shift < span.stop(lengths))
         positions = grid.positions[None] - times + read.shift
         shape = self.layout.batch, grid.size
-        return zeroed(value.at(jnp.broadcast_to(positions, shape)), jnp.broadcast_to(found, shape))
+        return masked(value.at(jnp.broadcast_to(positions, shape)), jnp.broadcast_to(found, shape))
 
     def defined(self, node: Node, grid: Grid) -> list[Mask]:
         return [

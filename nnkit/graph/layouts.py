@@ -16,6 +16,7 @@ from nnkit.functional.windows import gather, take
 from nnkit.graph.grids import Grid, Value, ceil_div, round_up
 from nnkit.graph.schedule import Schedule
 from nnkit.graph.spans import Span
+from nnkit.layers.component import masked
 
 
 class Clock(NamedTuple):
@@ -89,13 +90,13 @@ class Layout:
             frames = take(frames, np.clip(grid.positions, 0, self.time - 1))
         else:
             frames = gather(frames, jnp.minimum(grid.positions[None], self.lengths[:, None] - 1))
-        return Value(zeroed(frames, self.mask(name)), grid)
+        return Value(masked(frames, self.mask(name)), grid)
 
     def spread(self, name: str, vectors: Array) -> Value:
         """An input that has one vector for each sequence, on its grid."""
         grid = self.grid(name)
         frames = jnp.broadcast_to(vectors[:, None], (self.batch, grid.size, vectors.shape[-1]))
-        return Value(zeroed(frames, self.mask(name)), grid)
+        return Value(masked(frames, self.mask(name)), grid)
 
     def extended(self, name: str, value: Value) -> Value:
         """What other nodes can read of a value that has just been computed."""
@@ -110,7 +111,7 @@ class Layout:
         """An output's frames, zero on padding."""
         times = np.arange(0, self.time, self.schedule.subsampling)
         mask = None if self.lengths is None else times[None] < self.lengths[:, None]
-        return zeroed(value.at(times), mask)
+        return masked(value.at(times), mask)
 
 
 class Packed(Layout):
@@ -145,11 +146,11 @@ class Packed(Layout):
     def feed(self, name: str, frames: Array) -> Value:
         times, lengths, sequences = self.clock(grid := self.grid(name))
         index = _of(_starts(self.packed), sequences) + jnp.clip(times, 0, lengths - 1)
-        return Value(zeroed(gather(frames, index), self.mask(name)), grid)
+        return Value(masked(gather(frames, index), self.mask(name)), grid)
 
     def spread(self, name: str, vectors: Array) -> Value:
         grid = self.grid(name)
-        return Value(zeroed(gather(vectors, self.clock(grid).sequences), self.mask(name)), grid)
+        return Value(masked(gather(vectors, self.clock(grid).sequences), self.mask(name)), grid)
 
     @cached_property
     def out_lengths(self) -> Array:
@@ -160,11 +161,7 @@ class Packed(Layout):
         entries = np.arange((self.time + self.packed.shape[1] * (step - 1)) // step)
         sequences, offsets = _locate(self.out_lengths, entries)
         positions = _of(_starts(self.slots), sequences) + self.before + offsets * step
-        return zeroed(value.at(positions), offsets < _of(self.out_lengths, sequences))
-
-
-def zeroed(frames: Array, mask: Any) -> Array:
-    return frames if mask is None else jnp.where(mask[..., None], frames, 0)
+        return masked(value.at(positions), offsets < _of(self.out_lengths, sequences))
 
 
 def _starts(sizes: Int[Array, "batch sequences"]) -> Array:

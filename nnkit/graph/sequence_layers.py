@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from nnkit.functional.windows import gather
 from nnkit.graph.grids import Value, fold, unfold
-from nnkit.graph.layouts import Packed, zeroed
+from nnkit.graph.layouts import Packed
 from nnkit.graph.loops import edges
 from nnkit.graph.ops import Recurrent
 from nnkit.graph.randomness import keyed
@@ -16,6 +16,7 @@ from nnkit.graph.streams import Resumable
 from nnkit.graph.topology import Node
 from nnkit.graph.user_code import first_result
 from nnkit.layers import LSTM
+from nnkit.layers.component import masked
 
 if TYPE_CHECKING:
     from nnkit.graph.execution import Execution
@@ -50,14 +51,14 @@ def run_recurrent(execution: "Execution", node: Node, op: Recurrent) -> Value:
 
     valid = folded(True if mask is None else mask)
     if layout.aligned:
-        y = call(zeroed(x, valid), valid.sum(axis=1))
+        y = call(masked(x, valid), valid.sum(axis=1))
     elif isinstance(layout, Packed):
         y = _by_sequence(
             call, x, valid, folded(layout.clock(grid).sequences), layout.packed.shape[1]
         )
     else:
         y = _by_sequence(call, x, valid, jnp.zeros(valid.shape, jnp.int32), 1)
-    return Value(unfold(zeroed(y, valid), lanes, grid.size), grid)
+    return Value(unfold(masked(y, valid), lanes, grid.size), grid)
 
 
 def _by_sequence(call: Any, x: Array, valid: Array, sequences: Array, count: int) -> Array:
@@ -67,7 +68,7 @@ def _by_sequence(call: Any, x: Array, valid: Array, sequences: Array, count: int
     starts, lengths = members.argmax(axis=2), members.sum(axis=2).ravel()
     times = jnp.arange(steps)
     apart = gather(x, (starts[..., None] + times[None, None]).reshape(rows, -1))
-    apart = zeroed(apart.reshape(-1, steps, features), times[None] < lengths[:, None])
+    apart = masked(apart.reshape(-1, steps, features), times[None] < lengths[:, None])
     y = call(apart, lengths).reshape(rows, count * steps, -1)
     offsets = times[None] - jnp.take_along_axis(starts, sequences, axis=1)
     return gather(y, sequences * steps + offsets)

@@ -13,9 +13,10 @@ from nnkit.functional.intercept import Mask
 from nnkit.functional.windows import gather
 from nnkit.graph.grids import Grid, Value, ceil_div, round_up
 from nnkit.graph.lags import lags_for
-from nnkit.graph.layouts import Clock, Layout, zeroed
+from nnkit.graph.layouts import Clock, Layout
 from nnkit.graph.ops import Input
 from nnkit.graph.schedule import Schedule
+from nnkit.layers.component import masked
 
 _UNENDING = 1 << 30
 
@@ -178,7 +179,7 @@ class Stream(Resumable):
         grid = grid._replace(first=grid.first - self.lags.histories[name])
         times = jnp.clip(self.clock(grid).times, 0, self.total[:, None] - 1)
         frames = gather(frames, times + (pending - self.had)[:, None])
-        return Value(zeroed(frames, self.total[:, None] > 0), grid)
+        return Value(masked(frames, self.total[:, None] > 0), grid)
 
     def extended(self, name: str, value: Value) -> Value:
         if kept := self._kept(name):
@@ -203,7 +204,7 @@ class Stream(Resumable):
         step = self.schedule.subsampling
         entries = np.arange(ceil_div(self.most_output, step))[None]
         positions = (self._first_output[:, None] + entries) * step - self.origin[:, None]
-        return zeroed(value.at(positions), entries < self.out_lengths[:, None])
+        return masked(value.at(positions), entries < self.out_lengths[:, None])
 
     @cached_property
     def _first_output(self) -> Array:

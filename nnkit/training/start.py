@@ -31,9 +31,16 @@ def config_for(config: AnyConfig, start: Start) -> tuple[AnyConfig, Vocabulary |
     if stored is None:
         return config.model_copy(update=changes), None
     features, vocabulary = stored
+    # How audio is converted says nothing about the model, so it is the config's to choose.
+    chosen = config.features.model_fields_set & {"channel", "resample"}
+    features = features.model_copy(update={name: getattr(config.features, name) for name in chosen})
     own = {"features": features, "tokens": vocabulary.unit}
+    stated = {
+        "features": config.features.model_fields_set - chosen,
+        "tokens": "tokens" in config.model_fields_set,
+    }
     for name, value in own.items():
-        if name in config.model_fields_set and getattr(config, name) != value:
+        if stated[name] and getattr(config, name) != value:
             raise InputError(f"The config's {name} differ from the model's; leave them out.")
     return config.model_copy(update=changes | own), vocabulary
 

@@ -1,7 +1,5 @@
 """One jitted update of a model, with its training rules and statistics."""
 
-import importlib
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,14 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import threadpoolctl
 from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from nnkit.gradients import apply_stats, value_and_grad
-from nnkit.layers.preconditioners import Preconditioner
-from nnkit.modules import copy_of, modules_of_type
+from nnkit.modules import copy_of
 from nnkit.training.team import Team
 
 Optimiser = Callable[[optax.Schedule], optax.GradientTransformation]
@@ -73,8 +69,6 @@ class Trainer:
         state = TrainState(params, rest, optimiser(lambda _: 0.0).init(params), pending)
         self.state: TrainState = self.team.replicate(state)
         self.names = [".".join(map(str, path)) for path, _ in nnx.to_flat_state(params)]
-        if modules_of_type(model, Preconditioner):
-            weakref.finalize(self, _one_lapack_thread().restore_original_limits)
 
     def step(
         self, batch: Any, number: int, rate: float, sequences: int, update: bool = True
@@ -126,9 +120,3 @@ class Trainer:
         )
         params: Any = optax.apply_updates(state.params, updates)
         return TrainState(params, state.rest, moved, optax.tree.zeros_like(state.pending))
-
-
-def _one_lapack_thread() -> threadpoolctl.threadpool_limits:
-    """Natural gradient's SVDs are small, and OpenBLAS's idle threads spin on XLA's cores."""
-    importlib.import_module("scipy.linalg")  # JAX's LAPACK, which has to be loaded to be limited.
-    return threadpoolctl.threadpool_limits(1, "blas")

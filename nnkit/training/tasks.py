@@ -10,6 +10,7 @@ from nnkit.training.hybrid import HybridConfig
 from nnkit.yaml_files import parse_yaml, read_yaml
 
 DEMO_CONFIG = Path(__file__).with_name("demo.yaml")
+_TRANSDUCER_ONLY = TransducerConfig.model_fields.keys() - Config.model_fields.keys()
 
 
 def read_config(
@@ -27,6 +28,9 @@ def read_config(
     for override in overrides if isinstance(values, dict) else ():
         values, source = _overridden(values, override), f"{path} with --set"
     task = values.get("task", "ctc") if isinstance(values, dict) else "ctc"
+    if isinstance(values, dict) and "task" not in values:
+        for key in sorted(values.keys() & _TRANSDUCER_ONLY):
+            raise InputError(f"{source}: {key} is a setting only with 'task: transducer'.")
     if task == "hybrid":
         return HybridConfig.parse(values, source).located_in(Path(path).parent)
     if task == "transducer":

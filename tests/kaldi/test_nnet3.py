@@ -1,6 +1,7 @@
 """nnet3's components, descriptors and updates, beside live Kaldi."""
 
 import re
+from functools import partial
 
 import jax
 import numpy as np
@@ -108,10 +109,10 @@ def trained(net, data, labels, steps, rate=0.001):
         ).sum(), 0
 
     net.train()
-    optimiser = nnkit.optim.kaldi_sgd(rate, nnkit.update_options(net), max_change=0)
-    trainer = Trainer(net, loss, optimiser, 0, jax.random.key(0))
-    for _ in range(steps):
-        trainer.step(np.stack(list(data.values())))
+    optimiser = partial(nnkit.optim.kaldi_sgd, components=nnkit.update_options(net), max_change=0)
+    trainer = Trainer(net, loss, optimiser, 0)
+    for number in range(steps):
+        trainer.step(np.stack(list(data.values())), number, rate, len(data))
     return trainer.model()
 
 

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
+import nnkit
 from nnkit import InputError
 from nnkit.data import Batcher
-from nnkit.training import Config, read_config
+from nnkit.training import Config, config_for, read_config
 from nnkit.training.augment import Augmenter
 from tests.conftest import ROOT
 from tests.helpers import assert_close, noise
@@ -44,6 +45,7 @@ def test_numbers_mean_what_they_look_like(tmp_path):
         ("model:\n\tlayers: 2", r"c.yaml:2: .*use spaces, not tabs"),
         ("seed: !!python/name:os.getpid", "not valid YAML"),
         ("training:\n  epochs:3", "training is 'epochs:3', expected .* a space after the colon"),
+        ("joint:\xa0{features: 3}", "joint is a setting only with 'task: transducer'"),
         ("- 1", "expected 'key: value' settings"),
         ("", "expected 'key: value' settings"),
         ("features: {kind: mfcc, cepstra: 40}", "features: cepstra is 40, more than the 23"),
@@ -95,3 +97,11 @@ def test_masks_put_the_mean_on_a_bounded_share():
     changed = after.features != before.features
     assert set(after.features[changed]) == {100}
     assert 0.05 < changed.mean() < 0.5
+
+
+def test_a_starting_model_fixes_the_features_but_not_how_audio_is_converted(tmp_path):
+    start = nnkit.load(ROOT / "tests/training/stored/ctc_version_1.safetensors")
+    features = config_for(read(tmp_path, "features: {resample: true}"), start)[0].features
+    assert (features.resample, features.kind, features.sample_rate) == (True, "mfcc", 8000)
+    with pytest.raises(InputError, match="features differ from the model's"):
+        config_for(read(tmp_path, "features: {resample: true, kind: fbank}"), start)

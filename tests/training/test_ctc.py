@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 from nnkit.ctc import CTCModel, ModelConfig, beam_search, ctc_loss, greedy_search
-from nnkit.training import word_errors
+from nnkit.training import Config, word_errors
 from tests.helpers import assert_close, noise, pad
 
 
@@ -53,7 +53,9 @@ def test_the_loss_matches_enumeration_and_ignores_filler_rows():
 @given(st.integers(1, 9), st.lists(st.integers(1, 2), max_size=4))
 def test_has_room_is_whether_an_alignment_exists(frames, labels):
     possible = transcript_probabilities(np.zeros(((frames + 1) // 2, 3)))
-    assert ModelConfig(stack_frames=2).has_room(frames, labels) == (tuple(labels) in possible)
+    assert Config(model=ModelConfig(stack_frames=2)).has_room(frames, labels) == (
+        tuple(labels) in possible
+    )
 
 
 def test_the_model_normalises_and_ignores_padding():

@@ -1,3 +1,4 @@
+import re
 import signal
 import socket
 import time
@@ -5,8 +6,10 @@ import time
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
-from nnkit import InputError, training
+import nnkit
+from nnkit import InputError, training, transducer
 from nnkit.data import Batcher
 from nnkit.data.batching import Share
 from tests.helpers import assert_close, noise
@@ -98,6 +101,30 @@ def test_a_process_reads_only_its_own_rows():
         assert features.read == [*range(7)][own]
         assert part.lengths.tolist() == [*whole.lengths, 0]
         assert_close(part.features[own], whole.features[own], 0)
+
+
+def test_the_lstm_and_the_fused_loss_stay_on_each_devices_own_rows():
+    rngs = nnx.Rngs(0)
+    encoder = nnkit.LSTM(3, 4, bidirectional=True, natural_gradient=True, rngs=rngs)
+    joint = transducer.Joint(8, 5, rngs=rngs)
+    model = nnkit.Transducer(encoder, transducer.LSTMPredictor(5, 8, rngs=rngs), joint)
+    graph, state = nnx.split(model)
+    batch = noise(0, 4, 9, 3), np.array([9, 2, 5, 7]), np.ones((4, 2), int), np.array([2, 1, 0, 2])
+
+    @jax.jit
+    def step(state, batch):
+        model = nnx.merge(graph, state, copy=True)
+        return nnkit.value_and_grad(lambda model: model.loss(*batch).sum())(model)[:2]
+
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("batch",))
+    with jax.set_mesh(mesh):
+        split = jax.device_put(batch, jax.P("batch"))
+        compiled = step.lower(state, split).compile()
+        found = compiled(state, split)
+    assert_close(found, step(state, batch))
+    assert set(re.findall(r" (all-[a-z-]+|collective-permute)\(", compiled.as_text())) == {
+        "all-reduce"
+    }
 
 
 def test_too_many_devices_are_refused():

@@ -9,7 +9,13 @@ from flax import nnx
 from scipy.special import logsumexp, softmax
 
 import nnkit
-from nnkit.transducer import StatelessPredictor, beam_search, best_first_search, greedy_search
+from nnkit.transducer import (
+    StatelessPredictor,
+    beam_search,
+    best_first_search,
+    cache,
+    greedy_search,
+)
 from nnkit.transducer.cache import extended
 from tests.helpers import assert_close, noise, pad
 from tests.transducer.reference import alignments, lattices, path_scores, small_model
@@ -200,7 +206,8 @@ def test_max_tokens_bounds_a_hypothesis(name):
     assert result.tokens.shape[2] == result.lengths.max() == 2
 
 
-def test_the_predictor_runs_once_for_a_hypothesis_that_stays_in_the_beam():
+def test_a_cpu_predicts_once_for_a_hypothesis_that_stays_in_the_beam(monkeypatch):
+    monkeypatch.setattr(cache, "launch_bound", lambda: False)
     calls = []
 
     class Counting(StatelessPredictor):

@@ -35,7 +35,7 @@ from nnkit.functional.lstm.tuned import run_tuned
 from nnkit.functional.lstm.weights import LSTMSpec, LSTMStack, Merge
 from nnkit.functional.platform import launch_bound
 from nnkit.functional.sequences import Lengths, checked_lengths
-from nnkit.functional.sharding import sharded_by_compiler
+from nnkit.functional.sharding import per_shard, sharded_by_compiler, vary_like
 
 DEFAULTS = LSTMOptions()
 _BATCH_AXES = (0, LSTMState._make((1, 1)))
@@ -218,8 +218,17 @@ def _run_layers(
                 return jnp.zeros(shape, options.sum_dtype), direction.state
             direction = direction._replace(reverse=direction.reverse != reverse)
             loop = run_tuned if options.custom_vjp else run_plain
-            y, state, *_ = loop(direction, lengths, options)
-            return y, state
+
+            def on_rows(shared: Any, x: Array, state: LSTMState, lengths: Any) -> tuple:
+                weights, watch = vary_like(x, shared)
+                rows = direction._replace(weights=weights, watch=watch, x=x, state=state)
+                return loop(rows, lengths, options)[:2]
+
+            arguments = (direction.weights, direction.watch), direction.x, direction.state, lengths
+            # Zoneout draws for the whole batch at once.
+            if options.zoneout and direction.key is not None:
+                return on_rows(*arguments)
+            return per_shard(on_rows, *arguments)
 
         # The tuned loop alone can take its direction as an array.
         together = options.custom_vjp and launch_bound()
