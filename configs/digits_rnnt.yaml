@@ -29,3 +29,4 @@ training:
   epochs: 36
   batch_size: 32
   learning_rate: 0.004
+  average: 5

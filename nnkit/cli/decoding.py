@@ -60,6 +60,10 @@ def decode(
         raise InputError(f"{path}: is a directory; pass a data directory with --data.")
     if beam is None and (mbr or length_normalise):
         raise InputError("--mbr and --length-normalise choose from an n-best list; pass --beam.")
+    if nbest and nbest.is_file() and not _holds_lists(nbest):
+        raise InputError(
+            f"{nbest}: exists and holds no n-best lists; --nbest names a file to write."
+        )
 
     from nnkit import data, decoding, formats
     from nnkit.scoring import WordErrors, word_errors
@@ -101,6 +105,11 @@ def decode(
                 errors = WordErrors(*map(sum, zip(errors, found, strict=True)))
     if errors.words:
         report(f"{errors}" + (f" ({unscored} without a transcript not scored)" if unscored else ""))
+
+
+def _holds_lists(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(6) in (b"", b'{"key"')
 
 
 @contextmanager

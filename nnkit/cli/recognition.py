@@ -54,19 +54,18 @@ def train(
         train_data, valid = synthesised / "train", valid or synthesised / "dev"
     if train_data is None:
         raise InputError(f"No training data: pass --data, or set data.train in {config}.")
-    places = {"train": train_data.resolve(), "valid": valid and valid.resolve()}
+    places = {"train": train_data, "valid": valid}
     settings = settings.model_copy(update={"data": settings.data.model_copy(update=places)})
 
     if distributed or coordinator or processes or process is not None:
+        if devices > 1:
+            raise InputError("--devices is for one process; several use all of theirs.")
         if process is not None and processes and process >= processes:
             raise InputError(f"--process is {process}, expected 0 to {processes - 1}.")
         team = training.Team.distributed(coordinator, processes, process)
     else:
         team = training.Team(devices)
-    with training.Run(out, settings, _sources(settings, initial), team) as run:
-        if run.is_finished():
-            _tell(run, f"{run.model} is already trained")
-            return
+    with training.Run(out, settings, team) as run:
         with team.failing_together():
             if synthesised and team.leads and not synthesised.exists():
                 synthesise(synthesised)
@@ -76,8 +75,8 @@ def train(
         except training.Interrupted as stop:
             _tell(run, f"nnkit: {stop}; run the same command to resume.")
             raise typer.Exit(128 + stop.number) from None
-        _tell(run, f"wrote {run.model}")
-        if team.leads and importlib.util.find_spec("matplotlib"):
+        _tell(run, f"{run.model} is already trained" if run.was_finished else f"wrote {run.model}")
+        if team.leads and importlib.util.find_spec("matplotlib") and run.metrics.exists():
             from nnkit import plots
 
             plots.save(plots.curves(run.metrics), out / "curves.png")
@@ -124,17 +123,6 @@ def _train(
             training.train(settings, sets[0], sets[1], bar, start, run=run)
         else:
             training.hybrid.train(settings, network, sets[0], sets[1], bar, run=run)
-
-
-def _sources(settings: Any, initial: Path | None) -> dict[str, Path]:
-    """The files that the model starts from."""
-    files = {f"model.{name}": value for name, value in settings.model if isinstance(value, Path)}
-    if initial is None:
-        return files
-    replaced = "model.definition", "model.init"
-    return {"--init": initial} | {
-        name: path for name, path in files.items() if name not in replaced
-    }
 
 
 def _tell(run: "Run", line: str) -> None:

@@ -7,8 +7,10 @@ import numpy as np
 from jaxtyping import Float
 
 from nnkit.data.features import Features
+from nnkit.graph.precomputing import Accumulator
 from nnkit.training.config import RecogniserConfig
 from nnkit.training.loop_config import MaskConfig
+from nnkit.training.sampling import sample_of
 
 Mean = Float[np.ndarray, " features"]
 
@@ -16,6 +18,13 @@ Mean = Float[np.ndarray, " features"]
 def utterance_rng(seed: int, epoch: int, index: int) -> np.random.Generator:
     """Each utterance has its own, so that it is changed alike by whichever process reads it."""
     return np.random.default_rng((seed, epoch, index + 1))
+
+
+def mask_value(settings: MaskConfig, features: Sequence[Features]) -> Mean:
+    """The features are not read if there are no masks."""
+    if not settings.masks:
+        return np.zeros(0, np.float32)
+    return Accumulator.of(sample_of(features)).mean.astype(np.float32)
 
 
 def masked(

@@ -24,49 +24,74 @@ class Checkpoints:
 
     def __init__(self, folder: Path, team: Team):
         self._folder, self._team = folder, team
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
-        )
-        with self._naming("cannot hold checkpoints"):
-            self._manager = ocp.CheckpointManager(folder.absolute(), options=options)
+        self._manager: Any = None
+        # The leader goes first, and clears away what a killed write left.
+        for leader in True, False:
+            with team.failing_together(), self._naming("cannot hold checkpoints"):
+                if team.leads == leader:
+                    self._manager = self._open()
 
     def save(self, step: int, arrays: Any, position: dict[str, Any]) -> None:
-        stored = {name: np.asarray(leaf) for name, leaf in _by_path(arrays).items()}
-        items = ocp.args.Composite(
-            arrays=ocp.args.StandardSave(stored), position=ocp.args.JsonSave(position)
-        )
-        with self._naming("a new checkpoint cannot be written"):
-            self._manager.save(step, args=items, force=True)
-            self._manager.wait_until_finished()
+        with self._team.failing_together(), self._naming("a new checkpoint cannot be written"):
+            if self._team.leads:
+                stored = {name: np.asarray(leaf) for name, leaf in _by_path(arrays).items()}
+                items = ocp.args.Composite(
+                    arrays=ocp.args.StandardSave(stored), position=ocp.args.JsonSave(position)
+                )
+                self._manager.save(step, args=items, force=True)
+                self._manager.wait_until_finished()
 
-    def restore(self, like: Any) -> tuple[Any, dict[str, Any]] | None:
-        """Arrays in the structure of `like`, and the position; `None` if there is no checkpoint."""
-        if (step := self._manager.latest_step()) is None:
-            return None
-        items = ocp.args.Composite(
-            arrays=ocp.args.StandardRestore(), position=ocp.args.JsonRestore()
-        )
-        with self._naming("the checkpoint is damaged"):
-            restored: Any = self._manager.restore(step, args=items)
+    def restore(self, like: Any, padded: str) -> tuple[Any, dict[str, Any]] | None:
+        """Arrays in the structure of `like`, and the position; `None` if there is no checkpoint.
+
+        Args:
+            padded: The part of `like` whose arrays are padded to suit the number of devices.
+        """
+        with self._team.failing_together(), self._naming("the checkpoint is damaged"):
+            if (step := self._manager.latest_step()) is None:
+                return None
+            items = {"arrays": ocp.args.StandardRestore(), "position": ocp.args.JsonRestore()}
+            restored = self._manager.restore(step, args=ocp.args.Composite(**items))
         stored, wanted = restored.arrays, _by_path(like)
         raise_problems(
             [
                 f"{self._folder}: the checkpoint is of another model, with regard to {name}."
                 for name in sorted(stored.keys() | wanted.keys())
                 if name not in stored.keys() & wanted.keys()
-                or np.shape(stored[name]) != np.shape(wanted[name])
+                or (np.shape(stored[name]) != wanted[name].shape and not name.startswith(padded))
             ]
         )
         values = (stored.get(_name(path)) for path, _ in jax.tree.leaves_with_path(like))
 
         def filled(leaf: Any) -> Any:
-            value = next(values)
-            return jax.device_put(np.asarray(leaf if value is None else value, leaf.dtype))
+            array, value = np.zeros(leaf.shape, leaf.dtype), next(values)
+            if value is not None:
+                common = tuple(map(slice, np.minimum(array.shape, np.shape(value))))
+                array[common] = np.asarray(value)[common]
+            return jax.device_put(array)
 
         return self._team.replicate(map_as_numbers(filled, like)), restored.position
 
     def close(self) -> None:
         self._manager.close()
+
+    def _open(self) -> ocp.CheckpointManager:
+        """Each process is on its own, since it has every array whole."""
+        team = self._team
+        self._folder.mkdir(parents=True, exist_ok=True)
+        alone = ocp.options.MultiprocessingOptions(
+            primary_host=team.process,
+            active_processes={team.process},
+            barrier_sync_key_prefix=f"process{team.process}",
+        )
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=1,
+            create=False,
+            enable_async_checkpointing=False,
+            cleanup_tmp_directories=team.leads,
+            multiprocessing_options=alone,
+        )
+        return ocp.CheckpointManager(self._folder.absolute(), options=options)
 
     @contextmanager
     def _naming(self, cause: str) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from nnkit.settings import Settings
 from nnkit.training.job import Job, Tally, Validation
 from nnkit.training.monitor import Monitor
 from nnkit.training.precision import set_compute_dtype
-from nnkit.training.prefetch import prefetched
+from nnkit.training.prefetch import Prefetched
 from nnkit.training.run import Run
 from nnkit.training.signals import HeldSignals, Interrupted
 from nnkit.training.step import Outcome, Trainer, TrainState
@@ -37,7 +38,7 @@ class _Position(Settings):
         recent: Of the steps since the metrics file's last.
         rate_factor: What going back to the best model has made of the learning rate.
         best: The best validation score so far.
-        skipped: The latest steps, in a row, that were not finite.
+        skipped: The steps since the last update that were not finite.
         logged: The size of the metrics file.
     """
 
@@ -65,17 +66,27 @@ def run_epochs(job: Job, monitor: Monitor | None, run: Run | None, team: Team) -
     """Trains, from the run's checkpoint if it has one, and returns the job's product."""
     if job.settings.revert and "validation data" not in job.fingerprints:
         raise InputError("training.revert needs validation data; pass --valid.")
+    if run is not None:
+        run.begin(job.fingerprints, job.signature)
+        if run.was_finished:
+            run.finish()
+            return job.load(run.model)
     loop = _Loop(job, monitor or Monitor(), run, team)
     with ExitStack() as stack:
-        if run is not None:
-            loop.resume(run, stack)
-        loop.finish(stack.enter_context(HeldSignals(run is not None)))
+        try:
+            if run is not None:
+                loop.resume(run, stack)
+            loop.finish(stack.enter_context(HeldSignals(run is not None)))
+        except Exception:
+            if run is not None:
+                run.abandon()
+            raise
     product = job.product(loop.final_model(), 1.0)
     if run is not None:
         with team.failing_together():
             if team.leads:
                 job.save(product, run.model)
-        run.tidy()
+        run.finish()
     return product
 
 
@@ -102,9 +113,8 @@ class _Loop:
         # Orbax takes a second to import.
         from nnkit.training.checkpoints import Checkpoints
 
-        run.begin(self.job.fingerprints)
         self.checkpoints = stack.enter_context(closing(Checkpoints(run.checkpoints, self.team)))
-        if restored := self.checkpoints.restore(self._arrays()):
+        if restored := self.checkpoints.restore(self._arrays(), padded="carry"):
             self.trainer.state, self.best, self.total, self.job.carry = restored[0]
             self.position = _Position.parse(restored[1], run.checkpoints)
         run.rewind_metrics(self.position.logged)
@@ -134,8 +144,9 @@ class _Loop:
     def _run_epoch(self, epoch: int, signals: HeldSignals) -> None:
         position, (first, end) = self.position, self.first_steps[epoch - 1 : epoch + 1]
         started, frames = time.perf_counter(), 0
-        for batch in prefetched(self.job.batches(epoch)[position.step - first :]):
-            tally, norm = self._step(epoch, batch)
+        batches = Prefetched(self.job.batches(epoch)[position.step - first :])
+        for batch in self.team.agreed(batches):
+            tally, norm = self._step(epoch, batch, batches.top_up)
             position.tally, recent = position.tally.plus(tally), position.recent.plus(tally)
             position.recent = recent
             frames += (count := int(batch.lengths.sum()))
@@ -148,7 +159,7 @@ class _Loop:
                 self._end_epoch(epoch, speed)
             self._checkpoint_if_due(signals)
 
-    def _step(self, epoch: int, batch: Any) -> tuple[Tally, float]:
+    def _step(self, epoch: int, batch: Any, meanwhile: Callable[[], None]) -> tuple[Tally, float]:
         position, (first, end) = self.position, self.first_steps[epoch - 1 : epoch + 1]
         update, place = divmod(position.step - first, self.settings.accumulate)
         due = place + 1 == self.settings.accumulate or position.step + 1 == end
@@ -156,17 +167,18 @@ class _Loop:
         inputs = self.job.inputs(self.trainer, batch, self._progress())
         sequences = int(np.count_nonzero(batch.lengths))
         outcome = self.trainer.step(inputs, position.step, self.rate, sequences, due)
+        meanwhile()
         tally, position.step = self.job.finish_step(batch, outcome), position.step + 1
-        position.skipped = 0 if outcome.finite else position.skipped + 1
-        if not position.skipped:
+        if outcome.finite:
+            position.skipped *= not due
             return tally, math.sqrt(np.asarray(outcome.squares).sum())
+        position.skipped += 1
         cause = self._cause(batch, outcome)
         if position.skipped >= min(self.settings.most_skipped, end - first):
-            if self.run is not None:
-                self.run.abandon()
             raise InputError(
                 f"Training diverged in epoch {epoch}: {position.skipped} steps in a row were not "
-                f"finite. In the last, {cause}. Lower training.learning_rate, or check that data."
+                f"finite. In the last, {cause}. Check that data, or lower training.learning_rate "
+                "in a new run."
             )
         logger.warning(f"Step {position.step} was skipped: {cause}.")
         return Tally(), math.nan

@@ -45,6 +45,7 @@ class Job(ABC):
     Attributes:
         keys: Of the training utterances, by index.
         fingerprints: Of the training set and any validation set.
+        signature: Of the weights that training starts from, unless the seed alone gives them.
         carry: Arrays that pass from one step to the next, and so belong in a checkpoint.
         has_baseline: Whether to validate before the first step too.
     """
@@ -54,6 +55,7 @@ class Job(ABC):
     seed: int
     keys: Sequence[str]
     fingerprints: dict[str, str]
+    signature: tuple[float, float] | None = None
     carry: Any = None
     has_baseline: bool = False
 
@@ -94,3 +96,6 @@ class Job(ABC):
 
     @abstractmethod
     def save(self, product: Any, path: Path) -> None: ...
+
+    @abstractmethod
+    def load(self, path: Path) -> Any: ...

@@ -15,20 +15,19 @@ from nnkit.algebra import update_options
 from nnkit.ctc import Recogniser
 from nnkit.data import Batch, Batcher
 from nnkit.data.batching import DECODING_BUCKET
-from nnkit.formats import save_recogniser
-from nnkit.graph.precomputing import Accumulator
+from nnkit.formats import load_recogniser, save_recogniser
 from nnkit.optim import with_update_options
 from nnkit.scoring import word_errors
-from nnkit.training.augment import Augmenter
+from nnkit.training.augment import Augmenter, mask_value
 from nnkit.training.config import RecogniserConfig
 from nnkit.training.corpus import Corpus
 from nnkit.training.criteria import RiskCriterion, criterion_for
 from nnkit.training.epochs import run_epochs
 from nnkit.training.job import Job, Tally, Validation
 from nnkit.training.monitor import Evaluation, Monitor
-from nnkit.training.prefetch import prefetched
+from nnkit.training.prefetch import Prefetched
 from nnkit.training.run import Run
-from nnkit.training.sampling import sample_of
+from nnkit.training.sampling import signature_of
 from nnkit.training.start import Start
 from nnkit.training.step import Outcome, Trainer
 from nnkit.training.team import Team
@@ -76,7 +75,9 @@ class _RecogniserJob(Job):
         whole = Batcher(corpus.features, batch_size=size)
         self.model = self.criterion.model(start, whole, nnx.Rngs(config.seed))
         self.model.train()
-        self.mean = Accumulator.of(sample_of(corpus.features)).mean.astype(np.float32)
+        if start is not None:
+            self.signature = signature_of(start if isinstance(start, nnx.Module) else start.model)
+        self.mean = mask_value(config.augment, corpus.features)
 
     def batches(self, epoch: int) -> Sequence[Callable[[], Batch]]:
         augment = Augmenter(self.config, self.mean, self.corpus.labels, epoch)
@@ -113,7 +114,7 @@ class _RecogniserJob(Job):
         options = {"batch_size": self.settings.batch_size, "shortest_bucket": DECODING_BUCKET}
         batcher = Batcher(corpus.features, corpus.labels, share=self.share, **options)
         total, risks, references, hypotheses = 0.0, [], [], []
-        for batch in prefetched(batcher.makers()):
+        for batch in trainer.team.agreed(Prefetched(batcher.makers())):
             scored, rows = self.criterion.score(trainer.infer, batch, corpus), batch.indices >= 0
             total += float(scored.losses[batch.label_lengths > 0].sum())
             references += corpus.references(batch.indices[rows])
@@ -136,3 +137,6 @@ class _RecogniserJob(Job):
 
     def save(self, product: Any, path: Path) -> None:
         save_recogniser(product, path)
+
+    def load(self, path: Path) -> Recogniser | TransducerRecogniser:
+        return load_recogniser(path)

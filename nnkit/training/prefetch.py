@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -10,13 +11,22 @@ Item = TypeVar("Item")
 AHEAD = 4
 
 
-def prefetched(makers: Iterable[Callable[[], Item]]) -> Iterator[Item]:
+class Prefetched(Iterator[Item]):
     """In order, on one thread, since a second would only wait for Python's lock."""
-    with ThreadPoolExecutor(1) as pool:
-        waiting: deque[Future[Item]] = deque()
-        for make in makers:
-            waiting.append(pool.submit(make))
-            if len(waiting) > AHEAD:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
+
+    def __init__(self, makers: Iterable[Callable[[], Item]]):
+        self._makers, self._pool = iter(makers), ThreadPoolExecutor(1)
+        self._waiting: deque[Future[Item]] = deque()
+
+    def __next__(self) -> Item:
+        self.top_up()
+        if not self._waiting:
+            self._pool.shutdown()
+            raise StopIteration
+        return self._waiting.popleft().result()
+
+    def top_up(self) -> None:
+        """Call it once a step has started, or the thread holds the lock that starting it needs."""
+        self._waiting.extend(
+            map(self._pool.submit, islice(self._makers, AHEAD - len(self._waiting)))
+        )

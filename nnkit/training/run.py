@@ -1,6 +1,5 @@
 """A run's directory: its lock, its record, its metrics and its models."""
 
-import hashlib
 import json
 import math
 import os
@@ -8,13 +7,14 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import filelock
 
 from nnkit.errors import InputError
 from nnkit.files import read_text, write_atomically, writing
 from nnkit.settings import Settings
+from nnkit.training.sampling import same_signature
 from nnkit.training.team import Team
 
 RECORD_VERSION = 1
@@ -32,37 +32,39 @@ _FREE_SETTINGS = {
 
 
 class _Record(Settings):
-    """`sources` has the digest of each file that the model starts from, and of each data set."""
+    """What `run.json` holds.
+
+    Attributes:
+        data: The digest of each data set.
+        start: The `signature_of` the starting weights, unless the seed alone gave them.
+        status: A run that `failed` with nothing to keep gives way to any other.
+    """
 
     version: int
     config: dict[str, Any]
-    sources: dict[str, str]
+    data: dict[str, str]
+    start: tuple[float, float] | None
+    status: Literal["started", "finished", "failed"]
 
 
 class Run:
     """Pass it to `train`, inside a `with` block. Training then resumes from its checkpoint.
 
-    Args:
-        sources: The files that the model starts from, by any name.
+    Attributes:
+        was_finished: Whether `train` found the model already there.
 
     Raises:
         InputError: Another process has the directory, or it has a run with other settings.
     """
 
-    def __init__(
-        self,
-        directory: str | Path,
-        config: Settings,
-        sources: Mapping[str, Path] | None = None,
-        team: Team | None = None,
-    ):
+    def __init__(self, directory: str | Path, config: Settings, team: Team | None = None):
         self.directory, self.team = Path(directory), team or Team()
         self.model, self.best = (self.directory / f"{n}.safetensors" for n in ("model", "best"))
         self.metrics, self._record = self.directory / "metrics.jsonl", self.directory / "run.json"
         self._resume = self.directory / "nnkit-resume"
         self.checkpoints, self.features = self._resume / "checkpoints", self._resume / "features"
-        self._config, self._exit = config, ExitStack()
-        self._sources = {name: _digest(path) for name, path in (sources or {}).items()}
+        self._config, self.was_finished = config, False
+        self._exit: ExitStack | None = None
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -74,45 +76,42 @@ class Run:
         return self
 
     def __exit__(self, *_: object) -> None:
+        assert self._exit is not None
         self._exit.close()
+        self._exit = None
 
-    def is_finished(self) -> bool:
-        """Whether the model is there, and was trained on these data directories."""
-        if not self.model.exists():
-            return False
-        stored = self._stored()
-        if stored is None or stored.config["data"] != self._config.model_dump(mode="json")["data"]:
-            raise self._taken(self.model)
-        self.tidy()
-        return True
-
-    def begin(self, fingerprints: Mapping[str, str]) -> None:
-        """Records the run, or checks that its data is what it was."""
+    def begin(self, data: Mapping[str, str], start: tuple[float, float] | None) -> None:
+        """Records the run, or checks that its data and starting model are what they were."""
+        if self._exit is None:
+            raise ValueError("A Run has to be used inside its `with` block, which locks it.")
         with self.team.failing_together():
-            if self.model.exists():
-                raise self._taken(self.model)
+            self.was_finished = self.model.exists()
             if not self.team.leads:
                 return
-            sources, stored = self._sources | dict(fingerprints), self._stored()
-            if stored is not None:
-                self._compare(stored.sources, sources, values=False)
+            if (stored := self._stored()) and stored.status != "failed":
+                self._compare(stored.data, data, values=False)
+                if not same_signature(stored.start, start):
+                    raise self._other("starting model was another")
+                return
             config = self._config.model_dump(mode="json")
-            record = _Record(version=RECORD_VERSION, config=config, sources=sources)
-            write_atomically(self._record, (record.model_dump_json(indent=2) + "\n").encode())
+            fields = {"config": config, "data": dict(data), "start": start, "status": "started"}
+            self._write(_Record(version=RECORD_VERSION, **fields))
+
+    def finish(self) -> None:
+        """Call it once the model is written. It removes what only resuming needs."""
+        with self.team.failing_together():
+            if self.team.leads:
+                self._set_status("finished")
+                shutil.rmtree(self._resume, ignore_errors=True)
+                for path in self.model, self.best:
+                    for partial in self.directory.glob(f".{path.name}.*.partial"):
+                        partial.unlink(missing_ok=True)
 
     def abandon(self) -> None:
         """Frees the directory for other settings, unless it has a checkpoint or a model."""
-        if self.team.leads and not (self.best.exists() or any(self.checkpoints.glob("*"))):
-            self.metrics.unlink(missing_ok=True)
-            self._record.unlink(missing_ok=True)
-
-    def tidy(self) -> None:
-        """Removes what only resuming needs, and what a killed write left."""
-        if self.team.leads:
-            shutil.rmtree(self._resume, ignore_errors=True)
-            for path in self.model, self.best:
-                for partial in self.directory.glob(f".{path.name}.*.partial"):
-                    partial.unlink(missing_ok=True)
+        if self.team.leads and not self._has_results():
+            with suppress(InputError):
+                self._set_status("failed")
 
     def rewind_metrics(self, size: int) -> None:
         """Drops the lines of the steps that will be taken again."""
@@ -154,29 +153,38 @@ class Run:
     def _check(self) -> None:
         stored = self._stored()
         if stored is None:
-            for path in self.model, self.best, self.metrics:
+            for path in self.model, self.best, self.metrics, *self.checkpoints.glob("*"):
                 if path.exists():
-                    raise self._taken(path)
-            if any(self.checkpoints.glob("*")):
-                raise InputError(f"{self._record}: is missing, so {self.checkpoints} is of no use.")
-            return
-        kind = type(self._config)
-        if stored.config.get("task") != (task := getattr(self._config, "task", None)):
-            self._compare({"task": stored.config.get("task")}, {"task": task})
-        configs = kind.parse(stored.config, self._record), self._config
-        old, new = (_flat(each.model_dump(mode="json")) for each in configs)
-        self._compare(old, new)
-        files = {n: digest for n, digest in stored.sources.items() if not n.endswith(" data")}
-        self._compare(files, self._sources, values=False)
+                    raise InputError(f"{path}: already exists; remove it, or choose another --out.")
+        elif stored.status == "finished" and not self.model.exists():
+            raise self._other(f"{self.model.name} was finished, but has gone")
+        elif stored.status != "failed" or self._has_results():
+            self._compare({"task": stored.config.get("task")}, {"task": dict(self._config)["task"]})
+            configs = type(self._config).parse(stored.config, self._record), self._config
+            old, new = (_flat(each.model_dump(mode="json")) for each in configs)
+            self._compare(old, new)
+
+    def _has_results(self) -> bool:
+        return self.model.exists() or self.best.exists() or any(self.checkpoints.glob("*"))
 
     def _compare(self, old: Mapping[str, Any], new: Mapping[str, Any], values: bool = True) -> None:
         for key in sorted((old.keys() | new.keys()) - _FREE_SETTINGS):
             if old.get(key) != new.get(key):
                 change = f"was {old.get(key)!r}, not {new.get(key)!r}" if values else "was another"
-                raise InputError(
-                    f"{self.directory}: holds a run whose {key} {change}; "
-                    "remove it, or choose another --out."
-                )
+                raise self._other(f"{key} {change}")
+
+    def _other(self, difference: str) -> InputError:
+        return InputError(
+            f"{self.directory}: already exists, and holds a run whose {difference}; "
+            "remove it, or choose another --out."
+        )
+
+    def _set_status(self, status: str) -> None:
+        if stored := self._stored():
+            self._write(stored.model_copy(update={"status": status}))
+
+    def _write(self, record: _Record) -> None:
+        write_atomically(self._record, (record.model_dump_json(indent=2) + "\n").encode())
 
     def _stored(self) -> _Record | None:
         if not self._record.exists():
@@ -189,9 +197,6 @@ class Run:
             raise InputError(f"{self._record}: is not of format version {RECORD_VERSION}.")
         return _Record.parse(values, self._record)
 
-    def _taken(self, path: Path) -> InputError:
-        return InputError(f"{path}: already exists; remove it, or choose another --out.")
-
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
@@ -200,11 +205,3 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
         )
     return flat
-
-
-def _digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from error

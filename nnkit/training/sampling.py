@@ -1,11 +1,13 @@
-"""Looking at a corpus without reading all of it."""
+"""Small summaries of a corpus or a model."""
 
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
+from flax import nnx
 
 from nnkit.data.features import Features
 
@@ -27,3 +29,19 @@ def fingerprint_of(features: Sequence[Features], targets: Iterable[Any]) -> str:
             is_array = isinstance(each, np.ndarray)
             digest.update(each.tobytes() if is_array else json.dumps(each).encode())
     return digest.hexdigest()
+
+
+def signature_of(model: nnx.Module) -> tuple[float, float]:
+    """The weights' norm and one projection. Unlike a digest, it survives rounding."""
+    squares = projection = 0.0
+    for leaf in jax.tree.leaves(nnx.state(model, nnx.Param)):
+        weights = np.nan_to_num(np.asarray(leaf, np.float64).ravel(), posinf=0, neginf=0)
+        squares += weights @ weights
+        projection += weights @ np.cos(np.arange(len(weights)))
+    return float(np.sqrt(squares)), float(projection)
+
+
+def same_signature(one: tuple[float, float] | None, other: tuple[float, float] | None) -> bool:
+    if one is None or other is None:
+        return one == other
+    return np.allclose(one, other, rtol=0, atol=1e-5 * one[0])

@@ -1,8 +1,10 @@
 """The devices and processes that train together, on JAX's own sharding."""
 
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Self
+from itertools import islice
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from nnkit.data.batching import Share
 from nnkit.errors import InputError
 from nnkit.functional.sharding import BATCH_AXIS
+
+Item = TypeVar("Item")
 
 MESSAGE_BYTES = 4096
 
@@ -48,8 +52,15 @@ class Team:
         process: int | None = None,
     ) -> Self:
         """Joins the other processes. JAX finds what is not given from Slurm, MPI or a cloud."""
+        if coordinator is not None and not re.fullmatch(r".+:\d{1,5}", coordinator):
+            raise InputError(f"The coordinator is {coordinator!r}, expected HOST:PORT.")
+        # That service would swallow SIGTERM.
+        jax.config.update("jax_enable_preemption_service", False)
         try:
-            jax.distributed.initialize(coordinator, processes, process)
+            # Or JAX would listen on every interface.
+            jax.distributed.initialize(
+                coordinator, processes, process, coordinator_bind_address=coordinator
+            )
         except (ValueError, RuntimeError) as error:
             raise InputError(f"The processes could not be joined: {error}") from error
         return cls()
@@ -103,6 +114,15 @@ class Team:
                 self.barrier(str(error))
             raise
         self.barrier()
+
+    def agreed(self, items: Iterator[Item]) -> Iterator[Item]:
+        """`items`, of which every process has as many, `failing_together`."""
+        while True:
+            with self.failing_together():
+                taken = list(islice(items, 1))
+            if not taken:
+                return
+            yield taken[0]
 
     def _place(self, tree: Any, spec: PartitionSpec) -> Any:
         if self._mesh is None:

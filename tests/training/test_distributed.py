@@ -48,7 +48,7 @@ def test_four_devices_and_two_processes_match_one_device(tmp_path, chunk_frames)
 
 @pytest.mark.slow
 def test_processes_stop_together_and_one_device_can_go_on(tmp_path):
-    config = make_task(tmp_path, epochs=4, checkpoint_minutes=0)
+    config = make_task(tmp_path, epochs=2, checkpoint_minutes=0, chunk_frames=4, batch_size=3)
     finish(launch(config, "--out", tmp_path / "one"))
     pair = launch_pair(config, "--out", tmp_path / "out")
     while not (tmp_path / "out/metrics.jsonl").exists():
@@ -125,6 +125,11 @@ def test_the_lstm_and_the_fused_loss_stay_on_each_devices_own_rows():
     assert set(re.findall(r" (all-[a-z-]+|collective-permute)\(", compiled.as_text())) == {
         "all-reduce"
     }
+
+
+def test_a_coordinator_needs_a_port():
+    with pytest.raises(InputError, match="expected HOST:PORT"):
+        training.Team.distributed("127.0.0.1", 2, 0)
 
 
 def test_too_many_devices_are_refused():

@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import nnkit
 from nnkit import InputError, training
 from tests.helpers import assert_close, noise
 from tests.training.runs import finish, fit, launch, make_task, metrics, tensors
 from tests.training.test_cli import run
-from tests.training.test_hybrid import feedforward_network, write_data
+from tests.training.test_hybrid import feedforward_network, weights, write_data
 
 STORED = Path(__file__).parent / "stored/run_version_1"
 
@@ -122,14 +123,28 @@ def test_another_config_other_data_or_a_second_process_is_refused(stopped, capsy
         fit(config, out, overrides=["training.epochs=4"])
     assert run("train", "demo", "--out", out) == 1
     assert "whose task was 'hybrid', not 'ctc'" in capsys.readouterr().err
-    assert run("train", config, "--init", config, "--out", out) == 1
-    assert "whose --init was another" in capsys.readouterr().err
+    other = nnkit.algebra.scale(nnkit.load(config.parent / "start.safetensors"), -1)
+    nnkit.save(other, config.parent / "other")
+    assert run("train", config, "--init", config.parent / "other", "--out", out) == 1
+    assert "whose starting model was another" in capsys.readouterr().err
     with training.Run(out, training.read_config(config)):
         assert "another process is training there" in finish(launch(config, "--out", out), 1)
     write_data(config.parent, {n: noise(0, 4, 3) for n in "abcd"}, {n: [0] * 4 for n in "abcd"})
     with pytest.raises(InputError, match="whose training data was another"):
         fit(config, out)
     assert all(path.read_bytes() == content for path, content in before.items())
+
+
+def test_a_finished_run_gives_its_model_and_is_never_trained_over(stopped):
+    config, out = stopped
+    first, again = fit(config, out), fit(config, out, Crash(1))
+    assert_close(weights(again), weights(first), 0)
+    write_data(config.parent, {n: noise(0, 4, 3) for n in "abcd"}, {n: [0] * 4 for n in "abcd"})
+    with pytest.raises(InputError, match="whose training data was another"):
+        fit(config, out)
+    (out / "model.safetensors").unlink()
+    with pytest.raises(InputError, match="was finished, but has gone"):
+        fit(config, out)
 
 
 def test_a_damaged_checkpoint_or_a_newer_record_is_named(stopped):

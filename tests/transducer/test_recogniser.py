@@ -167,3 +167,10 @@ def test_a_fault_in_a_config_is_named(tmp_path, text, message):
     (tmp_path / "c.yaml").write_text(f"task: transducer\n{text}")
     with pytest.raises(InputError, match=message):
         training.read_config(tmp_path / "c.yaml")
+
+
+def test_nbest_does_not_replace_a_recording(tmp_path, capsys):
+    (tmp_path / "a.wav").write_bytes(b"RIFF")
+    assert run("decode", STORED, "--nbest", tmp_path / "a.wav", tmp_path / "b.wav") == 1
+    assert "--nbest names a file to write" in capsys.readouterr().err
+    assert (tmp_path / "a.wav").read_bytes() == b"RIFF"

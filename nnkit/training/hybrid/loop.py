@@ -12,9 +12,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from nnkit import formats
 from nnkit.errors import InputError
 from nnkit.graph import Network
-from nnkit.graph.precomputing import Accumulator
 from nnkit.scoring import FrameScore
-from nnkit.training.augment import masked, utterance_rng
+from nnkit.training.augment import mask_value, masked, utterance_rng
 from nnkit.training.epochs import run_epochs
 from nnkit.training.hybrid.batches import FrameBatch, Streams, Utterances
 from nnkit.training.hybrid.config import HybridConfig
@@ -34,9 +33,9 @@ from nnkit.training.hybrid.priors import with_priors, write_counts
 from nnkit.training.hybrid.trainee import trainee_of, with_weights_of
 from nnkit.training.job import Job, Tally, Validation
 from nnkit.training.monitor import Monitor
-from nnkit.training.prefetch import prefetched
+from nnkit.training.prefetch import Prefetched
 from nnkit.training.run import Run
-from nnkit.training.sampling import sample_of
+from nnkit.training.sampling import signature_of
 from nnkit.training.step import Outcome, Trainer
 from nnkit.training.team import Team
 
@@ -80,9 +79,10 @@ class _HybridJob(Job):
         ports, size = Ports.of(self.trainee), settings.batch_size
         # Validation is always on whole utterances, as a decoder would run the model.
         self.valid = valid and Utterances(valid, ports, size, team.share)
-        self.mean = None
-        if config.augment.masks:
-            self.mean = Accumulator.of(sample_of(corpus.features)).mean.astype(np.float32)
+        self.mean, self.signature = (
+            mask_value(config.augment, corpus.features),
+            signature_of(network),
+        )
         if settings.chunk_frames is None:
             self.source = Utterances(corpus, ports, size, team.share)
             return
@@ -96,7 +96,7 @@ class _HybridJob(Job):
 
     def batches(self, epoch: int) -> Sequence[Callable[[], FrameBatch]]:
         def augment(index: int, frames: np.ndarray, longest: int) -> np.ndarray:
-            if self.mean is None:
+            if not self.config.augment.masks:
                 return frames
             rng = utterance_rng(self.seed, epoch, index)
             return masked(frames, self.config.augment, self.mean, rng)
@@ -130,7 +130,7 @@ class _HybridJob(Job):
         dropout = proportions_at(self.schedules, progress)
         scores = score(
             trainer.infer(_totals, batch, shared=dropout)
-            for batch in prefetched(self.valid.makers())
+            for batch in trainer.team.agreed(Prefetched(self.valid.makers()))
         )
         metrics = {"valid_loss": scores.loss, "valid_accuracy": scores.accuracy}
         return Validation(scores, scores.loss, 1 - scores.accuracy, metrics)
@@ -148,6 +148,9 @@ class _HybridJob(Job):
     def save(self, product: Any, path: Path) -> None:
         write_counts(product, self.corpus, path.with_name(COUNTS_FILE))
         formats.save(product, path)
+
+    def load(self, path: Path) -> Network:
+        return formats.load(path)
 
 
 def _totals(network: Network, batch: FrameBatch, dropout: dict[str, float]) -> Totals:
