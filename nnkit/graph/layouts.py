@@ -111,7 +111,7 @@ class Layout:
         """An output's frames, zero on padding."""
         times = np.arange(0, self.time, self.schedule.subsampling)
         mask = None if self.lengths is None else times[None] < self.lengths[:, None]
-        return masked(value.at(times), mask)
+        return masked(value.at(times), None if mask is None else jnp.asarray(mask))
 
 
 class Packed(Layout):

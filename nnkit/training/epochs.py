@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from bisect import bisect
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from itertools import accumulate
@@ -123,9 +124,7 @@ class _Loop:
         position = self.position
         self.monitor.start(self.job.model, self.first_steps[-1])
         if position.step:
-            self.monitor.resume(
-                np.searchsorted(self.first_steps, position.step, "right").item(), position.step
-            )
+            self.monitor.resume(bisect(self.first_steps, position.step), position.step)
         elif self.job.has_baseline and (validation := self.job.validate(self.trainer, 0.0)):
             self.monitor.baseline(validation.scores)
             self._judge(validation)
