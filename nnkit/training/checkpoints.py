@@ -3,7 +3,8 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -38,8 +39,14 @@ class Checkpoints:
                 items = ocp.args.Composite(
                     arrays=ocp.args.StandardSave(stored), position=ocp.args.JsonSave(position)
                 )
+                # It stays if the write fails, since the other arrays' writes end only later.
+                hook, sys.unraisablehook = (
+                    sys.unraisablehook,
+                    _ignoring_late_writes(sys.unraisablehook),
+                )
                 self._manager.save(step, args=items, force=True)
                 self._manager.wait_until_finished()
+                sys.unraisablehook = hook
 
     def restore(self, like: Any, padded: str) -> tuple[Any, dict[str, Any]] | None:
         """Arrays in the structure of `like`, and the position; `None` if there is no checkpoint.
@@ -107,6 +114,16 @@ class Checkpoints:
             raise InputError(f"{self._folder}: {cause}: {detail}.") from error
         finally:
             library.disabled = was_disabled
+
+
+def _ignoring_late_writes(hook: Callable[..., Any]) -> Callable[..., None]:
+    """Orbax closes its event loop at the first failed write, and each later one complains."""
+
+    def filtered(report: Any) -> None:
+        if str(report.exc_value) != "Event loop is closed":
+            hook(report)
+
+    return filtered
 
 
 def _name(path: Any) -> str:

@@ -24,10 +24,11 @@ CONFIG = {
     "features": {"sample_rate": 8000},
     "tokens": "pieces",
     "model": {"stack_frames": 4, "layers": 1, "hidden_features": 48},
-    "predictor": {"kind": "stateless", "features": 8, "context": 1},
+    "predictor": {"features": 16, "dropout": 0.2},
     "joint": {"features": 48},
     "loss": {"prune": 3},
-    "training": {"epochs": 20, "batch_size": 16, "learning_rate": 0.015},
+    "augment": {"stretch": 0.15, "gain_db": 3},
+    "training": {"epochs": 50, "batch_size": 16, "learning_rate": 0.015},
 }
 
 
@@ -87,7 +88,7 @@ def test_a_network_can_be_the_encoder(corpus, capsys):
     g = nnkit.Builder()
     g.layer(nnkit.layers.Affine(23, 7, rngs=nnx.Rngs(0)), g.input("in", 23), tags="output")
     nnkit.save(g.build(subsampling=8), corpus / "encoder")
-    config = CONFIG | {"loss": {}, "predictor": {"features": 5}, "training": {"epochs": 1}}
+    config = CONFIG | {"loss": {}, "predictor": {"kind": "stateless"}, "training": {"epochs": 1}}
     path = train(corpus, "own", config, "--init", corpus / "encoder", "--data", corpus / "dev")
     recogniser = formats.load_recogniser(path)
     assert (recogniser.model.joint.encoder_features, recogniser.step_seconds) == (7, 0.08)
