@@ -16,8 +16,8 @@ from nnkit.ctc import Recogniser
 from nnkit.data import FeatureConfig, Utterance
 from nnkit.data.features import Features
 from nnkit.data.loading import FeatureReader
-from nnkit.errors import InputError, raise_problems
-from nnkit.streaming import NaNOutputError, Stream
+from nnkit.errors import InputError, NaNOutputError, raise_problems
+from nnkit.streaming import Stream
 from nnkit.transducer import Hypothesis
 from nnkit.transducer.recogniser import TransducerRecogniser
 

@@ -1,4 +1,4 @@
-"""The error for faults in a user's files, as opposed to faults in a program."""
+"""The errors for faults in a user's files or model, as opposed to faults in a program."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,17 @@ MOST_PROBLEMS_SHOWN = 10
 
 class InputError(ValueError):
     """A file, directory or setting cannot be used. The message names it and the cause."""
+
+
+class NaNOutputError(ValueError):
+    """The model gave NaN for the utterance with this index, or key."""
+
+    def __init__(self, utterance: int | str):
+        super().__init__(utterance)
+        self.utterance = utterance
+
+    def __str__(self) -> str:
+        return f"The model's output for utterance {self.utterance} is NaN."
 
 
 def raise_problems(problems: Sequence[str]) -> None:

@@ -12,17 +12,6 @@ from nnkit.modules import copy_of
 CHUNK_FRAMES = 1024
 
 
-class NaNOutputError(ValueError):
-    """The model gave NaN for the utterance with this index, or key."""
-
-    def __init__(self, utterance: int | str):
-        super().__init__(utterance)
-        self.utterance = utterance
-
-    def __str__(self) -> str:
-        return f"The model's output for utterance {self.utterance} is NaN."
-
-
 def can_stream(network: object) -> bool:
     return isinstance(network, Network) and network.look_ahead() is not None
 

@@ -14,9 +14,10 @@ from nnkit.ctc.streaming import CTCStream
 from nnkit.data import FeatureConfig, Vocabulary
 from nnkit.data.features import Features
 from nnkit.data.shapes import recurring_batches
+from nnkit.errors import NaNOutputError
 from nnkit.graph import Network
 from nnkit.settings import Settings
-from nnkit.streaming import CHUNK_FRAMES, NaNOutputError, can_stream
+from nnkit.streaming import CHUNK_FRAMES, can_stream
 
 METADATA_KEY = "recogniser"
 

@@ -6,8 +6,9 @@ from jaxtyping import Array, Float, Int
 
 from nnkit.ctc.search import GreedySearch, PrefixSearch
 from nnkit.data import Vocabulary
+from nnkit.errors import NaNOutputError
 from nnkit.graph import Network
-from nnkit.streaming import NaNOutputError, Stream
+from nnkit.streaming import Stream
 
 
 class CTCStream(Stream):

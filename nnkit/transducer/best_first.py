@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from nnkit.errors import NaNOutputError
 from nnkit.functional.checks import check_size
 from nnkit.functional.sequences import Lengths
 from nnkit.transducer.decoder import Decoder, Prediction
@@ -71,7 +72,7 @@ def best_first_search(
         for time in range(length):
             paths = _cross_frame(decoder, projected[row, time, None], time, paths, limits)
             if any(math.isnan(path.score) for path in paths):
-                raise ValueError(f"The model's output for utterance {row} is NaN.")
+                raise NaNOutputError(row)
         lists.append(paths)
     return ranked(_as_arrays(lists, beam), length_normalise)._replace(state=None)
 

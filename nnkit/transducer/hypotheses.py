@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from nnkit.errors import NaNOutputError
+
 
 class Hypothesis(NamedTuple):
     """One entry of an n-best list. See `Hypotheses`."""
@@ -71,7 +73,7 @@ class Hypotheses(NamedTuple):
 
     def check(self) -> None:
         for row in np.flatnonzero(np.isnan(np.asarray(self.scores)).any(axis=1))[:1]:
-            raise ValueError(f"The model's output for utterance {row} is NaN.")
+            raise NaNOutputError(int(row))
 
 
 def ranked(state: SearchState, length_normalise: bool) -> Hypotheses:

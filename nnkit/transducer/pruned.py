@@ -52,7 +52,7 @@ def simple_edges(
 
 def band_starts(occupancy: Edges, targets: Targets, width: int) -> Int[Array, "batch time"]:
     """Each frame's first position, for a band that holds most of the paths and at least one."""
-    batch, time, positions = occupancy.blank.shape
+    _, time, positions = occupancy.blank.shape
     # A frame's paths stay in the band if they leave it by a blank, and did not enter from below.
     below = jnp.pad(jnp.cumsum(occupancy.blank, axis=2), ((0, 0), (0, 0), (1, 0)))
     entering = jnp.pad(occupancy.label, ((0, 0), (0, 0), (1, 0)))[:, :, : positions - width + 1]
@@ -65,7 +65,7 @@ def band_starts(occupancy: Edges, targets: Targets, width: int) -> Int[Array, "b
     starts = jnp.minimum(jnp.maximum(starts.astype(jnp.int32), last - to_go), climb)
     starts = lax.cummax(jnp.minimum(starts, last), axis=1)
     # Consecutive frames have to overlap.
-    return (lax.cummax(starts - climb, axis=1, reverse=True) + climb).reshape(batch, time)
+    return lax.cummax(starts - climb, axis=1, reverse=True) + climb
 
 
 def banded_edges(

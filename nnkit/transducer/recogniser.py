@@ -14,8 +14,9 @@ from nnkit.data.batching import DECODING_BATCH_SIZE
 from nnkit.data.features import Features
 from nnkit.data.shapes import recurring_batches
 from nnkit.data.tokens import BLANK
+from nnkit.errors import NaNOutputError
 from nnkit.modules import copy_of
-from nnkit.streaming import CHUNK_FRAMES, NaNOutputError, can_stream
+from nnkit.streaming import CHUNK_FRAMES, can_stream
 from nnkit.transducer.hypotheses import Hypotheses, Hypothesis
 from nnkit.transducer.model import Transducer
 from nnkit.transducer.risk import select_minimum_risk

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from nnkit.data import Vocabulary
 from nnkit.modules import copy_of
-from nnkit.streaming import NaNOutputError, Stream
+from nnkit.streaming import Stream
 from nnkit.transducer.hypotheses import Hypotheses, Hypothesis
 from nnkit.transducer.model import Transducer
 from nnkit.transducer.search import beam_search, check_beam, greedy_search
@@ -57,9 +57,4 @@ class TransducerStream(Stream):
         longest = 0 if state is None else int(np.asarray(state.lengths).max())
         while self._capacity < longest + outputs.shape[1] * self._max_symbols:
             self._capacity *= 4
-        try:
-            self._result = self._searcher(outputs, steps, state, max_tokens=self._capacity)
-        except ValueError as error:
-            if str(error) == str(NaNOutputError(0)):
-                raise NaNOutputError(0) from error
-            raise
+        self._result = self._searcher(outputs, steps, state, max_tokens=self._capacity)
