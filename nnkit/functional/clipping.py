@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from nnkit.functional.checks import check_range
+from nnkit.functional.host import filled
 from nnkit.functional.intercept import Mask, Valid, intercept, sum_dtype
 from nnkit.functional.self_repair import REPAIR_PROBABILITY
 
@@ -46,7 +47,7 @@ class ClipCounts(NamedTuple):
 
     @classmethod
     def zeros(cls) -> "ClipCounts":
-        return cls(jnp.zeros((), jnp.float32), jnp.zeros((), jnp.float32))
+        return cls(filled((), 0, jnp.float32), filled((), 0, jnp.float32))
 
     @property
     def proportion(self) -> Float[Array, ""]:

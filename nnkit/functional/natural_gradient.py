@@ -20,6 +20,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from nnkit.functional.affine_maps import blocks
 from nnkit.functional.checks import check_range, check_size
+from nnkit.functional.host import filled, on_device
 from nnkit.functional.intercept import Mask, Valid, intercept, sum_dtype, valid_rows
 from nnkit.functional.windows import Frames, Rows, spliced_affine
 
@@ -97,12 +98,12 @@ def init_fisher(dimension: int, options: FisherOptions, dtype: DTypeLike = jnp.f
     dtype = sum_dtype(jnp.result_type(dtype))
     check_size("dimension", dimension)
     rank = min(options.rank, dimension - 1)
-    basis = np.zeros((rank, dimension))
-    for row in range(rank):
-        basis[row, row::rank], basis[row, row] = 1, 1.1
-    basis /= np.linalg.norm(basis, axis=1, keepdims=True)
-    variances, floor = (jnp.full(shape, LEAST_VARIANCE, dtype) for shape in (rank, ()))
-    return Fisher(jnp.asarray(basis, dtype), variances, floor, jnp.int32(0), jnp.int32(0))
+    basis, columns = np.zeros((rank, dimension), dtype), np.arange(dimension if rank else 0)
+    rows, entries = columns % max(rank, 1), np.where(columns < rank, 1.1, 1)
+    basis[rows, columns] = entries / np.sqrt(np.bincount(rows, entries**2))[rows]
+    variances, floor = (filled(shape, LEAST_VARIANCE, dtype) for shape in (rank, ()))
+    warm_ups, steps = (filled((), 0, jnp.int32) for _ in range(2))
+    return Fisher(on_device(basis), variances, floor, warm_ups, steps)
 
 
 def watch(fisher: Fisher, options: FisherOptions) -> Watch:

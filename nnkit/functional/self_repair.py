@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from nnkit.functional import activations
 from nnkit.functional.checks import check_range, check_size
+from nnkit.functional.host import filled
 from nnkit.functional.intercept import Mask, Valid, along_rows, intercept, sum_dtype
 
 Rows = Float[Array, "*rows width"]
@@ -93,7 +94,7 @@ class ActivationSums(NamedTuple):
 
     @classmethod
     def zeros(cls, width: int) -> "ActivationSums":
-        return cls(*(jnp.zeros(shape, jnp.float32) for shape in ((), width, width, width)))
+        return cls(*(filled(shape, 0, jnp.float32) for shape in ((), width, width, width)))
 
 
 def repair_strengths(

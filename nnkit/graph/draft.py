@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
+from nnkit.functional.host import zero_key
 from nnkit.graph import ops
 from nnkit.graph.loops import find_blocks
 from nnkit.graph.topology import Node, Topology, checked_tags, listed, look_up
@@ -54,7 +55,7 @@ class Draft:
     ):
         self.nodes = {node.name: node for node in nodes}
         self.components: dict[str, Any] = dict(components or {})
-        self.rngs = nnx.Rngs(0) if rngs is None else rngs
+        self.rngs = nnx.Rngs(zero_key()) if rngs is None else rngs
         self._names_by_id = {id(each): name for name, each in self.components.items()}
         self._first_components = list(self.components.values())
         # Held even once replaced, or a new object could get the id of one, and so its name.

@@ -4,12 +4,14 @@ from typing import Any, Self, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
 from nnkit.functional.affine_maps import affine, block_affine, repeated_affine
 from nnkit.functional.checks import check_divides
+from nnkit.functional.host import on_device
 from nnkit.functional.intercept import Mask
 from nnkit.functional.natural_gradient import FisherOptions, watch_affine
 from nnkit.layers.component import PLAIN_UPDATE, Component, Fixed, given, normal
@@ -112,10 +114,13 @@ class Affine(MatrixComponent, Preconditioned):
     @classmethod
     def from_matrix(cls, matrix: ArrayLike, **options: Any) -> Self:
         """Starts from a matrix whose last column is the bias, if this component has one."""
-        matrix = given("matrix", matrix, 2, options.get("param_dtype", jnp.float32))
+        dtype = options.get("param_dtype", jnp.float32)
+        kernel, bias = _kernel_and_bias(matrix, cls.has_bias, dtype)
         zeros = {"param_stddev": 0.0} | ({"bias_stddev": 0.0} if cls.has_bias else {})
-        layer = cls(matrix.shape[1] - cls.has_bias, len(matrix), rngs=None, **zeros, **options)
-        set_side_by_side([layer.kernel], layer.bias, matrix)
+        layer = cls(kernel.shape[1], len(kernel), rngs=None, **zeros, **options)
+        layer.kernel.set_value(kernel)
+        if layer.bias is not None:
+            layer.bias.set_value(bias)
         return layer
 
     def forward(self, x: Array, mask: Mask) -> Array:
@@ -151,9 +156,9 @@ class FixedAffine(Component):
         param_dtype: DTypeLike = jnp.float32,
         precision: jax.lax.PrecisionLike = None,
     ):
-        matrix = given("matrix", matrix, 2, param_dtype)
-        super().__init__(matrix.shape[1] - 1, len(matrix))
-        self.kernel, self.bias = Fixed(matrix[:, :-1]), Fixed(matrix[:, -1])
+        kernel, bias = _kernel_and_bias(matrix, True, param_dtype)
+        super().__init__(kernel.shape[1], len(kernel))
+        self.kernel, self.bias = Fixed(kernel), Fixed(bias)
         self.dtype, self.precision = dtype, precision
 
     def forward(self, x: Array, mask: Mask) -> Array:
@@ -222,6 +227,14 @@ class NaturalGradientRepeatedAffine(RepeatedAffine, Preconditioned):
     def precondition(self) -> None:
         gradient = self.preconditioner.apply_to_own_rows(side_by_side([self.kernel], self.bias))
         set_side_by_side([self.kernel], self.bias, gradient)
+
+
+def _kernel_and_bias(matrix: Any, has_bias: bool, dtype: DTypeLike) -> tuple[Array, Array]:
+    """Copies. Without a bias, the second means nothing."""
+    if not (isinstance(matrix, np.ndarray) and matrix.ndim == 2 and matrix.size):
+        matrix = given("matrix", matrix, 2, dtype)
+    kernel = matrix[:, :-1] if has_bias else matrix
+    return on_device(kernel, dtype), on_device(matrix[:, -1], dtype)
 
 
 def _check_parts(layer: Component, name: str, parts: int) -> None:

@@ -16,6 +16,7 @@ from nnkit.functional.batch_norm import (
     pool_statistics,
 )
 from nnkit.functional.checks import check_divides, check_range
+from nnkit.functional.host import filled
 from nnkit.functional.intercept import Mask
 from nnkit.layers.component import Component
 
@@ -50,9 +51,9 @@ class BatchNorm(Component):
         self.epsilon, self.target_rms = epsilon, target_rms
         self.set_time_constants(time_constant, blend_time_constant)
         self.use_running_average = False
-        self.count = nnx.BatchStat(jnp.zeros((), jnp.promote_types(param_dtype, jnp.float32)))
-        self.mean = nnx.BatchStat(jnp.zeros(self.block_features, self.count.dtype))
-        self.variance = nnx.BatchStat(jnp.ones(self.block_features, self.count.dtype))
+        self.count = nnx.BatchStat(filled((), 0, jnp.promote_types(param_dtype, jnp.float32)))
+        self.mean = nnx.BatchStat(filled(self.block_features, 0, self.count.dtype))
+        self.variance = nnx.BatchStat(filled(self.block_features, 1, self.count.dtype))
 
     def set_time_constants(self, time_constant: float, blend_time_constant: float) -> None:
         """Either may be infinite: to forget nothing, or to ignore the minibatch."""

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from nnkit.functional.checks import check_range, check_size
+from nnkit.functional.host import filled, on_device
 from nnkit.functional.intercept import Mask
 from nnkit.functional.lstm.cell import LSTMState
 from nnkit.optim import UpdateOptions
@@ -110,7 +111,7 @@ def normal(
     """Initial weights. `name` is the deviation's argument, for errors."""
     check_range(name, stddev, 0)
     if not stddev:
-        return jnp.full(shape, mean, dtype)
+        return filled(shape, mean, dtype)
     if rngs is None:
         raise ValueError(f"{name} is {stddev}, so the weights are random; pass rngs.")
     return mean + stddev * jax.random.normal(checked_rngs(rngs).params(), shape, dtype)
@@ -124,7 +125,7 @@ def checked_rngs(rngs: nnx.Rngs) -> nnx.Rngs:
 
 def given(name: str, values: ArrayLike, ndim: int, dtype: DTypeLike) -> Array:
     """A copy of weights that the caller supplied."""
-    values = jnp.array(values, dtype)
+    values = on_device(values, dtype)
     if values.ndim != ndim or not values.size:
         expected = "a vector" if ndim == 1 else "a matrix"
         raise ValueError(f"{name} has shape {values.shape}, expected {expected}.")

@@ -16,6 +16,7 @@ from nnkit.functional.affine_maps import (
     scale_and_offset,
 )
 from nnkit.functional.checks import check_divides
+from nnkit.functional.host import filled
 from nnkit.functional.intercept import Mask, valid_rows
 from nnkit.functional.natural_gradient import FisherOptions
 from nnkit.layers.component import PLAIN_UPDATE, Component, Fixed, given, normal
@@ -124,8 +125,8 @@ class ScaleAndOffset(Component, Preconditioned):
     ):
         super().__init__(features)
         width, self.update = _block(features, block_features), update
-        self.scales = nnx.Param(jnp.ones(width, param_dtype))
-        self.offsets = nnx.Param(jnp.zeros(width, param_dtype))
+        self.scales = nnx.Param(filled(width, 1, param_dtype))
+        self.offsets = nnx.Param(filled(width, 0, param_dtype))
         self.scale_preconditioner = vector_preconditioner(
             self.scales, natural_gradient, FisherOptions(20)
         )

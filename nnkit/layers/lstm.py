@@ -13,9 +13,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from nnkit import functional
 from nnkit.functional import LSTMOptions, LSTMSpec, LSTMStack, LSTMState, LSTMWeights
+from nnkit.functional.host import on_device, zero_key
 from nnkit.functional.lstm.cell import CellWatch
 from nnkit.functional.lstm.stack import check_dropout, with_dtype, zero_state
-from nnkit.functional.lstm.weights import Merge
+from nnkit.functional.lstm.weights import Merge, blank_lstm
 from nnkit.functional.sequences import Lengths
 from nnkit.layers.component import PLAIN_UPDATE, checked_rngs
 from nnkit.layers.preconditioners import AffinePreconditioner, NaturalGradient, Preconditioned
@@ -147,8 +148,12 @@ class LSTM(nnx.Module):
         )
         self.dropout = dropout
         self.deterministic = False
-        key = checked_rngs(rngs).params()
-        stack = functional.init_lstm(key, self.spec, scale=init_scale, dtype=param_dtype)
+        checked_rngs(rngs)
+        if init_scale == 0:
+            stack = blank_lstm(self.spec, param_dtype)
+        else:
+            key = rngs.params()
+            stack = functional.init_lstm(key, self.spec, scale=init_scale, dtype=param_dtype)
         settings = NaturalGradient.of(natural_gradient)
         self.cells = nnx.List(
             [LSTMCellParameters(cell, settings, update) for layer in stack for cell in layer]
@@ -181,7 +186,7 @@ class LSTM(nnx.Module):
         """
         spec = LSTMSpec.of(weights, merge)
         param_dtype = jnp.result_type(float, weights[0][0].input_kernel)
-        defaults = {"rngs": nnx.Rngs(0), "param_dtype": param_dtype}
+        defaults = {"rngs": nnx.Rngs(zero_key()), "param_dtype": param_dtype, "init_scale": 0}
         lstm = cls(**dataclasses.asdict(spec), **(defaults | options))
         lstm.set_weights(weights)
         return lstm
@@ -231,7 +236,7 @@ class LSTM(nnx.Module):
             for name, weight in new._asdict().items():
                 if weight is not None:
                     parameter = getattr(cell, name)
-                    parameter.set_value(jnp.array(weight, parameter.dtype))
+                    parameter.set_value(on_device(weight, parameter.dtype))
 
     @property
     def out_features(self) -> int:

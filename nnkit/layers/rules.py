@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from nnkit.functional.clipping import ClipCounts, ClipOptions, clip_repair_strength
+from nnkit.functional.host import filled
 from nnkit.functional.intercept import Mask
 from nnkit.functional.self_repair import (
     REPAIR_PROBABILITY,
@@ -105,7 +107,7 @@ class SelfRepair(SumsRule):
 
     def __init__(self, features: int, options: RepairOptions):
         sums = ActivationSums.zeros(features)
-        super().__init__(RepairState(sums, _zero(), _zero(), jnp.bool_(False), jnp.int32(0)))
+        super().__init__(RepairState(sums, _zero(), _zero(), _zero(bool), _zero(jnp.int32)))
         self.options = options
 
     @property
@@ -175,7 +177,7 @@ class ClipCounter(SumsRule):
     """ClipGradient's counts, and the repair that they call for."""
 
     def __init__(self, options: ClipOptions):
-        super().__init__(ClipState(ClipCounts.zeros(), _zero(), jnp.int32(0)))
+        super().__init__(ClipState(ClipCounts.zeros(), _zero(), _zero(jnp.int32)))
         self.options = options
 
     def open(self, state: ClipState, key: PRNGKeyArray) -> ClipTap:
@@ -210,5 +212,5 @@ def _accumulate(sums: Any, increment: Any) -> Any:
     return choose(restart, increment, jax.tree.map(jnp.add, sums, increment))
 
 
-def _zero() -> Float[Array, ""]:
-    return jnp.zeros((), jnp.float32)
+def _zero(dtype: DTypeLike = jnp.float32) -> Array:
+    return filled((), 0, dtype)

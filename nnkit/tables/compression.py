@@ -18,8 +18,9 @@ HEADER = struct.Struct("<ffii")
 _CODE_TYPES = {"CM2": np.dtype("<u2"), "CM3": np.dtype("u1")}
 # The one-byte codes of a column's least value, its quartiles and its greatest value.
 _KNOTS = np.array([0, 64, 192, 255])
-_SEGMENTS = np.searchsorted(_KNOTS[1:], np.arange(256))
-_FRACTIONS = ((np.arange(256) - _KNOTS[_SEGMENTS]) / np.diff(_KNOTS)[_SEGMENTS]).astype(np.float32)
+# How much of each of those four there is in each code's value.
+_SHARES = np.array([np.interp(np.arange(256), _KNOTS, row) for row in np.eye(4)], np.float32)
+_TABLE_STARTS = 256 * np.arange(256)
 # Below this many rows, the quantiles take more room than one-byte codes save.
 _FEWEST_ROWS_FOR_QUANTILES = 9
 
@@ -33,9 +34,16 @@ def decompress(
         if form != "CM":
             return _dequantise(source.array(_CODE_TYPES[form], (rows, columns), what), least, span)
         quantiles = _dequantise(source.array("<u2", (columns, 4), what), least, span)
-        codes = np.ascontiguousarray(source.array("u1", (columns, rows), what).T)
-        places = np.arange(columns), _SEGMENTS[codes]
-        return quantiles[places] + np.diff(quantiles)[places] * _FRACTIONS[codes]
+        return _interpolate(quantiles, source.array("u1", (columns, rows), what))
+
+
+def _interpolate(quantiles: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Works out each column's 256 values, and then looks each code up."""
+    if len(codes) > len(_TABLE_STARTS):
+        cuts = range(len(_TABLE_STARTS), len(codes), len(_TABLE_STARTS))
+        return np.hstack([*map(_interpolate, np.split(quantiles, cuts), np.split(codes, cuts))])
+    places = np.add(codes.T, _TABLE_STARTS[: len(codes)], order="C")
+    return (quantiles @ _SHARES).take(places, mode="wrap")
 
 
 def default_form(matrix: np.ndarray) -> Form:
@@ -68,4 +76,4 @@ def _quantise(values: np.ndarray, least: float, span: float, dtype: np.dtype) ->
 
 
 def _dequantise(codes: np.ndarray, least: float, span: float) -> np.ndarray:
-    return np.float32(least) + codes * np.float32(float(span) / np.iinfo(codes.dtype).max)
+    return np.float32(least) + codes * np.float32(float(span) / (256**codes.itemsize - 1))

@@ -23,6 +23,8 @@ _LINE_END = re.compile(rb"[\n\0]")
 _NOT_SPACE = re.compile(rb"\S")
 # Stopping at what no array holds finds a lost bracket without reading the rest of the file.
 _ARRAY_END = re.compile(rb"[\]\[<\0]")
+_MATRIX_FORMS = ("FM", "DM", *compression.FORMS)
+_MATRIX_FORM = re.compile(f"({'|'.join(_MATRIX_FORMS)}) ".encode())
 _FLOAT_TYPES = {"F": "<f4", "D": "<f8"}
 T = TypeVar("T")
 
@@ -106,7 +108,8 @@ class TokenReader:
         """Float32, unless it is stored as binary doubles."""
         if not self.binary:
             return self._parse_brackets(_parse_matrix, "a matrix with rows of one length")
-        form = self._form(("FM", "DM", *compression.FORMS), "a matrix")
+        plain = self.source.buffered(_MATRIX_FORM)
+        form = plain[1].decode() if plain else self._form(_MATRIX_FORMS, "a matrix")
         start, least, span = self.offset, 0.0, 0.0
         if form in compression.FORMS:
             least, span, rows, columns = self._unpack(compression.HEADER.format, "a matrix header")

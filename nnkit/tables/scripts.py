@@ -3,7 +3,8 @@
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 from nnkit.errors import InputError
 from nnkit.tables.commands import CommandRefusedError
 from nnkit.tables.reader import TokenReader
-from nnkit.tables.source import open_source
+from nnkit.tables.source import Source, open_source
 from nnkit.tables.values import Kind, read_value
 
 logger = logging.getLogger(__name__)
@@ -36,13 +37,14 @@ class EntryLoader(NamedTuple):
     permissive: bool
     allow_commands: bool
     search: Sequence[Path]
+    open: Callable[..., AbstractContextManager[Source]] = open_source
 
     def load(self, entry: ScriptEntry) -> Any:
         """The entry's value; `None` if it cannot be read and the table is permissive."""
         ranged = _WITH_RANGE.fullmatch(entry.location)
         name = ranged[1] if ranged else entry.location
         try:
-            with open_source(name, allow_commands=self.allow_commands, search=self.search) as data:
+            with self.open(name, allow_commands=self.allow_commands, search=self.search) as data:
                 value = read_value(TokenReader(data), self.kind)
             return _select(value, ranged[2]) if ranged else value
         except InputError as error:

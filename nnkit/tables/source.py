@@ -8,8 +8,8 @@ import re
 import stat
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +29,12 @@ class Source:
 
     Attributes:
         offset: Of the next byte; in a gzip file, after decompression.
+        allocate: Makes the arrays that a plain file is read into, from a shape and a type.
     """
 
     def __init__(self, stream: Any, name: str, offset: int = 0, size: int | None = None):
         self.name, self.offset = name, offset
+        self.allocate: Callable[[tuple[int, ...], Any], np.ndarray] = np.empty
         self._stream, self._size = stream, size
         self._buffer, self._position = b"", 0
         self._broken = False
@@ -52,13 +54,35 @@ class Source:
             if found.end() < len(self._buffer) or found.end() == end or not self._fill():
                 return found
 
+    def buffered(self, pattern: re.Pattern[bytes]) -> re.Match[bytes] | None:
+        """Consumes a match that has already been read from the stream, if there is one."""
+        if found := pattern.match(self._buffer, self._position):
+            self.skip(found.end() - self._position)
+        return found
+
+    def seek(self, offset: int) -> bool:
+        """Moves within a plain file. It is false of any other stream, or past the end."""
+        if self._size is None or offset > self._size:
+            return False
+        position = self._position + offset - self.offset
+        # An array that is read past the buffer leaves it used up, and out of step with `offset`.
+        if self._position <= position < len(self._buffer):
+            self._position = position
+        else:
+            self._read(self._stream.seek, offset)
+            self._buffer, self._position = b"", 0
+        self.offset = offset
+        return True
+
     def skip(self, count: int) -> None:
         """Consumes bytes that have been looked at."""
         self._position += count
         self.offset += count
 
     def accept(self, prefix: bytes) -> bool:
-        found = self.look(1) == prefix[:1] and self.look(len(prefix)) == prefix
+        found = self._buffer.startswith(prefix, self._position) or (
+            self.look(1) == prefix[:1] and self.look(len(prefix)) == prefix
+        )
         if found:
             self.skip(len(prefix))
         return found
@@ -76,6 +100,10 @@ class Source:
     def array(self, dtype: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
         """Consumes a new array, whose shape comes from the file and so may be absurd."""
         start, count = self.offset, np.dtype(dtype).itemsize * math.prod(shape)
+        if count <= len(self._buffer) - self._position:
+            self.skip(count)
+            content = bytearray(self._buffer[self._position - count : self._position])
+            return np.ndarray(shape, dtype, content)
         if self._size is None:
             content = bytearray()
             while len(content) < count and (part := self._take(count - len(content))):
@@ -84,7 +112,7 @@ class Source:
             if found == count:
                 return np.frombuffer(content, dtype).reshape(shape)
         elif (found := self._size - start) >= count:
-            array = np.empty(shape, dtype)
+            array = self.allocate(shape, dtype)
             if (found := self._read_into(array.reshape(-1).view(np.uint8).data)) == count:
                 return array
         raise InputError(
@@ -125,6 +153,24 @@ class Source:
             raise InputError(
                 f"{self.name}: cannot be read after byte {self.offset}: {error}."
             ) from error
+
+
+class Reopener(ExitStack):
+    """`open_source` for a run of names, which keeps an archive open while they point into it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._path: str | None = None
+        self._source: Source | None = None
+
+    def __call__(self, name: str, **options: Any) -> AbstractContextManager[Source]:
+        if not (parts := _WITH_OFFSET.fullmatch(name)):
+            return open_source(name, **options)
+        if not (self._source and parts[1] == self._path and self._source.seek(int(parts[2]))):
+            self._source = None
+            self.close()
+            self._path, self._source = parts[1], self.enter_context(open_source(name, **options))
+        return nullcontext(self._source)
 
 
 @contextmanager

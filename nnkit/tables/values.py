@@ -15,13 +15,7 @@ _MARKED_INTEGER = np.dtype([("width", "u1"), ("value", "<i4")])
 
 def read_value(reader: TokenReader, kind: Kind) -> Any:
     reader.header()
-    readers = {
-        "matrix": TokenReader.matrix,
-        "vector": TokenReader.vector,
-        "integers": _read_integers,
-        "token": _read_token,
-    }
-    return readers[kind](reader)
+    return _READERS[kind](reader)
 
 
 def write_value(writer: TokenWriter, kind: Kind, value: Any, compress: bool | Form) -> None:
@@ -76,3 +70,11 @@ def _write_integers(writer: TokenWriter, array: np.ndarray) -> None:
         writer.raw(items.tobytes())
     else:
         writer.text("".join(f"{value} " for value in values.tolist()) + "\n")
+
+
+_READERS = {
+    "matrix": TokenReader.matrix,
+    "vector": TokenReader.vector,
+    "integers": _read_integers,
+    "token": _read_token,
+}

@@ -5,10 +5,13 @@ A node is named for its type and its place in the file, such as `affine3` or `pa
 
 import re
 
+from flax import nnx
+
 from nnkit import layers
 from nnkit.formats.nnet1.editing import make_output
 from nnkit.formats.nnet1.fields import Record
 from nnkit.formats.nnet1.to_layers import KEPT_SETTINGS, layer_of
+from nnkit.functional.host import zero_key
 from nnkit.graph import Builder, Network, Ref
 
 
@@ -18,7 +21,9 @@ def build_network(records: list[Record]) -> Network:
     builder = wiring.builder
     last = wiring.chain(records, builder.input("input", records[0].in_features), "")
     make_output(builder.draft, last.name, "output")
-    network = builder.build(metadata={"kaldi": {"format": "nnet1", "components": wiring.kept}})
+    metadata = {"kaldi": {"format": "nnet1", "components": wiring.kept}}
+    stream = nnx.RngStream(zero_key(), tag="dropout")
+    network = Network(*builder.draft.finish(), metadata=metadata, rngs=stream)
     network.eval()
     return network
 

@@ -45,7 +45,10 @@ def read_nnet3_config(path: str | Path, seed: int = 0) -> Network:
             raise line.error(f"there are two components named {name!r}.")
         components[name] = maker.make(line)
     network = wire(
-        [line for line in lines if line.kind != "component"], components, str(path), rngs
+        [line for line in lines if line.kind != "component"],
+        components,
+        str(path),
+        rngs.dropout.fork(),
     )
     if not network.tagged("output"):
         raise InputError(f"{path}: has no output-node.")

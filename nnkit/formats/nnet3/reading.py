@@ -11,6 +11,7 @@ from nnkit.formats.nnet3.lines import Line
 from nnkit.formats.nnet3.table import KINDS
 from nnkit.formats.nnet3.transitions import read_transitions
 from nnkit.formats.nnet3.wiring import wire
+from nnkit.functional.host import aligned_zeros, zero_key
 from nnkit.graph import Network
 from nnkit.tables import TokenReader
 
@@ -20,7 +21,7 @@ _TOKEN_START = re.compile(rb"<")
 
 def read_nnet3(reader: TokenReader) -> Network:
     """In inference mode. A transition model and priors go in `metadata["kaldi"]`."""
-    extras = {}
+    extras, reader.source.allocate = {}, aligned_zeros
     if reader.peek() == "<TransitionModel>":
         extras["transition_model"] = read_transitions(reader)
     reader.expect("<Nnet3>")
@@ -37,14 +38,14 @@ def read_nnet3(reader: TokenReader) -> Network:
             reader.integer()
         reader.expect("<Priors>")
         extras["priors"] = reader.vector().tolist()
-    network = wire(lines, made, reader.name, components.rngs, **extras)
+    network = wire(lines, made, reader.name, nnx.RngStream(zero_key(), tag="dropout"), **extras)
     network.eval()
     return network
 
 
 class _Components:
     def __init__(self, reader: TokenReader):
-        self.reader, self.rngs = reader, nnx.Rngs(0)
+        self.reader, self.rngs = reader, nnx.Rngs(zero_key())
         self.unsupported: dict[str, list[str]] = {}
 
     def read_all(self) -> dict[str, Made]:

@@ -19,10 +19,14 @@ _LINES = "input-node", "component", "component-node", "dim-range-node", "output-
 
 
 def wire(
-    lines: Sequence[Line], components: Mapping[str, Made], source: str, rngs: nnx.Rngs, **kaldi: Any
+    lines: Sequence[Line],
+    components: Mapping[str, Made],
+    source: str,
+    stream: nnx.RngStream,
+    **kaldi: Any,
 ) -> Network:
     """`kaldi` joins the network's `metadata["kaldi"]`."""
-    draft, quadratic = Draft(rngs=rngs), []
+    draft, quadratic = Draft(), []
     descriptors = Descriptors(draft)
     try:
         for name, made in components.items():
@@ -50,7 +54,7 @@ def wire(
         raise InputError(f"{source}: {error}") from error
     kept = {name: components[name].kept for name in used}
     metadata = {"format": "nnet3", "components": kept, "quadratic": quadratic, **kaldi}
-    return Network(topology, used, metadata={"kaldi": metadata}, rngs=rngs.dropout.fork())
+    return Network(topology, used, metadata={"kaldi": metadata}, rngs=stream)
 
 
 def _add_node(

@@ -13,6 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from nnkit.functional.host import on_device
 from nnkit.functional.lstm.cell import LSTMWeights
 from nnkit.functional.lstm.weights import LSTMSpec, LSTMStack
 
@@ -172,8 +173,9 @@ def _slots(spec: LSTMSpec, *groups: tuple[str, ...]) -> Iterator[tuple[Slot, tup
                         yield (layer, direction, field), shapes[field]
 
 
-def _cut(flat: ArrayLike, name: str, spec: LSTMSpec, *groups: tuple[str, ...]) -> dict[Slot, Array]:
-    flat = jnp.array(flat).ravel()
+def _cut(flat: ArrayLike, name: str, spec: LSTMSpec, *groups: tuple[str, ...]) -> dict[Slot, Any]:
+    """A NumPy array stays one, since JAX would compile each cut."""
+    flat = (flat if isinstance(flat, np.ndarray) else jnp.asarray(flat)).ravel()
     if flat.size != spec.parameter_count:
         raise ValueError(
             f"{name} has {flat.size} values, expected {spec.parameter_count} for {spec}."
@@ -188,7 +190,7 @@ def _cut(flat: ArrayLike, name: str, spec: LSTMSpec, *groups: tuple[str, ...]) -
 def _assemble(spec: LSTMSpec, parts: Mapping[Slot, Array]) -> LSTMStack:
     def cell(layer: int, direction: int) -> LSTMWeights:
         return LSTMWeights(
-            **{field: parts[layer, direction, field] for field in spec.shapes(layer)}
+            **{field: on_device(parts[layer, direction, field]) for field in spec.shapes(layer)}
         )
 
     return [[cell(layer, way) for way in range(spec.directions)] for layer in range(spec.layers)]
@@ -209,5 +211,4 @@ def _torch_name(slot: Slot) -> str:
 def _reorder_gates(field: str, weight: Array, order: tuple[int, ...]) -> Array:
     if field not in _GATED_FIELDS:
         return weight
-    gates = jnp.split(weight, 4)
-    return jnp.concatenate([gates[index] for index in order])
+    return weight.reshape(4, -1)[np.array(order)].reshape(weight.shape)

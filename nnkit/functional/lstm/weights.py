@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
 from nnkit.functional.checks import check_range, check_size
+from nnkit.functional.host import filled
 from nnkit.functional.lstm.cell import LSTMWeights
 
 Merge = Literal["concat", "sum"]
@@ -20,6 +21,7 @@ LSTMStack = Sequence[Sequence[LSTMWeights]]
 """Weights by layer, then by direction: `[forward]` or `[forward, backward]`."""
 
 Shapes = dict[str, tuple[int, ...]]
+_FIXED_STARTS = {"norm_scales": 1, "norm_offset": 0}
 
 
 @dataclass(frozen=True)
@@ -146,7 +148,7 @@ def init_lstm(
         weights = {
             name: part.reshape(shapes[name]) for name, part in zip(shapes, parts, strict=True)
         }
-        for name, start in (("norm_scales", 1), ("norm_offset", 0)):
+        for name, start in _FIXED_STARTS.items():
             if name in weights:
                 weights[name] = jnp.full_like(weights[name], start)
         return LSTMWeights(**weights)
@@ -154,6 +156,16 @@ def init_lstm(
     return [
         [draw(spec.shapes(layer)) for _ in range(spec.directions)] for layer in range(spec.layers)
     ]
+
+
+def blank_lstm(spec: LSTMSpec, dtype: DTypeLike) -> LSTMStack:
+    """What `init_lstm` gives at a scale of 0, with nothing to compile."""
+
+    def cell(layer: int) -> LSTMWeights:
+        shapes = spec.shapes(layer).items()
+        return LSTMWeights(**{n: filled(s, _FIXED_STARTS.get(n, 0), dtype) for n, s in shapes})
+
+    return [[cell(layer) for _ in range(spec.directions)] for layer in range(spec.layers)]
 
 
 def _check_nesting(stack: LSTMStack, name: str) -> None:
