@@ -7,9 +7,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from nnkit.functional.checks import check_size
+from nnkit.functional.sizes import round_up
 from nnkit.graph import ops
 from nnkit.graph.draft import Draft
-from nnkit.graph.grids import round_up
 from nnkit.graph.table import Table
 from nnkit.layers import Affine, Linear
 from nnkit.layers.arguments import arguments_of

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from nnkit.functional.sizes import ceil_div
 from nnkit.functional.windows import gather, take
 from nnkit.graph.spans import table
 
@@ -67,11 +68,3 @@ def unfold(data: Array, lanes: int, size: int) -> Array:
     _, steps, features = data.shape
     data = data.reshape(-1, lanes, steps, features).swapaxes(1, 2)
     return data.reshape(-1, steps * lanes, features)[:, :size]
-
-
-def ceil_div(numerator: Any, denominator: int) -> Any:
-    return (numerator + denominator - 1) // denominator
-
-
-def round_up(value: Any, multiple: int) -> Any:
-    return ceil_div(value, multiple) * multiple

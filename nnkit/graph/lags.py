@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from nnkit.graph.grids import round_up
+from nnkit.functional.sizes import round_up
 from nnkit.graph.loops import edges
 from nnkit.graph.ops import Input, Recurrent
 from nnkit.graph.schedule import Schedule

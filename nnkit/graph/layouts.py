@@ -12,8 +12,9 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from nnkit.functional.intercept import Mask
+from nnkit.functional.sizes import ceil_div, round_up
 from nnkit.functional.windows import gather, take
-from nnkit.graph.grids import Grid, Value, ceil_div, round_up
+from nnkit.graph.grids import Grid, Value
 from nnkit.graph.schedule import Schedule
 from nnkit.graph.spans import Span
 from nnkit.layers.component import masked

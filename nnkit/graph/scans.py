@@ -11,8 +11,9 @@ from jaxtyping import Array, PRNGKeyArray
 
 from nnkit.functional.intercept import sum_dtype
 from nnkit.functional.recurrence import Moment, Product, Recurrence, plan_loop, recur
+from nnkit.functional.sizes import ceil_div
 from nnkit.functional.windows import Window
-from nnkit.graph.grids import Value, ceil_div, fold, unfold
+from nnkit.graph.grids import Value, fold, unfold
 from nnkit.graph.loops import Block, Edge, edges
 from nnkit.graph.ops import Site
 from nnkit.graph.products import Group, find_groups, product_of

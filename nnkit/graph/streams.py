@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from nnkit.functional.intercept import Mask
+from nnkit.functional.sizes import ceil_div, round_up
 from nnkit.functional.windows import gather
-from nnkit.graph.grids import Grid, Value, ceil_div, round_up
+from nnkit.graph.grids import Grid, Value
 from nnkit.graph.lags import lags_for
 from nnkit.graph.layouts import Clock, Layout
 from nnkit.graph.ops import Input

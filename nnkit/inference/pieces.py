@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from nnkit.functional.checks import check_range, check_size
-from nnkit.graph.grids import round_up
+from nnkit.functional.sizes import round_up
 
 Frames = Float[np.ndarray, "frames features"]
 MAX_EXTRA_CONTEXT = 100_000

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnkit.graph.grids import ceil_div
+from nnkit.functional.sizes import ceil_div
 
 # Compiling takes about as long as computing this many frames.
 COMPILE_FRAMES = 25_000

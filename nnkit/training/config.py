@@ -12,7 +12,7 @@ from nnkit.ctc.model import steps_needed
 from nnkit.data import FeatureConfig
 from nnkit.data.tokens import Unit
 from nnkit.encoder import ModelConfig
-from nnkit.graph.grids import ceil_div
+from nnkit.functional.sizes import ceil_div
 from nnkit.settings import Settings
 from nnkit.training.loop_config import LoopConfig, MaskConfig
 from nnkit.transducer.architecture import MOST_SYMBOLS, JointConfig, PredictorConfig

@@ -16,7 +16,7 @@ from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
 from nnkit.errors import InputError
-from nnkit.graph.grids import ceil_div
+from nnkit.functional.sizes import ceil_div
 from nnkit.settings import Settings
 from nnkit.training.job import Job, Tally, Validation
 from nnkit.training.monitor import Monitor

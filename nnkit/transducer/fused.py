@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from nnkit.functional.platform import launch_bound
 from nnkit.functional.sequences import zero_padding
 from nnkit.functional.sharding import per_shard, vary_like
-from nnkit.graph.grids import ceil_div
+from nnkit.functional.sizes import ceil_div
 from nnkit.transducer.edges import edges_and_normalisers, edges_of
 from nnkit.transducer.joint_weights import JointWeights
 from nnkit.transducer.lattice import Edges

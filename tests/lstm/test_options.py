@@ -105,7 +105,7 @@ def test_every_plan_matches_plain_autodiff(monkeypatch, change, padded):
     spec = F.LSTMSpec(4, 6, projection=3, bidirectional=True, peepholes=True)
     point, lengths = inputs(spec, 5, 23)
     monkeypatch.setattr(
-        tuned, "plan_loop", lambda *a: dataclasses.replace(plan.cpu_plan(*a), **change)
+        tuned, "plan_loop", lambda *a: dataclasses.replace(plan.cpu_plan(*a[:3]), **change)
     )
 
     def run(custom_vjp):

@@ -25,7 +25,9 @@ def run_tuned(
 ) -> tuple[Float[Array, "batch time output"], LSTMState]:
     """Runs one direction over a non-empty batch. Its `x` and `state` are in `options.sum_dtype`."""
     _, reverse, weights, x, state, key, watch = direction
-    plan = plan_loop(len(x), x.shape[1], options.remat)
+    # Zoneout draws for one time of the whole batch.
+    may_share = lengths is not None and (key is None or not options.zoneout)
+    plan = plan_loop(len(x), x.shape[1], options.remat, may_share)
     weights = jax.tree.map(lambda weight: weight.astype(options.sum_dtype), weights)
     bias, vectors = None, CellVectors.of(weights, plan.width, options)
     if weights.norm_scales is None:

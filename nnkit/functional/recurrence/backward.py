@@ -109,9 +109,9 @@ def _backward_block(
         carry = d_taped.old_state, plan.fenced(d_constants)
         return carry, [flipped(_Left(inner, d_taped.products, _floats(d_frames)))]
 
-    first = steps.d_state, steps.d_constants
-    last, (left,) = loop.sweep(block, step, first, [steps.left], [0], reverse=True)
-    return _Steps(*last, left)
+    first = loop.timeline.enter(steps.d_state, block), steps.d_constants
+    (d_state, d_constants), (left,) = loop.sweep(block, step, first, [steps.left], [0], True)
+    return _Steps(loop.timeline.leave(steps.d_state, block, d_state), d_constants, left)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

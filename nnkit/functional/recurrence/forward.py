@@ -21,15 +21,17 @@ def forward(loop: Loop, saving: bool) -> tuple[list[Array], Any, Saved]:
     kernels = step_kernels(loop)
 
     def run_block(block: Array, carry: tuple) -> tuple:
-        ys, state, (tape, checkpoints) = carry
+        ys, states, (tape, checkpoints) = carry
+        state = timeline.enter(states, block)
         if checkpoints is not None:
             checkpoints = put(checkpoints, block, state)
         state, outputs, tape = forward_block(loop, kernels, block, state, tape, block * plan.frames)
-        return timeline.write(ys, block, outputs), state, Saved(tape, checkpoints)
+        states = timeline.leave(states, block, state)
+        return timeline.write(ys, block, outputs), states, Saved(tape, checkpoints)
 
     saved = Saved()
     if saving and recurrence.remat:
-        saved = Saved(checkpoints=loop.zeros_like(loop.inputs.state, plan.blocks))
+        saved = Saved(checkpoints=loop.empty_states(plan.blocks))
     elif saving:
         saved = Saved(tape=loop.empty_tape(plan.blocks * plan.frames))
     ys = [loop.zeros(plan.batch, plan.time, features) for features in recurrence.out_features]

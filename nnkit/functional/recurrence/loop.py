@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from nnkit.functional.recurrence.lanes import Lanes
 from nnkit.functional.recurrence.plan import Tree
 from nnkit.functional.recurrence.step import Moment, Product, Recurrence
 from nnkit.functional.recurrence.timeline import Reverse, Timeline
@@ -45,7 +46,7 @@ class Loop:
 
     recurrence: Recurrence
     inputs: Inputs
-    timeline: Timeline
+    timeline: Timeline | Lanes
     zero: Array
 
     @classmethod
@@ -55,7 +56,10 @@ class Loop:
         firsts = [leaf for tree in (awaited, kernels) for leaf in jax.tree.leaves(tree)[:1]]
         magnitude = jnp.abs(sum((leaf[(0,) * leaf.ndim] for leaf in firsts), jnp.float32(0)))
         assert inputs.reverse is not None
-        timeline = Timeline.of(recurrence.plan, inputs.lengths, inputs.reverse)
+        if recurrence.plan.lanes and inputs.lengths is not None:
+            timeline = Lanes.of(recurrence.plan, inputs.lengths, inputs.reverse)
+        else:
+            timeline = Timeline.of(recurrence.plan, inputs.lengths, inputs.reverse)
         return cls(recurrence, inputs, timeline, magnitude < -magnitude)
 
     def zeros(self, *shape: int, dtype: DTypeLike | None = None) -> Array:
@@ -72,11 +76,14 @@ class Loop:
     def empty_tape(self, steps: int) -> Tape:
         width = self.recurrence.plan.width
         products = [self.zeros(steps, len(each.kernel), width) for each in self.inputs.products]
-        return Tape(products, self.zeros_like(self.inputs.state, steps))
+        return Tape(products, self.empty_states(steps))
+
+    def empty_states(self, count: int) -> Any:
+        return self.zeros_like(self.timeline.enter(self.inputs.state, jnp.int32(0)), count)
 
     def moment(self, block: Array, slot: Array, frames: list[Array], multiply: Callable) -> Moment:
         time = self.timeline.time_of(block, slot)
-        valid = time < self.timeline.lengths if self.timeline.padded else None
+        valid = self.timeline.active(time)
         return Moment(frames, time, valid, multiply, self.recurrence.plan.fenced)
 
     def sweep(

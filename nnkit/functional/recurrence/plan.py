@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from nnkit.functional.platform import launch_bound
+from nnkit.functional.sizes import ceil_div, round_up
 
 Tree = TypeVar("Tree")
 
@@ -16,6 +17,10 @@ BLOCK_ROWS = 512
 # The narrowest batch that fills a CPU's vector registers.
 VECTOR_WIDTH = 8
 MAX_REMAT_FRAMES = 64
+# Fewer lanes than this would lose more in each product than they save on padding.
+LANE_GROUP = 16
+# On average a sequence wastes half a block of its lane.
+LANE_BLOCKS = 8
 
 ACCELERATOR_BLOCK_ROWS = 16384
 # The loop can stop early only between blocks.
@@ -39,6 +44,7 @@ class Plan:
         unroll: Steps that are compiled as one, which a GPU starts as one CUDA graph. More than
             one needs whole blocks.
         alignment: The bias's input is repeated to fill out a block's operand to a multiple of this.
+        lanes: The loop is narrower than the batch, and sequences take turns in its columns.
     """
 
     batch: int
@@ -50,10 +56,11 @@ class Plan:
     exact_steps: bool
     unroll: int = 1
     alignment: int = 1
+    lanes: bool = False
 
     def columns(self, rows: Float[Array, "batch features"]) -> Float[Array, "features width"]:
         """A state, in a step's layout."""
-        return jnp.pad(rows.T, ((0, 0), (0, self.width - self.batch)))
+        return jnp.pad(rows.T, ((0, 0), (0, max(self.width - self.batch, 0))))
 
     def rows(self, columns: Float[Array, "features width"]) -> Float[Array, "batch features"]:
         return columns.T[: self.batch]
@@ -63,18 +70,31 @@ class Plan:
         return jax.lax.optimization_barrier(carried) if self.unroll > 1 else carried
 
 
-def plan_loop(batch: int, time: int, remat: bool) -> Plan:
-    return (accelerator_plan if launch_bound() else cpu_plan)(batch, time, remat)
+def plan_loop(batch: int, time: int, remat: bool, may_share: bool = False) -> Plan:
+    """`may_share` says that there are lengths, and that a step treats all its columns alike."""
+    if launch_bound():
+        return accelerator_plan(batch, time, remat)
+    if may_share and 2 * batch >= 3 * LANE_GROUP and time >= LANE_BLOCKS * VECTOR_WIDTH:
+        return lane_plan(batch, time)
+    return cpu_plan(batch, time, remat)
+
+
+def lane_plan(batch: int, time: int) -> Plan:
+    """Lengths that average two thirds of the longest then leave no lane idle."""
+    width = 2 * batch // 3 // LANE_GROUP * LANE_GROUP
+    each = max(ceil_div(time, max(BLOCK_ROWS // width, 8)), LANE_BLOCKS)
+    blocks, frames = ceil_div(batch * each, width), ceil_div(time, each)
+    return Plan(batch, time, frames, blocks, width, hoist=False, exact_steps=False, lanes=True)
 
 
 def cpu_plan(batch: int, time: int, remat: bool) -> Plan:
     width = batch
     if batch > VECTOR_WIDTH // 2:
-        width = _ceil_div(batch, VECTOR_WIDTH) * VECTOR_WIDTH
+        width = round_up(batch, VECTOR_WIDTH)
     blocks = _blocks(time, max(BLOCK_ROWS // width, 8), remat)
     # One product over [x; h] means copying the kernels side by side: too dear for a short call.
     fuse = width >= VECTOR_WIDTH and time * width >= BLOCK_ROWS
-    frames = _ceil_div(time, blocks)
+    frames = ceil_div(time, blocks)
     return Plan(batch, time, frames, blocks, width, hoist=not fuse, exact_steps=True)
 
 
@@ -83,14 +103,14 @@ def accelerator_plan(batch: int, time: int, remat: bool) -> Plan:
     blocks = _blocks(time, most_frames, remat)
     # Compiling takes longer with each unrolled step, which a short call would not repay.
     most_unroll = min(max(time // 4, 1), MAX_UNROLL)
-    groups = _ceil_div(time, blocks * most_unroll)
-    unroll = _ceil_div(time, blocks * groups)
+    groups = ceil_div(time, blocks * most_unroll)
+    unroll = ceil_div(time, blocks * groups)
     frames = groups * unroll
     return Plan(
         batch,
         time,
         frames,
-        blocks=_ceil_div(time, frames),
+        blocks=ceil_div(time, frames),
         width=batch,
         hoist=True,
         exact_steps=False,
@@ -100,8 +120,4 @@ def accelerator_plan(batch: int, time: int, remat: bool) -> Plan:
 
 
 def _blocks(time: int, most_frames: int, remat: bool) -> int:
-    return _ceil_div(time, min(most_frames, MAX_REMAT_FRAMES) if remat else most_frames)
-
-
-def _ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
+    return ceil_div(time, min(most_frames, MAX_REMAT_FRAMES) if remat else most_frames)

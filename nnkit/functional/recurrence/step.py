@@ -63,13 +63,14 @@ class Moment(NamedTuple):
 
     Attributes:
         frames: This step's frame of each sequence given to the loop; zero on padding.
+        time: With `Plan.lanes`, each column's own.
         valid: False for the columns that are on padding; `None` if none is.
         multiply: Gives the product with this index, for this `h`.
         fenced: `Plan.fenced`, for the state that a step uses other than in a product.
     """
 
     frames: Any
-    time: Int[Array, ""]
+    time: Int[Array, "..."]
     valid: Bool[Array, " width"] | None
     multiply: Callable[[int, Float[Array, "inner width"]], Float[Array, "out width"]]
     fenced: Callable[[Any], Any] = lambda state: state

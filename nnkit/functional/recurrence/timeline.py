@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from nnkit.functional.recurrence.plan import Plan
+from nnkit.functional.recurrence.plan import Plan, Tree
 
 Reverse = bool | Bool[Array, ""]
 """Whether time runs backwards. As an array, it lets `vmap` run both directions in one loop."""
@@ -33,7 +33,7 @@ class Timeline:
     def of(cls, plan: Plan, lengths: Int[Array, " batch"] | None, reverse: Reverse) -> "Timeline":
         overruns = not plan.exact_steps and plan.blocks * plan.frames > plan.time
         padded = lengths is not None or overruns or plan.width > plan.batch
-        steps = jnp.int32(plan.time) if lengths is None else _longest(lengths)
+        steps = jnp.int32(plan.time) if lengths is None else longest(lengths)
         lengths = jnp.full(plan.batch, plan.time, jnp.int32) if lengths is None else lengths
         return cls(plan, reverse, jnp.pad(lengths, (0, plan.width - plan.batch)), steps, padded)
 
@@ -51,6 +51,9 @@ class Timeline:
         step = block * self.plan.frames + slot
         time = jnp.where(self.reverse, self.steps - 1 - step, step)
         return jnp.where(step < self.steps, time, self.plan.time)
+
+    def active(self, time: Int[Array, ""]) -> Bool[Array, " width"] | None:
+        return time < self.lengths if self.padded else None
 
     def valid(self, block: Array) -> Bool[Array, "frames width 1"]:
         return self._times(block)[:, None, None] < self.lengths[None, :, None]
@@ -74,16 +77,23 @@ class Timeline:
 
         return jax.tree.map(write, sequences, blocks)
 
+    def enter(self, state: Tree, block: Array) -> Tree:
+        """The part of the state that a block uses."""
+        return state
+
+    def leave(self, state: Tree, block: Array, changed: Tree) -> Tree:
+        return changed
+
     def _times(self, block: Array) -> Int[Array, " frames"]:
         return self.time_of(block, jnp.arange(self.plan.frames, dtype=jnp.int32))
 
 
 @jax.custom_batching.custom_vmap
-def _longest(lengths: Int[Array, "..."]) -> Int[Array, ""]:
+def longest(lengths: Int[Array, "..."]) -> Int[Array, ""]:
     return lengths.max()
 
 
-@_longest.def_vmap
+@longest.def_vmap
 def _(axis_size: int, batched: list[bool], lengths: Array) -> tuple[Array, bool]:
     # A trip count that differs along vmap's axis would make each step copy the whole tape.
-    return _longest(lengths), False
+    return longest(lengths), False
