@@ -28,6 +28,14 @@ def _require(present, reason):
         (pytest.fail if os.environ.get("NNKIT_REQUIRE_ORACLES") else pytest.skip)(reason)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Commands that the tests start keep their compiled programs out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def torch():
     _require(importlib.util.find_spec("torch"), "PyTorch is not installed")

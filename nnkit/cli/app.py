@@ -15,6 +15,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from nnkit import __version__
+from nnkit.cli import process
 from nnkit.errors import InputError
 
 AllowCommands = Annotated[
@@ -26,6 +27,9 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
+    """Without `arguments` it is the whole program, and so sets up the process too."""
+    if arguments is None and "jax" not in sys.modules:
+        process.set_up(sys.argv[1:])
     logging.basicConfig(format="nnkit: %(message)s")
     try:
         status = _run(sys.argv[1:] if arguments is None else arguments)

@@ -42,6 +42,10 @@ class UseGpu(StrEnum):
     YES, NO, OPTIONAL, WAIT = "yes", "no", "optional", "wait"
 
 
+class Precision(StrEnum):
+    FLOAT32, BFLOAT16 = "float32", "bfloat16"
+
+
 def _option(text: str, *names: str, **limits: Any) -> Any:
     return typer.Option(*names, help=text, **limits)
 
@@ -75,6 +79,7 @@ def compute(
     xvector: Annotated[bool, _option("Give one vector for each utterance.", "--xvector")] = False,
     chunk_size: Annotated[int, _option("Average x-vectors over chunks, unless -1.", min=-1)] = -1,
     min_chunk_size: Annotated[int, _option("Pad a shorter one to this.", min=1, max=10**6)] = 100,
+    dtype: Annotated[Precision | None, _option("Of the products; by default the model's.")] = None,
     use_gpu: Annotated[
         UseGpu, _option("Unless no, JAX's default device is used.")
     ] = UseGpu.OPTIONAL,
@@ -132,12 +137,11 @@ def compute(
             priors = inference.stored_log_priors(network) if use_priors else None
         if class_frame_counts is not None:
             priors = inference.log_priors_from_counts(class_frame_counts, prior_floor)
+        common = {"output": output_node, "dtype": dtype and jax.numpy.dtype(dtype.value)}
         with naming(model):
             if xvector:
                 sizes = {"chunk_size": max(chunk_size, 0) or None, "min_chunk_size": min_chunk_size}
-                outputs = inference.compute_xvectors(
-                    network, utterances(), output=output_node, **sizes
-                )
+                outputs = inference.compute_xvectors(network, utterances(), **common, **sizes)
             else:
                 chunking = inference.Chunking(
                     frames_per_chunk=frames_per_chunk,
@@ -147,7 +151,7 @@ def compute(
                     extra_right_final=_unless_negative(extra_right_context_final),
                 )
                 options = {"subsampling": frame_subsampling_factor, "chunking": chunking}
-                outputs = inference.compute(network, utterances(), output=output_node, **options)
+                outputs = inference.compute(network, utterances(), **common, **options)
 
         kind, count = "vector" if xvector else "matrix", 0
         with tables.open_table(wspecifier, kind, allow_commands=allow_commands) as table:

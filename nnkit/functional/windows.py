@@ -145,8 +145,9 @@ def spliced_affine(
     if outs >= features or size > 1.1 * len(frames.locate(0)):
         return affine(jnp.concatenate([*map(frames.at, offsets)], axis=-1), kernel, bias, **options)
     # The output is the narrower side, so it is the one to shift.
-    stacked = kernel.reshape(outs, -1, features).swapaxes(0, 1).reshape(-1, features)
-    parts = jnp.split(affine(frames.data, stacked, **options), len(offsets), axis=-1)
+    # Each kernel row becomes one row for each offset, which moves no weights.
+    mixed = affine(frames.data, kernel.reshape(-1, features), **options)
+    parts = jnp.unstack(blocks(mixed, len(offsets)), axis=-1)
     y: Any = sum(frames._replace(data=part).at(n) for part, n in zip(parts, offsets, strict=True))
     return y if bias is None else per_element_offset(y, bias.astype(parts[0].dtype))
 

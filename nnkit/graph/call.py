@@ -60,6 +60,7 @@ class Mode(NamedTuple):
     streaming: bool
     starting: bool
     custom_vjp: bool
+    has_room: bool = False
 
 
 def prepare(
@@ -106,7 +107,7 @@ def start(mode: Mode, components: Any, feed: Feed, kept: tuple[str, ...] = ()) -
     if mode.streaming:
         layout = Stream(*shape, lengths, feed.state, feed.final, mode.starting)
     elif lengths is not None and lengths.ndim == 2:
-        layout = Packed(*shape, lengths)
+        layout = Packed(*shape, lengths, mode.has_room)
     else:
         layout = (Layout if _why_ended(schedule) else Resumable)(*shape, lengths)
     return Execution(layout, components, feed.inputs, feed.key, mode.custom_vjp, kept)

@@ -115,18 +115,39 @@ class Layout:
         return masked(value.at(times), None if mask is None else jnp.asarray(mask))
 
 
+class Margins(NamedTuple):
+    """The padding of a packed sequence: that `before` it, and the `total` on both sides."""
+
+    before: int
+    total: int
+    modulus: int
+
+    @classmethod
+    def of(cls, schedule: Schedule) -> "Margins":
+        modulus, spans = schedule.modulus, schedule.spans.values()
+        before = round_up(int(max(0, *(-span.first for span in spans))), modulus)
+        return cls(before, before + int(max(0, *(span.beyond.max() for span in spans))), modulus)
+
+    def slot(self, length: Any) -> Any:
+        return round_up(length + self.total, self.modulus)
+
+
 class Packed(Layout):
-    """`lengths` is `[batch, sequences]`. Each sequence gets a slot with room for its padding."""
+    """`lengths` is `[batch, sequences]`. Each sequence gets a slot with room for its padding.
+
+    With `has_room`, the caller has seen to it that each row's slots fit in `time`.
+    """
 
     aligned = False
 
-    def __init__(self, schedule: Schedule, batch: int, time: int, lengths: Array):
+    def __init__(self, schedule: Schedule, batch: int, time: int, lengths: Array, has_room: bool):
         super().__init__(schedule, batch, time, None)
-        self.packed, modulus, spans = lengths, schedule.modulus, schedule.spans.values()
-        self.before = round_up(int(max(0, *(-span.first for span in spans))), modulus)
-        margin = self.before + int(max(0, *(span.beyond.max() for span in spans)))
-        self.slots = jnp.where(lengths > 0, round_up(lengths + margin, modulus), 0)
-        self.size = round_up(time + lengths.shape[1] * (margin + modulus - 1), modulus)
+        _, margin, modulus = margins = Margins.of(schedule)
+        self.packed, self.before = lengths, margins.before
+        self.slots = jnp.where(lengths > 0, margins.slot(lengths), 0)
+        added = 0 if has_room else lengths.shape[1]
+        self.size = round_up(time + added * (margin + modulus - 1), modulus)
+        self.most_outputs = (time + added * (schedule.subsampling - 1)) // schedule.subsampling
         self._clocks: dict[Grid, Clock] = {}
 
     def grid(self, name: str) -> Grid:
@@ -159,7 +180,7 @@ class Packed(Layout):
 
     def collect(self, value: Value) -> Array:
         step = self.schedule.subsampling
-        entries = np.arange((self.time + self.packed.shape[1] * (step - 1)) // step)
+        entries = np.arange(self.most_outputs)
         sequences, offsets = _locate(self.out_lengths, entries)
         positions = _of(_starts(self.slots), sequences) + self.before + offsets * step
         return masked(value.at(positions), offsets < _of(self.out_lengths, sequences))

@@ -133,3 +133,13 @@ class Runnable(Graph):
         if any(map(is_random, components.values())):
             feed = feed._replace(key=self.rngs() if key is None else key)
         return mode, components, feed
+
+
+def run_in_room(
+    network: Runnable, inputs: Inputs, lengths: Any, subsampling: int, context: Any
+) -> Result:
+    """An inference call in which, if rows are packed, their `Margins.slot`s fit the time axis."""
+    mode, components, feed = network._prepare(
+        inputs, lengths, subsampling=subsampling, context=context
+    )
+    return call.run(mode._replace(has_room=True), *nnx.split(components), feed)[0]

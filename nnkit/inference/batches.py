@@ -1,23 +1,34 @@
-"""Computes pieces in batches of like length, and gives them back in order, in bounded memory."""
+"""Computes pieces in tight batches, and gives them back in order, in bounded memory."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 
+from nnkit.functional.sizes import ceil_div
 from nnkit.graph import Network
+from nnkit.graph.layouts import Margins
+from nnkit.graph.running import run_in_room
+from nnkit.graph.schedule import Schedule
+from nnkit.inference.packing import Packer
 from nnkit.inference.pieces import Frames, Piece
-from nnkit.inference.shapes import Shapes
+from nnkit.inference.shapes import Shape, Shapes
 
 # A loop needs many rows for its products to run at speed. Anything else is best kept in cache.
 RECURRENT_BATCH_FRAMES, BATCH_FRAMES = 10_000, 2_500
+PACKED_LOOP_ROWS, PACKED_TIME = 8, 2048
 MOST_ROWS = 128
+MOST_CANDIDATES = 2048
 READ_AHEAD_BYTES = 1 << 28
+# One batch's products fill the cores that the other's small kernels, and writing, leave idle.
+AT_ONCE = 2
 
 
 @dataclass(eq=False)
@@ -27,23 +38,35 @@ class Task:
     output: Frames | None = None
 
 
+Job = tuple[Any, list[Task]]
+
+
 class Batches:
     """`network` has one output, one input of frames, and at most one `vector` for each sequence."""
 
-    def __init__(self, network: Network, frames: str, vector: str | None, subsampling: int):
-        self.frames, self.vector, self.subsampling = frames, vector, subsampling
-        (output,) = network.tagged("output")
-        recurrent = network.loops() or network.find(kind="Recurrent")
-        batch_frames = RECURRENT_BATCH_FRAMES if recurrent else BATCH_FRAMES
+    def __init__(self, network: Network, schedule: Schedule, frames: str, vector: str | None):
+        self.frames, self.vector, self.subsampling = frames, vector, schedule.subsampling
+        (output,) = schedule.outputs
+        loops, modules = network.loops(), network.find(kind="Recurrent")
+        batch_frames = RECURRENT_BATCH_FRAMES if loops or modules else BATCH_FRAMES
         self.shapes = defaultdict[Any, Shapes](lambda: Shapes(batch_frames, MOST_ROWS))
-        frame_bytes = 4 * (network.width(frames) + network.width(output) // subsampling)
-        self.read_ahead = max(min(READ_AHEAD_BYTES // frame_bytes, 100_000), 2 * batch_frames)
-        self.graph, self.state = nnx.split(network)
+        # An LSTM node would unpack its rows again.
+        self.packer = None if modules else _packer(schedule, bool(loops))
+        frame_bytes = 4 * (network.width(frames) + network.width(output) // self.subsampling)
+        in_batches = AT_ONCE * max(batch_frames, self.packer.batch_frames if self.packer else 0)
+        self.read_ahead = max(min(READ_AHEAD_BYTES // frame_bytes, 100_000), in_batches * 3 // 2)
+        graph, state = nnx.split(network)
+        self._weights, structure = jax.tree.flatten(state)
+        self._structure, self._programs = (graph, structure), dict[Any, Callable]()
 
-    def run(self, jobs: Iterable[tuple[Any, list[Task]]]) -> Iterator[tuple[Any, list[Task]]]:
+    def run(self, jobs: Iterable[Job]) -> Iterator[Job]:
         """Yields each job once all its tasks have their outputs."""
-        queue, waiting, held = deque[tuple[Any, list[Task]]](), dict[Task, None](), 0
-        jobs, ended = iter(jobs), False
+        with ThreadPoolExecutor(AT_ONCE) as pool:
+            yield from self._run(iter(jobs), pool)
+
+    def _run(self, jobs: Iterator[Job], pool: Executor) -> Iterator[Job]:
+        queue, waiting, running = deque[Job](), dict[Task, None](), deque[Future]()
+        held, ended = 0, False
         while queue or not ended:
             while not ended and (held < self.read_ahead and len(queue) < self.read_ahead):
                 if not (ended := (job := next(jobs, None)) is None):
@@ -51,40 +74,92 @@ class Batches:
                     for task in job[1]:
                         self.shapes[task.piece.context].see(task.piece.length)
                         waiting[task], held = None, held + len(task.piece.frames)
-            if waiting:
-                self._run_batch(waiting, ended)
-            while queue and not any(task in waiting for task in queue[0][1]):
+            while waiting and len(running) < AT_ONCE:
+                shape, rows = self._next_batch(waiting, ended)
+                # Rather than run a batch that is mostly empty, wait until more can be read.
+                if running and not ended and len(waiting) == sum(map(len, rows)):
+                    break
+                for task in (task for row in rows for task in row):
+                    del waiting[task]
+                running.append(pool.submit(self._prepared(shape, rows)))
+            if running:
+                running.popleft().result()
+            while queue and all(task.output is not None for task in queue[0][1]):
                 held -= sum(len(task.piece.frames) for task in queue[0][1])
                 yield queue.popleft()
 
-    def _run_batch(self, waiting: dict[Task, None], ended: bool) -> None:
-        """The oldest task, with the longest others that fit its shape."""
+    def _next_batch(self, waiting: dict[Task, None], ended: bool) -> tuple[Shape, list[list[Task]]]:
+        """The oldest task, with others that fit its shape."""
         oldest = next(iter(waiting))
         context = oldest.piece.context
-        time, rows = self.shapes[context].choose(oldest.piece.length, ended)
-        fitting = (t for t in waiting if t.piece.context == context and t.piece.length <= time)
-        tasks = sorted(fitting, key=lambda task: (task is not oldest, -task.piece.length))[:rows]
-        shape = rows, time + sum(context or ()), oldest.piece.frames.shape[1]
-        inputs: dict[str, np.ndarray] = {self.frames: np.zeros(shape, np.float32)}
-        lengths = np.zeros(rows, np.int32)
-        if self.vector is not None and oldest.vector is not None:
-            inputs[self.vector] = np.zeros((rows, len(oldest.vector)), np.float32)
-            inputs[self.vector][: len(tasks)] = [task.vector for task in tasks]
-        for row, (frames, _, length, _) in enumerate(task.piece for task in tasks):
-            inputs[self.frames][row, : len(frames)], lengths[row] = frames, length
-        # Kaldi's products are float32, where a GPU's default is TF32.
-        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
-            outputs = _output(self.graph, self.subsampling, context, self.state, inputs, lengths)
-        outputs = np.asarray(outputs, np.float32)
-        for row, task in enumerate(tasks):
-            task.output = outputs[row, : -(-task.piece.length // self.subsampling)].copy()
-            del waiting[task]
+        if self.packer and not self._programs:
+            lengths = [task.piece.length for task in waiting]
+            if context is not None or not self.packer.saves_work(lengths):
+                self.packer = None
+            elif ended and len(lengths) <= MOST_CANDIDATES:
+                self.packer = self.packer.fitted(lengths)
+        if self.packer:
+            tasks = [*islice(waiting, MOST_CANDIDATES)]
+            shape, rows = self.packer.fill(task.piece.length for task in tasks)
+            return shape, [[tasks[index] for index in row] for row in rows]
+        shape = self.shapes[context].choose(oldest.piece.length, ended)
+        fitting = (
+            t for t in waiting if t.piece.context == context and t.piece.length <= shape.time
+        )
+        tasks = sorted(fitting, key=lambda task: (task is not oldest, -task.piece.length))
+        return shape, [[task] for task in tasks[: shape.rows]]
+
+    def _prepared(self, shape: Shape, rows: list[list[Task]]) -> Callable[[], None]:
+        """It is compiled in the caller's thread, whose JAX settings the others do not have."""
+        context = rows[0][0].piece.context
+        arguments = self._weights, *self._arrays(shape, rows)
+        if (shape, context) not in self._programs:
+            # Kaldi's products are float32, where a GPU's default is TF32.
+            with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
+                traced = _output.trace(self._structure, self.subsampling, context, *arguments)
+                self._programs[shape, context] = traced.lower().compile()
+
+        def compute() -> None:
+            outputs = np.asarray(self._programs[shape, context](*arguments), np.float32)
+            for frames, row in zip(outputs, rows, strict=False):
+                for task in row:
+                    own, frames = np.split(frames, [ceil_div(task.piece.length, self.subsampling)])
+                    task.output = own.copy()
+
+        return compute
+
+    def _arrays(self, shape: Shape, rows: list[list[Task]]) -> tuple[dict, np.ndarray]:
+        first, places = rows[0][0], (shape.rows, shape.places or 1)
+        time, features = shape.time + sum(first.piece.context or ()), first.piece.frames.shape[1]
+        frames = np.zeros((shape.rows, time, features), np.float32)
+        lengths = np.zeros(places, np.int32)
+        vectors = np.zeros((*places, 0 if first.vector is None else len(first.vector)), np.float32)
+        for index, row in enumerate(rows):
+            start = 0
+            for place, task in enumerate(row):
+                stop = start + len(task.piece.frames)
+                frames[index, start:stop], start = task.piece.frames, stop
+                lengths[index, place] = task.piece.length
+                vectors[index, place] = 0 if task.vector is None else task.vector
+        if not shape.places:
+            lengths, vectors = lengths[:, 0], vectors[:, 0]
+        return {self.frames: frames} | ({self.vector: vectors} if self.vector else {}), lengths
+
+
+def _packer(schedule: Schedule, loops: bool) -> Packer:
+    slot = Margins.of(schedule).slot
+    if not loops:
+        return Packer(slot, 2 * PACKED_TIME, 2 * PACKED_TIME)
+    # Subsampling takes the place of folding, which would have widened the loop.
+    rows = PACKED_LOOP_ROWS * min(schedule.subsampling, 2)
+    return Packer(slot, rows * PACKED_TIME, PACKED_TIME)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _output(
-    graph: Any, subsampling: int, context: Any, state: nnx.State, inputs: dict, lengths: Any
+    structure: Any, subsampling: int, context: Any, weights: list, inputs: dict, lengths: Any
 ) -> Any:
-    network = nnx.merge(graph, state, copy=True)
-    (output,) = network(inputs, lengths, subsampling=subsampling, context=context).outputs.values()
+    graph, state = structure
+    network = nnx.merge(graph, state.unflatten(weights), copy=True)
+    (output,) = run_in_room(network, inputs, lengths, subsampling, context).outputs.values()
     return output

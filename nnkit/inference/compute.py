@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import starmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from nnkit.errors import InputError
@@ -15,6 +16,7 @@ from nnkit.graph.topology import Topology, below, listed
 from nnkit.inference.batches import Batches, Task
 from nnkit.inference.pieces import Chunking, Frames, Piece, xvector_pieces
 from nnkit.modules import copy_of
+from nnkit.precision import set_compute_dtype
 
 # Online i-vectors may stop this many frames before their features do.
 MOST_MISSING_FRAMES = 50
@@ -37,17 +39,19 @@ def compute(
     output: str | None = None,
     subsampling: int | None = None,
     chunking: Chunking = WHOLE,
+    dtype: DTypeLike | None = None,
 ) -> Iterator[tuple[str, Frames]]:
-    """Yields each key with its output, in order. It reads a bounded way ahead, to batch by length.
+    """Yields each key with its output, in order. It reads a bounded way ahead, to fill its batches.
 
     Args:
         network: It is run in inference mode.
         output: Any node; by default the main output.
+        dtype: For the matrix products, but for the last layer's; by default the layers' own.
 
     Raises:
         InputError: Names an utterance that does not suit the network, or gives NaN.
     """
-    run = _Run(network, output, subsampling)
+    run = _Run(network, output, subsampling, dtype)
 
     def job(utterance: Utterance) -> tuple[str, list[Task]]:
         pieces = (
@@ -72,10 +76,11 @@ def compute_xvectors(
     output: str | None = None,
     chunk_size: int | None = None,
     min_chunk_size: int = 100,
+    dtype: DTypeLike | None = None,
 ) -> Iterator[tuple[str, Float[np.ndarray, " features"]]]:
     """As nnet3-xvector-compute: the output at time 0, averaged over an utterance's chunks."""
     check_size("chunk_size", 1 if chunk_size is None else chunk_size)
-    run = _Run(network, output, 1)
+    run = _Run(network, output, 1, dtype)
 
     def job(utterance: Utterance) -> tuple[tuple, list[Task]]:
         if not len(utterance.frames):
@@ -97,12 +102,14 @@ def compute_xvectors(
 
 
 class _Run:
-    def __init__(self, network: Network, output: str | None, subsampling: int | None):
+    def __init__(self, network: Network, output: str | None, subsampling: int | None, dtype: Any):
         if output is None and not network.topology.main_output:
             raise ValueError("The network has no output; name a node to compute.")
         output = network.node(output or network.topology.main_output[0]).name
         self.has_vector = bool(network.find(where=lambda n: getattr(n.op, "per_sequence", False)))
         self.network = network = _with_only(network, output)
+        if dtype is not None:
+            set_compute_dtype(network, dtype, for_good=True)
         self.subsampling = network.subsampling if subsampling is None else subsampling
         check_size("subsampling", self.subsampling)
         inputs = network.inputs_of(output)
@@ -116,7 +123,7 @@ class _Run:
         self.frames, self.vector = frames[0], next(iter(vectors), None)
         schedule = schedule_for(network.topology, (output,), frozenset(), self.subsampling, None)
         self.context, self.modulus = (schedule.left, schedule.right), schedule.modulus
-        self.batches = Batches(network, self.frames, self.vector, self.subsampling)
+        self.batches = Batches(network, schedule, self.frames, self.vector)
         self.no_output = np.zeros((0, network.width(output)), np.float32)
 
     def checked(self, given: Utterance | tuple[str, Frames]) -> Utterance:

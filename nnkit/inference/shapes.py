@@ -5,17 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnkit.functional.sizes import ceil_div
+from nnkit.functional.sizes import ceil_div, round_up
 
 # Compiling takes about as long as computing this many frames.
 COMPILE_FRAMES = 25_000
 # After this many shapes, one is added only for a longer piece, and with much room to spare.
 FREELY_CHOSEN = 6
+SHORT_JOB_FRAMES = 2048
 
 
 class Shape(NamedTuple):
+    """If there are `places`, a row holds up to that many pieces, end to end."""
+
     time: int
     rows: int
+    places: int = 0
 
 
 class Shapes:
@@ -49,6 +53,9 @@ class Shapes:
         return next(shape for shape in self.shapes if shape.time >= length)
 
     def _add(self, time: int, pieces: int, ended: bool) -> None:
+        if ended and pieces * time <= SHORT_JOB_FRAMES:
+            # So that the compilation cache has this shape for the next short job.
+            time = round_up(time, max(1 << int(time).bit_length(), 256) // 4)
         rows = max(min(self.batch_frames // time, self.most_rows), 1)
         if ended:
             rows = ceil_div(pieces, ceil_div(pieces, rows))

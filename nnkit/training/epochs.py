@@ -17,10 +17,10 @@ from jaxtyping import Array, PRNGKeyArray
 
 from nnkit.errors import InputError
 from nnkit.functional.sizes import ceil_div
+from nnkit.precision import set_compute_dtype
 from nnkit.settings import Settings
 from nnkit.training.job import Job, Tally, Validation
 from nnkit.training.monitor import Monitor
-from nnkit.training.precision import set_compute_dtype
 from nnkit.training.prefetch import Prefetched
 from nnkit.training.run import Run
 from nnkit.training.signals import HeldSignals, Interrupted

@@ -3,16 +3,21 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from flax import nnx
 
 from nnkit import layers
+from nnkit.functional.host import on_device
 from nnkit.graph import Network
 from nnkit.modules import modules_of_type
 from nnkit.transducer import Joint
 
 
-def set_compute_dtype(model: nnx.Module, dtype: Any) -> None:
-    """In place. A network's last weighted layer stays as it is, since a softmax follows it."""
+def set_compute_dtype(model: nnx.Module, dtype: Any, for_good: bool = False) -> None:
+    """In place. A network's last weighted layer stays as it is, since a softmax follows it.
+
+    With `for_good` the kernels are converted too, once instead of on every call.
+    """
     kept = {id(_last_weighted(each)) for each in modules_of_type(model, Network).values()}
     modules: list[Any] = [*modules_of_type(model, layers.LSTM | layers.Component | Joint).values()]
     for module in modules:
@@ -20,6 +25,8 @@ def set_compute_dtype(model: nnx.Module, dtype: Any) -> None:
             module.options = replace(module.options, dtype=dtype)
         elif hasattr(module, "dtype") and id(module) not in kept:
             module.dtype = dtype
+            if for_good and hasattr(module, "kernel"):
+                module.kernel.set_value(on_device(np.asarray(module.kernel[...]), dtype))
 
 
 def _last_weighted(network: Network) -> nnx.Module | None:
