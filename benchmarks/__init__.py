@@ -1,1 +1,1 @@
-"""Timings of nnkit beside its peers. Run them from the repository's root, on an idle machine."""
+"""nnkit's speed beside its peers. `python -m benchmarks --help` has the options."""

@@ -1,138 +1,105 @@
-"""What the training rules cost, and the GMM's speed: `python -m benchmarks.components`."""
+"""Feed-forward layers with Kaldi's training rules, and the GMM. PyTorch's steps have no rules."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-import torch
 from flax import nnx
 
 import nnkit
-from benchmarks.timing import describe_machine, peak_flops, print_header, print_row, race
+from benchmarks.cases import Call, Case, Contest, Jitted, between, noise
 from nnkit import layers
 
 DEPTH = 4
 # Natural gradient updates its estimate on each of its first steps, and then on one in four.
-START_UP_STEPS = 12
-STEPS = 4
-ROUNDS = 7
-RULES = {
-    "no rules": {},
-    "self-repair": {"repair": True},
-    "and elementwise clip": {"repair": True, "clip": {"threshold": 1.0}},
-    "and norm clip": {"repair": True, "clip": {"threshold": 1.0, "by_norm": True}},
-    "natural gradient": {"natural": True},
-}
+START_UP_STEPS, STEPS = 12, 4
 
 
-def stack(
-    width: int, repair: bool = False, clip: dict | None = None, natural: bool = False
-) -> nnx.Module:
-    rngs, parts = nnx.Rngs(0), []
+def cases(rng: np.random.Generator, scale: float) -> Iterator[Case]:
+    seed = between(rng, 0, 10**6)
+    for rows, width in ((256, 512), (192, 320)), ((1536, 2048), (768, 1024)):
+        x = noise(seed, int(between(rng, *rows) * scale) + 1, between(rng, *width, 8))
+        size = f"{len(x):,} frames, {x.shape[1]} wide"
+        yield Case(f"{DEPTH} ReLU layers, {STEPS} SGD steps", size, partial(_steps, x))
+    x = noise(seed, int(between(rng, 4000, 8000) * scale) + 1, between(rng, 13, 80))
+    count = between(rng, 64, 512)
+    size = f"{len(x):,} frames of {x.shape[1]}, {count} components"
+    yield Case("GMM, with gradients", size, partial(_gmm, x, count))
+
+
+def _steps(x: np.ndarray) -> Contest:
+    import torch
+
+    from benchmarks.torch_tools import device, synchronised, tensor
+
+    frames, width = x.shape
+    parts = [p for _ in range(DEPTH) for p in (torch.nn.Linear(width, width), torch.nn.ReLU())]
+    model, inputs = torch.nn.Sequential(*parts).to(device()), tensor(x)
+    optimiser = torch.optim.SGD(model.parameters(), 1e-7)
+
+    def theirs() -> None:
+        for _ in range(STEPS):
+            optimiser.zero_grad()
+            model(inputs).square().sum().backward()
+            optimiser.step()
+
+    ours = {
+        "module": _trainer(x),
+        "module, self-repair and clipping": _trainer(x, rules=True),
+        "module, natural gradient": _trainer(x, natural=True),
+    }
+    # The first layer needs no input derivative.
+    flops = STEPS * (3 * DEPTH - 1) * 2 * frames * width**2
+    return Contest(ours, {"PyTorch": synchronised(theirs)}, flops=flops)
+
+
+def _trainer(x: np.ndarray, rules: bool = False, natural: bool = False) -> Call:
+    rngs, parts, width, x = nnx.Rngs(0), [], x.shape[1], jnp.asarray(x)
     for _ in range(DEPTH):
         parts.append(layers.Affine(width, width, natural_gradient=natural, rngs=rngs))
-        parts += [layers.ClipGradient(width, **clip)] if clip else []
-        parts.append(layers.ReLU(width, self_repair_scale=1e-5) if repair else jax.nn.relu)
-    return nnx.Sequential(*parts)
+        parts += [layers.ClipGradient(width, threshold=1.0)] if rules else []
+        parts.append(layers.ReLU(width, self_repair_scale=1e-5) if rules else jax.nn.relu)
 
-
-def trainer(model: nnx.Module, loss: Callable, x: jax.Array) -> Callable[[], object]:
-    """Returns a call of `STEPS` whole training steps, past their start-up."""
-
-    @partial(jax.jit, donate_argnums=0)
     def step(state: tuple, x: jax.Array) -> tuple:
         model, optimiser = state
-        _, grads, stats = nnkit.value_and_grad(loss)(model, x)
+        _, grads, stats = nnkit.value_and_grad(lambda model: jnp.square(model(x)).sum())(model)
         optimiser.update(model, grads)
         nnkit.apply_stats(model, stats)
         return state
 
-    state = model, nnx.Optimizer(model, optax.sgd(1e-7), wrt=nnx.Param)
-    state = jax.tree.map(jnp.copy, state)
+    model = nnx.Sequential(*parts)
+    state = jax.tree.map(jnp.copy, (model, nnx.Optimizer(model, optax.sgd(1e-7), wrt=nnx.Param)))
+    jitted, steps = jax.jit(step, donate_argnums=0), START_UP_STEPS
 
-    def run(steps: int = STEPS) -> object:
-        nonlocal state
+    def run() -> object:
+        nonlocal state, steps
         for _ in range(steps):
-            state = step(state, x)
+            state = jitted(state, x)
+        steps = STEPS
         return state
 
-    run(START_UP_STEPS)
     return run
 
 
-def torch_trainer(width: int, frames: int) -> Callable[[], None]:
-    parts = [
-        part for _ in range(DEPTH) for part in (torch.nn.Linear(width, width), torch.nn.ReLU())
-    ]
-    model, x = torch.nn.Sequential(*parts), torch.randn(frames, width)
-    optimiser = torch.optim.SGD(model.parameters(), 1e-7)
+def _gmm(x: np.ndarray, count: int) -> Contest:
+    import torch
 
-    def run() -> None:
-        for _ in range(STEPS):
-            optimiser.zero_grad()
-            model(x).square().sum().backward()
-            optimiser.step()
+    from benchmarks.torch_tools import synchronised, tensor
 
-    return run
+    layer = layers.GMMLogLikelihood(x.shape[1], count, rngs=nnx.Rngs(0))
+    arrays = x, layer.prior_logits, layer.means[...].reshape(count, -1), layer.log_stddevs
+    frames, priors, means, logs = leaves = [tensor(each).requires_grad_() for each in arrays]
 
+    def theirs() -> torch.Tensor:
+        squares = frames.square().sum(1, True) - 2 * frames @ means.T + means.square().sum(1)
+        offsets = priors.log_softmax(0) - x.shape[1] * (logs + np.log(2 * np.pi) / 2)
+        total = (offsets - squares * (-2 * logs).exp() / 2).logsumexp(1).sum()
+        torch.autograd.grad(total, leaves)
+        return total
 
-def rules() -> None:
-    columns = ["frames, width", "floor", "PyTorch", *RULES]
-    print_header(f"A training step of {DEPTH} affine and ReLU layers: ms", columns)
-    peak = peak_flops(jnp.float32)
-    for frames, width in [(4096, 1024), (1000, 625), (256, 256)]:
-        x = jax.random.normal(jax.random.key(0), (frames, width))
-        calls = {"torch": torch_trainer(width, frames)}
-        for name, settings in RULES.items():
-            calls[name] = trainer(stack(width, **settings), lambda m, x: jnp.square(m(x)).sum(), x)
-        times = {name: seconds / STEPS * 1e3 for name, seconds in race(calls, ROUNDS).items()}
-        # The first layer needs no input derivative.
-        floor = (3 * DEPTH - 1) * 2 * frames * width**2 / peak * 1e3
-        cells = [f"{ms:.1f}" for ms in (floor, times["torch"], times["no rules"])]
-        print_row([f"{frames}, {width}", *cells, *(_cost(times, name) for name in list(RULES)[1:])])
-
-
-def lstm() -> None:
-    columns = ["time, batch, input, cell, projection", "no rules", "natural gradient"]
-    print_header("A training step of one LSTM layer: ms", columns)
-    for shape in [(200, 16, 256, 1024, 256), (200, 16, 80, 320, 160)]:
-        time, batch, features, hidden, projection = shape
-        x = jax.random.normal(jax.random.key(0), (batch, time, features))
-        build = partial(nnkit.LSTM, features, hidden, projection=projection, rngs=nnx.Rngs(0))
-        calls = {
-            name: trainer(
-                build(natural_gradient=natural), lambda m, x: jnp.square(m(x)[0]).sum(), x
-            )
-            for name, natural in (("no rules", False), ("natural", True))
-        }
-        times = {name: seconds / STEPS * 1e3 for name, seconds in race(calls, ROUNDS).items()}
-        print_row([", ".join(map(str, shape)), f"{times['no rules']:.1f}", _cost(times, "natural")])
-
-
-def gmm() -> None:
-    columns = ["frames, components, features", "ms", "temporary MB", "all differences would be, MB"]
-    print_header("The GMM with shared parameters, with all four gradients", columns)
-    for shape in [(4096, 512, 40), (20000, 64, 123)]:
-        frames, components, features = shape
-        layer = layers.GMMLogLikelihood(features, components, rngs=nnx.Rngs(0))
-        x = jax.random.normal(jax.random.key(0), (frames, features))
-        compiled = jax.jit(jax.grad(lambda m, x: m(x).sum(), (0, 1))).lower(layer, x).compile()
-        seconds = race({"": partial(compiled, layer, x)}, ROUNDS)[""]
-        sizes = compiled.memory_analysis().temp_size_in_bytes, 4 * frames * components * features
-        print_row(
-            [", ".join(map(str, shape)), f"{seconds * 1e3:.1f}", *(size >> 20 for size in sizes)]
-        )
-
-
-def _cost(times: dict[str, float], name: str) -> str:
-    return f"{times[name]:.1f} ({times[name] / times['no rules'] - 1:+.1%})"
-
-
-if __name__ == "__main__":
-    jax.config.update("jax_platforms", "cpu")
-    print(describe_machine())
-    rules()
-    lstm()
-    gmm()
+    np.testing.assert_allclose(theirs().item(), layer(x).sum(), rtol=1e-3)
+    ours = {"module": Jitted(jax.grad(lambda layer, x: layer(x).sum(), (0, 1)), layer, x)}
+    return Contest(ours, {"PyTorch": synchronised(theirs)}, flops=6.0 * x.size * count)

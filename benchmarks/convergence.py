@@ -19,7 +19,7 @@ import optax
 from flax import nnx
 
 import nnkit
-from benchmarks.timing import print_header, print_row
+from benchmarks.report import print_header, print_row
 from nnkit import layers
 
 RATES = 0.00025 * 2.0 ** np.arange(8)

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from benchmarks.timing import print_header, print_row
+from benchmarks.report import print_header, print_row
 from nnkit import data, training
 from nnkit.training.augment import Augmenter
 

@@ -1,209 +1,167 @@
-"""Full-size Kaldi models beside Kaldi: python -m benchmarks.kaldi KALDI_BIN DEFINITION...
+"""Kaldi's models: loading, inference and training. The outputs go to /dev/null."""
 
-Kaldi's start-up is subtracted, as nnkit's compiling is left out. Each row first tries Kaldi's
-programs and settings, one process on both cores and one on each, and then races the fastest.
-"""
-
-import functools
-import os
-import statistics
-import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Iterator
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 import nnkit
-from benchmarks.timing import describe_machine, print_header, print_row
+from benchmarks import kaldi_peer
+from benchmarks.cases import Case, Contest, Target, between, noise, on_gpu
+from benchmarks.kaldi_models import FEATURES, NAMES, PDFS, model_file
+from benchmarks.processes import CORES, NNKIT, new_folder, run_kaldi, run_python
 from nnkit import inference, tables
-from nnkit.training.step import Trainer
 
-ROUNDS = 3
-UTTERANCES, FRAMES = 32, 300
-CHUNKS, CHUNK_FRAMES, STEPS = 16, 150, 2
-Command = Callable[[str], list[str]]
-"""From the name of a share of the work."""
+HOUR_FRAMES = 360_000
+STEPS = 2
+IMPORT = "importing JAX and Flax"
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
-class Bench:
-    def __init__(self, binaries: Path, definition: Path, folder: Path):
-        self.binaries, self.folder, self.name = binaries, folder, definition.stem
-        self.is_nnet1 = definition.suffix == ".proto"
-        self.kaldi("nnet-initialize" if self.is_nnet1 else "nnet3-init", definition, "first")
-        self.network = nnkit.load(folder / "first")
-        self.width, self.pdfs = self.network.width("input"), self.network.width("output")
-        self.rng = np.random.default_rng(0)
+def cases(rng: np.random.Generator, scale: float) -> Iterator[Case]:
+    def lengths(frames: float) -> list[int]:
+        drawn = rng.integers(100, 1000, int(frames * scale) // 100 + 2)
+        return drawn[: max(np.searchsorted(np.cumsum(drawn), frames * scale), 2)].tolist()
 
-    def kaldi(self, *command: object) -> None:
-        self.seconds(lambda _: list(map(str, command)), [""])
-
-    def seconds(self, command: Command, shares: list[str]) -> float:
-        """Runs one process for each share, and gives each its part of the cores."""
-        environment = {n: v for n, v in os.environ.items() if not n.startswith("OPENBLAS")}
-        environment["OPENBLAS_NUM_THREADS"] = str(max((os.cpu_count() or 1) // len(shares), 1))
-        start, running = time.perf_counter(), []
-        for program, *arguments in map(command, shares):
-            log = tempfile.TemporaryFile()  # noqa: SIM115
-            arguments = [self.binaries / program, *arguments]
-            running.append(
-                (subprocess.Popen(arguments, cwd=self.folder, env=environment, stderr=log), log)
-            )
-        for process, log in running:
-            with log:
-                if process.wait():
-                    log.seek(0)
-                    raise RuntimeError(log.read().decode()[-2000:])
-        return time.perf_counter() - start
-
-    def write(self, name: str, arrays: np.ndarray, kind: tables.Kind = "matrix") -> None:
-        with tables.open_table(f"ark:{self.folder / name}", kind) as table:
-            for index, array in enumerate(arrays):
-                table.write(f"utt{index:03}", array)
-
-    def training(self) -> None:
-        """The steps after the first, which has natural gradient's start-up in it."""
-        x = self.rng.normal(size=(CHUNKS, CHUNK_FRAMES, self.width)).astype(np.float32)
-        labels = self.rng.integers(self.pdfs, size=x.shape[:2], dtype=np.int32)
-        command = self._training_command(x, labels)
-        ours = self._our_training(x, labels)
-        extra = CHUNKS * CHUNK_FRAMES * STEPS
-        theirs = [(command, ["long"], ["short"], 1), (command, ["long"] * 2, ["short"] * 2, 2)]
-        self._race("training", extra, ours, theirs)
-        self.network = nnkit.load(self.folder / "short.model")
-
-    def inference(self, subsampling: int) -> None:
-        x = self.rng.normal(size=(UTTERANCES, FRAMES, self.width)).astype(np.float32)
-        for name, part in (
-            ("all", x),
-            ("half", x[: UTTERANCES // 2]),
-            ("one", x[:1, :subsampling]),
-        ):
-            self.write(name, part)
-        flags = [f"--frame-subsampling-factor={subsampling}", f"--frames-per-chunk={FRAMES}"]
-        sizes = f"--minibatch-size={UTTERANCES}", f"--edge-minibatch-size={UTTERANCES}"
-        programs = [["nnet3-compute", *flags], ["nnet3-compute-batch", *flags, *sizes]]
-        theirs = []
-        for program in [["nnet-forward"]] if self.is_nnet1 else programs:
-
-            def command(share: str, program: list[str] = program) -> list[str]:
-                return [*program, "--use-gpu=no", "short.model", f"ark:{share}", "ark:/dev/null"]
-
-            theirs += [(command, ["all"], ["one"], 1), (command, ["half"] * 2, ["one"] * 2, 1)]
-
-        def ours() -> None:
-            utterances = tables.read_table(f"ark:{self.folder / 'all'}")
-            with tables.open_table("ark:/dev/null") as table:
-                for key, output in inference.compute(
-                    self.network, utterances, subsampling=subsampling
-                ):
-                    table.write(key, output)
-
-        label = "inference" + (f", subsampled by {subsampling}" if subsampling > 1 else "")
-        self._race(label, x[..., 0].size, ours, theirs)
-
-    def _training_command(self, x: np.ndarray, labels: np.ndarray) -> Command:
-        for name, steps in (("short", 1), ("long", 1 + STEPS)):
-            self.write(f"{name}.feats", np.concatenate([x] * steps))
-            self.write("ali", np.concatenate([labels] * steps), "integers")
-            self.kaldi("ali-to-post", "ark:ali", f"ark:{name}.post")
-            if not self.is_nnet1:
-                left, right = self.network.context()
-                context = f"--left-context={left}", f"--right-context={right}"
-                sizes = f"--num-pdfs={self.pdfs}", f"--num-frames={CHUNK_FRAMES}"
-                self.kaldi(
-                    "nnet3-get-egs",
-                    *sizes,
-                    *context,
-                    f"ark:{name}.feats",
-                    f"ark:{name}.post",
-                    "ark:egs",
-                )
-                self.kaldi(
-                    "nnet3-merge-egs", f"--minibatch-size={CHUNKS}", "ark:egs", f"ark:{name}.egs"
-                )
-        if not self.is_nnet1:
-            return lambda n: ["nnet3-train", "--use-gpu=no", "first", f"ark:{n}.egs", f"{n}.model"]
-        flags = (
-            "--use-gpu=no",
-            f"--num-streams={CHUNKS}",
-            "--learn-rate=1e-5",
-            "--max-frames=100000",
-        )
-        program = "nnet-train-multistream-perutt"
-        return lambda n: [program, *flags, f"ark:{n}.feats", f"ark:{n}.post", "first", f"{n}.model"]
-
-    def _our_training(self, x: np.ndarray, labels: np.ndarray) -> Callable[[], object]:
-        network = nnkit.formats.nnet1.without_softmax(self.network)
-        network = network.add("labels", nnkit.graph.ops.Input(self.pdfs), tags="label")
-        network = network.add(
-            "loss", nnkit.graph.ops.CrossEntropy(), ["labels", "output"], "criterion"
-        )
-        network.train()
-        optimiser = nnkit.optim.kaldi_sgd(1e-3, nnkit.update_options(network), sequences=CHUNKS)
-        if self.is_nnet1:
-            optimiser = nnkit.optim.clipped_momentum(1e-5, clip=250)
-
-        def loss(network: nnkit.Network, batch: dict, key: jax.Array) -> tuple[jax.Array, None]:
-            return network.loss(batch, key=key), None
-
-        trainer, batch = (
-            Trainer(network, loss, lambda _: optimiser, 0),
-            {"input": x, "labels": labels},
-        )
-        trainer.step(batch, 0, 0.0, CHUNKS)
-        after_first = jax.tree.map(jnp.copy, trainer.state.rest)
-
-        def steps() -> None:
-            # The same steps as Kaldi's, in all of which natural gradient updates its estimates.
-            trainer.state = trainer.state._replace(rest=jax.tree.map(jnp.copy, after_first))
-            jax.block_until_ready([trainer.step(batch, 0, 0.0, CHUNKS) for _ in range(STEPS)])
-
-        return steps
-
-    def _race(
-        self, label: str, frames: int, ours: Callable[[], object], theirs: list[tuple]
-    ) -> None:
-        """Each of `theirs` is a command, its work, its start-up, and how often it does the work."""
-
-        @functools.cache
-        def start_up(command: Command, *shares: str) -> float:
-            return self.seconds(command, list(shares))
-
-        def their_seconds(command: Command, work: list[str], start: list[str], times: int) -> float:
-            return (self.seconds(command, work) - start_up(command, *start)) / times
-
-        def our_seconds() -> float:
-            start = time.perf_counter()
-            ours()
-            return time.perf_counter() - start
-
-        ours()
-        tried = [their_seconds(*each) for each in theirs]
-        best = theirs[int(np.argmin(tried))]
-        rounds = [(our_seconds(), their_seconds(*best)) for _ in range(ROUNDS)]
-        our, their = (statistics.median(each) for each in zip(*rounds, strict=True))
-        setting = f"{len(best[1])} x {best[0]('')[0]}"
-        rates = [f"{frames / seconds:,.0f}" for seconds in (our, their)]
-        ratios = [f"{seconds / our:.2f}" for seconds in (their, min(tried[::2]))]
-        print_row([self.name, label, *rates, setting, *ratios])
+    seed, short = between(rng, 0, 10**6), [between(rng, 150, 300)]
+    some, hour = lengths(18_000), lengths(HOUR_FRAMES)
+    equal = [between(rng, 250, 350)] * max(int(32 * scale), 2)
+    chunks = 16, max(int(between(rng, 120, 160) * scale), 2)
+    for name in NAMES:
+        model, factored = (name, seed), name == "TDNN-F"
+        step, ratio = 1 if name == "BLSTM" else 3, 1.5 if factored else 2
+        inputs = [(short, step), (some, step), (equal, 1)]
+        for each, subsampling in inputs[on_gpu() : 3 - on_gpu()]:
+            build = partial(_inference, model, each, subsampling, None)
+            yield Case(f"{name}, inference", _size(each, subsampling), build, Target(ratio))
+        if factored:
+            build = partial(_inference, model, some, step, jnp.bfloat16)
+            yield Case(f"{name} in bfloat16, inference", _size(some, step), build, Target(2))
+        work = f"{name}, {STEPS} training steps", "{} x {} frames".format(*chunks)
+        if name == "BLSTM" or not on_gpu():
+            yield Case(*work, partial(_training, model, chunks, "Trainer"), Target(5))
+        if factored and not on_gpu():
+            build = partial(_training, model, chunks, "Trainer, huge pages")
+            yield Case(*work, build, Target(5), environment=HUGE_PAGES)
+        work = f"{name}, whole process"
+        build = partial(_command, model, short, step)
+        yield Case(work, _size(short, step), build, Target(1 / 3, IMPORT))
+        build = partial(_command, model, hour, step)
+        yield Case(work, _size(hour, step), build, Target(1.3 if factored else 2))
+    for name in NAMES[1:]:
+        target = Target(1) if name == "TDNN-LSTM" else None
+        yield Case(f"{name}, loading", "binary", partial(_loading, (name, seed)), target)
+    yield Case("TDNN-LSTM, copying", "binary", partial(_copying, ("TDNN-LSTM", seed)))
 
 
-def main(binaries: str, *definitions: str) -> None:
-    print(describe_machine())
-    columns = ["nnkit", "Kaldi", "its best setting", "x that", "x one process"]
-    print_header("Input frames per second", ["model", "work", *columns])
-    for definition in map(Path, definitions):
-        with tempfile.TemporaryDirectory() as folder:
-            bench = Bench(Path(binaries), definition.resolve(), Path(folder))
-            bench.training()
-            for subsampling in (1,) if bench.is_nnet1 else (1, 3):
-                bench.inference(subsampling)
+def _size(lengths: list[int], subsampling: int) -> str:
+    span = "-".join(map(str, sorted({min(lengths), max(lengths)})))
+    return f"{len(lengths):,} x {span} frames" + (f", 1 in {subsampling}" * (subsampling > 1))
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def _utterances(model: tuple, lengths: list[int]) -> list[np.ndarray]:
+    return np.split(noise(model[1], sum(lengths), FEATURES), np.cumsum(lengths)[:-1])
+
+
+def _flops(network: nnkit.Network, frames: int, subsampling: int = 1) -> float:
+    """Two for each weight of each frame that the outputs need, leaving out their context."""
+    schedule, total = network._schedule(None, subsampling=subsampling), 0.0
+    for name, node in schedule.nodes.items():
+        if node.component:
+            weights = jax.tree.leaves(nnx.state(network.components[node.component], nnx.Param))
+            share = len(schedule.residues[name]) / schedule.modulus
+            total += 2 * share * frames * sum(each.size for each in weights if each.ndim == 2)
+    return total
+
+
+def _inference(model: tuple, lengths: list[int], subsampling: int, dtype: object) -> Contest:
+    path, utterances = model_file(*model), _utterances(model, lengths)
+    network, archive = nnkit.load(path), kaldi_peer.write_archive(utterances)
+    compute = partial(inference.compute, network, subsampling=subsampling)
+
+    def table_to_table() -> None:
+        with tables.open_table("ark:/dev/null") as table:
+            for key, output in compute(tables.read_table(archive), dtype=dtype):
+                table.write(key, output)
+
+    ours, note = {"`inference.compute`": table_to_table}, ""
+    if dtype:
+        first = [("first", utterances[0])]
+        exact, narrow = (next(compute(first, dtype=each))[1] for each in (None, dtype))
+        note = f"largest error {abs(narrow - exact).max() / abs(exact).max():.1%}"
+    elif len(set(lengths)) == 1:
+        x = jnp.asarray(np.stack(utterances))
+        ours["Network"] = lambda: network(x, subsampling=subsampling).outputs
+    peers, start_ups = kaldi_peer.inference(path, utterances, subsampling)
+    floor = {"flops": _flops(network, sum(lengths), subsampling)}
+    floor |= {"dtype": "bfloat16"} if dtype else {}
+    return Contest(ours, peers, start_ups=start_ups, note=note, **floor)
+
+
+def _command(model: tuple, lengths: list[int], subsampling: int) -> Contest:
+    """A short job is timed once the cache has its program, and a long one with an empty cache."""
+    path, utterances, cache = model_file(*model), _utterances(model, lengths), new_folder()
+    arguments = path, kaldi_peer.write_archive(utterances), "ark:/dev/null"
+    command = *NNKIT, "compute", f"--frame-subsampling-factor={subsampling}", *arguments
+    importing = partial(run_python, cache, sys.executable, "-c", "import jax, flax.nnx")
+    # Python's own bytecode cache is filled first, as installing does.
+    run_python(cache, sys.executable, "-c", "import nnkit.cli, nnkit.formats, nnkit.inference")
+    return Contest(
+        {"`nnkit compute`": partial(run_python, cache, *command)},
+        kaldi_peer.inference(path, utterances, subsampling)[0],
+        {IMPORT: importing} if len(lengths) == 1 else {},
+        flops=_flops(nnkit.load(path), sum(lengths), subsampling),
+        once=len(lengths) > 1,
+    )
+
+
+def _training(model: tuple, chunks: tuple[int, int], interface: str) -> Contest:
+    """The steps after the first. In all of them natural gradient updates its estimates."""
+    from nnkit.training.step import Trainer
+
+    path, x = model_file(*model), noise(model[1], *chunks, FEATURES)
+    labels = np.random.default_rng(model[1]).integers(PDFS, size=chunks, dtype=np.int32)
+    network = nnkit.formats.nnet1.without_softmax(nnkit.load(path))
+    peers, start_ups = kaldi_peer.training(path, x, labels, STEPS, network.context())
+    flops = 3 * STEPS * _flops(network, labels.size)
+    network = network.add("labels", nnkit.graph.ops.Input(PDFS), tags="label")
+    network = network.add("loss", nnkit.graph.ops.CrossEntropy(), ["labels", "output"], "criterion")
+    network.train()
+    optimiser = nnkit.optim.kaldi_sgd(1e-3, nnkit.update_options(network), sequences=len(x))
+    if model[0] == "BLSTM":
+        optimiser = nnkit.optim.clipped_momentum(1e-5, clip=250)
+
+    def loss(network: nnkit.Network, batch: dict, key: jax.Array) -> tuple[jax.Array, None]:
+        return network.loss(batch, key=key), None
+
+    trainer, after_first = Trainer(network, loss, lambda _: optimiser, 0), []
+    step = partial(trainer.step, {"input": x, "labels": labels}, 0, 0.0, len(x))
+
+    def steps() -> object:
+        if not after_first:
+            step()
+            after_first.append(jax.tree.map(jnp.copy, trainer.state.rest))
+        trainer.state = trainer.state._replace(rest=jax.tree.map(jnp.copy, after_first[0]))
+        return [step() for _ in range(STEPS)]
+
+    return Contest({interface: steps}, peers, start_ups=start_ups, peers_repeat=CORES, flops=flops)
+
+
+def _loading(model: tuple) -> Contest:
+    path, own = model_file(*model), new_folder() / "model.safetensors"
+    nnkit.save(nnkit.load(path), own)
+    ours = {"`load`": partial(nnkit.load, path), "`load`, nnkit's format": partial(nnkit.load, own)}
+    size = path.stat().st_size
+    return Contest(ours, kaldi_peer.loading(path), moved_bytes=2 * size, note=f"{size >> 20} MB")
+
+
+def _copying(model: tuple) -> Contest:
+    path, cache = model_file(*model), new_folder()
+    command = *NNKIT, "convert", path, "/dev/null", "--to=kaldi"
+    peers = {"nnet3-copy": partial(run_kaldi, ["nnet3-copy", path, "/dev/null"])}
+    ours = {"`nnkit convert`": partial(run_python, cache, *command)}
+    return Contest(ours, peers if kaldi_peer.has_kaldi() else {})

@@ -1,74 +1,145 @@
-"""Interleaved timing, the FLOP floor and Markdown tables."""
+"""Interleaved timing, the floors, and peak memory."""
 
-import os
-import platform
+import ctypes
+import functools
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
-from importlib.metadata import version
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+
+from benchmarks.cases import Call, Case, Contest, Jitted, noise, on_gpu
+from benchmarks.processes import Usage
 
 # Long enough for the previous contestant's worker threads to stop spinning. A GPU gets no pause,
 # which would let its clock fall.
 PAUSE_SECONDS = 0.05
+# A longer call warms its own caches.
+BRIEF_SECONDS = 0.25
+CASE_SECONDS = 6.0
+FEWEST_ROUNDS = 3
+FLOOR = "the floor"
 
 
-def on_gpu() -> bool:
-    return jax.default_backend() == "gpu"
+class Trial:
+    """Makes each first call, which compiles. `rows` then times them."""
+
+    def __init__(self, case: Case):
+        self.case, self.contest = case, case.build()
+        contest = self.contest
+        self.calls = {**contest.ours, **contest.peers, **contest.references}
+        self.firsts: dict[str, float] = {}
+        self.usages: dict[str, Usage] = {}
+        for name in contest.ours:
+            jax.clear_caches()
+            self._first_call(name)
+
+    def rows(self, most_rounds: int) -> Iterator[dict[str, Any]]:
+        contest = self.contest
+        # Clearing JAX's caches for one interface undid the compiling of the others.
+        for name in list(contest.ours)[:-1] * (not contest.once):
+            seconds_of(self.calls[name])
+        for name in self.calls.keys() - contest.ours.keys():
+            self._first_call(name)
+        product, share = _floor_work(contest)
+        floors = [seconds_of(product) for _ in range(3)]
+        turns = {name: [seconds] for name, seconds in self.firsts.items()}
+        if not contest.once:
+            turns = race(self.calls | {FLOOR: product}, most_rounds)
+            floors += turns.pop(FLOOR)
+        times = {name: statistics.median(each) for name, each in turns.items()}
+        for name, call in contest.start_ups.items():
+            times[name] -= min(seconds_of(call) for _ in range(2))
+        for name in contest.ours:
+            yield {
+                "interface": name,
+                "seconds": times[name],
+                "peers": {peer: times[peer] / contest.peers_repeat for peer in contest.peers},
+                "references": {each: times[each] for each in contest.references},
+                "floor": min(floors) * share,
+                "compiling": None if contest.once else max(self.firsts[name] - times[name], 0),
+                "peak": self._peak_bytes(name),
+                "note": contest.note,
+            }
+
+    def _first_call(self, name: str) -> None:
+        start = time.perf_counter()
+        result = jax.block_until_ready(self.calls[name]())
+        self.firsts[name] = time.perf_counter() - start
+        if isinstance(result, Usage):
+            self.usages[name] = result
+
+    def _peak_bytes(self, name: str) -> int | None:
+        call = self.calls[name]
+        if name in self.usages:
+            return self.usages[name].peak_bytes
+        if not on_gpu():
+            return resident_growth(call)
+        memory = call.compiled.memory_analysis() if isinstance(call, Jitted) else None
+        return memory and memory.temp_size_in_bytes + memory.output_size_in_bytes
 
 
-def race(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Each call's median seconds. They take turns, and each turn starts with an untimed call."""
+def race(calls: Mapping[str, Call], most_rounds: int) -> dict[str, list[float]]:
+    """Each call's seconds. They take turns, and a brief one's turn starts with an untimed call."""
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
+    start = time.perf_counter()
+    for done in range(most_rounds):
+        if done >= FEWEST_ROUNDS and time.perf_counter() - start > CASE_SECONDS:
+            break
         for name, call in calls.items():
             time.sleep(0 if on_gpu() else PAUSE_SECONDS)
-            jax.block_until_ready(call())
-            start = time.perf_counter()
-            jax.block_until_ready(call())
-            times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(seconds) for name, seconds in times.items()}
+            seconds = seconds_of(call)
+            times[name].append(seconds_of(call) if seconds < BRIEF_SECONDS else seconds)
+    return times
 
 
-def peak_flops(dtype: DTypeLike) -> float:
-    """The best rate that XLA reaches on a large matrix product."""
-    product = jax.jit(lambda a: jnp.matmul(a, a, preferred_element_type=jnp.float32))
-    rates = []
-    for size in (8192,) if on_gpu() else (1024, 2048):
-        matrix = jax.random.normal(jax.random.key(0), (size, size), dtype)
-        for _ in range(15):
-            rates.append(2 * size**3 / race({"": lambda a=matrix: product(a)}, 1)[""])
-    return max(rates)
+def seconds_of(call: Call) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - start
 
 
-def describe_machine() -> str:
-    packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "flax", "torch"))
-    return (
-        f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {platform.machine()}, "
-        f"Python {platform.python_version()}, {packages}"
-    )
+def resident_growth(call: Call) -> int | None:
+    """What a call adds to the process at its peak. Only Linux with glibc can say."""
+    reset, library = Path("/proc/self/clear_refs"), ctypes.CDLL(None)
+    if not (reset.exists() and hasattr(library, "malloc_trim")):
+        return None
+    library.malloc_trim(0)
+    reset.write_text("5")
+    before = _peak_resident()
+    jax.block_until_ready(call())
+    return _peak_resident() - before
 
 
-def print_header(title: str, columns: list[str]) -> None:
-    print(f"\n### {title}\n")
-    print_row(columns)
-    print_row("---" for _ in columns)
+def _peak_resident() -> int:
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
 
 
-def print_row(cells: Iterable[object]) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+def _floor_work(contest: Contest) -> tuple[Call, float]:
+    """A call that runs at the machine's best rate, and how many of it the work amounts to."""
+    call, amount = _product(contest.dtype) if contest.flops else _pass_over_memory()
+    return call, (contest.flops or contest.moved_bytes) / amount
 
 
-def milliseconds(runs: list[dict[str, float]], name: str, digits: int = 1) -> str:
-    return " / ".join(f"{run[name] * 1e3:.{digits * (run[name] < 0.1)}f}" for run in runs)
+@functools.cache
+def _product(dtype: str) -> tuple[Call, float]:
+    size = 8192 if on_gpu() else 1280
+    matrix = jnp.asarray(noise(0, size, size), dtype)
+    call = Jitted(lambda a: jnp.matmul(a, a, preferred_element_type=jnp.float32), matrix)
+    call()
+    return call, 2.0 * size**3
 
 
-def pair(values: list[float]) -> str:
-    return " / ".join(f"{value:.2f}" for value in values)
+@functools.cache
+def _pass_over_memory() -> tuple[Call, float]:
+    arrays = [jnp.zeros(1 << (28 if on_gpu() else 25), jnp.float32)]
+    add = jax.jit(lambda a: a + 1, donate_argnums=0).lower(arrays[0]).compile()
 
+    def call() -> jax.Array:
+        arrays[0] = add(arrays[0])
+        return arrays[0]
 
-def mean_pair(rows: list[list[float]]) -> str:
-    return f"**{pair([statistics.geometric_mean(column) for column in zip(*rows, strict=True)])}**"
+    return call, 2.0 * call().nbytes

@@ -1,31 +1,35 @@
-"""An nnkit transducer's weights, searched by torchaudio's `RNNTBeamSearch`."""
+"""torchaudio's loss, and its `RNNTBeamSearch` on an nnkit transducer's weights."""
 
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 import torch
 from flax import nnx
 from torch.nn import functional
+from torchaudio.functional import rnnt_loss
 from torchaudio.models import RNNTBeamSearch
 
+from benchmarks.cases import Call
+from benchmarks.torch_tools import device, synchronised, tensor
 from nnkit.transducer import LSTMPredictor, Transducer
 from nnkit.transducer.search import MAX_SYMBOLS
 
 
-def device() -> torch.device:
-    return torch.device("cpu" if jax.default_backend() == "cpu" else "cuda")
+def loss_call(arrays: list, targets: list) -> Call:
+    """The loss and gradients of logits, or of a joint's kernel, bias and two inputs."""
+    leaves, labels = [tensor(each).requires_grad_() for each in arrays], [*map(tensor, targets)]
 
+    def call() -> float:
+        logits = leaves[0]
+        if len(leaves) > 1:
+            kernel, bias, encoded, predicted = leaves
+            hidden = torch.tanh(encoded[:, :, None] + predicted[:, None])
+            logits = functional.linear(hidden, kernel.T, bias)
+        loss = rnnt_loss(logits, *labels, blank=0, reduction="sum")
+        torch.autograd.grad(loss, leaves)
+        return loss.item()
 
-def synchronised(call: Callable[[], Any]) -> Callable[[], Any]:
-    def run() -> Any:
-        result = call()
-        if device().type == "cuda":
-            torch.cuda.synchronize()
-        return result
-
-    return run
+    return synchronised(call)
 
 
 class TorchSearch:
@@ -40,18 +44,18 @@ class TorchSearch:
         self._encoder = _linear(joint.encoder_projection)
         self._predictor = _linear(joint.predictor_projection)
         self._output = (
-            _tensor(joint.kernel).T.roll(-1, 0).contiguous(),
-            _tensor(joint.bias).roll(-1),
+            tensor(joint.kernel).T.roll(-1, 0).contiguous(),
+            tensor(joint.bias).roll(-1),
         )
-        self._embedding = _tensor(predictor.embedding.embedding).roll(-1, 0)
+        self._embedding = tensor(predictor.embedding.embedding).roll(-1, 0)
         self._cell = self._mixture = None
         if isinstance(predictor, LSTMPredictor):
             weights = predictor.lstm.to_torch()
             self._cell = torch.nn.LSTMCell(*self._embedding.shape[1:], predictor.out_features)
-            self._cell.load_state_dict({n[:-3]: _tensor(w) for n, w in weights.items()})
+            self._cell.load_state_dict({n[:-3]: tensor(w) for n, w in weights.items()})
             self._cell.to(device())
         else:
-            self._mixture = _tensor(predictor.weights)
+            self._mixture = tensor(predictor.weights)
         self._search = RNNTBeamSearch(
             self,
             blank=joint.tokens - 1,
@@ -61,7 +65,7 @@ class TorchSearch:
 
     def __call__(self, encoded: np.ndarray) -> list[int]:
         with torch.inference_mode():
-            frames, length = _tensor(encoded), torch.tensor(len(encoded))
+            frames, length = tensor(encoded), torch.tensor(len(encoded))
             best, *_ = self._search(frames, length, self._beam)
         return [token + 1 for token in best[0][1:]]
 
@@ -84,9 +88,5 @@ class TorchSearch:
         return functional.linear(hidden, *self._output), one, ones
 
 
-def _tensor(array: Any) -> torch.Tensor:
-    return torch.from_numpy(np.array(array[...])).to(device())
-
-
 def _linear(layer: nnx.Linear) -> tuple[torch.Tensor, torch.Tensor]:
-    return _tensor(layer.kernel).T.contiguous(), _tensor(layer.bias)
+    return tensor(layer.kernel).T.contiguous(), tensor(layer.bias)

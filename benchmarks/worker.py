@@ -1,0 +1,64 @@
+"""Measures the cases that it is given, and prints each result as a line of JSON.
+
+It waits for a line of input before it times anything. With `--together` it first compiles them
+all, so that several workers can do that at once, and then be timed in turn.
+"""
+
+import argparse
+import json
+import sys
+import traceback
+import warnings
+from typing import Any
+
+from benchmarks.cases import Case, Missing
+from benchmarks.catalogue import cases_for
+from benchmarks.timing import Trial
+
+MARK = "result: "
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seed", type=int)
+    parser.add_argument("scale", type=float)
+    parser.add_argument("rounds", type=int)
+    parser.add_argument("numbers", type=int, nargs="+")
+    parser.add_argument("--together", action="store_true")
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", "LSTM with projections is not supported with oneDNN")
+    cases = cases_for(options.seed, options.scale)
+    trials: Any = ((number, _prepared(cases[number])) for number in options.numbers)
+    if options.together:
+        trials = list(trials)
+    _say(None, [])
+    sys.stdin.readline()
+    for number, trial in trials:
+        try:
+            rows = [*trial.rows(options.rounds)] if isinstance(trial, Trial) else [trial]
+        except Exception as error:
+            rows = [_problem(error)]
+        del trial
+        _say(number, rows)
+
+
+def _prepared(case: Case) -> Trial | dict[str, Any]:
+    try:
+        return Trial(case)
+    except Exception as error:
+        return _problem(error)
+
+
+def _problem(error: Exception) -> dict[str, Any]:
+    if isinstance(error, Missing | ModuleNotFoundError):
+        return {"problem": f"needs {getattr(error, 'name', error)}"}
+    traceback.print_exception(error)
+    return {"problem": f"failed with {type(error).__name__}", "failed": True}
+
+
+def _say(number: int | None, rows: list) -> None:
+    print(f"\n{MARK}{json.dumps([number, rows])}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
