@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 DEMO := build/demo
 TORCHAUDIO_VENV ?= build/torchaudio
 
-.PHONY: demo test test-slow lint bench install api notebooks torchaudio
+.PHONY: demo test test-slow lint bench bench-peers install api notebooks torchaudio
 
 install: $(VENV)/installed-test
 
@@ -31,11 +31,18 @@ api: $(VENV)/installed-test
 notebooks: $(VENV)/installed-test
 	$(BIN)/python notebooks/execute.py notebooks/*.ipynb
 
-bench: $(VENV)/installed-peers torchaudio
-	$(BIN)/python -m benchmarks.lstm
-	$(BIN)/python -m benchmarks.components
-	$(BIN)/python -m benchmarks.network
-	$(TORCHAUDIO_VENV)/bin/python -m benchmarks.transducer
+# With a Python that already has JAX and PyTorch, nothing is installed or downloaded.
+bench:
+	@for python in $(BIN)/python $(PYTHON); do \
+	  if $$python -c 'import flax, torch' 2> /dev/null; then found=$$python; break; fi; \
+	done; \
+	if [ -z "$$found" ]; then $(MAKE) bench-peers || exit; found=$(BIN)/python; fi; \
+	if [ -z "$$TORCHAUDIO_PYTHON" ] && [ -e $(TORCHAUDIO_VENV)/installed-torchaudio ]; then \
+	  export TORCHAUDIO_PYTHON=$(TORCHAUDIO_VENV)/bin/python; \
+	fi; \
+	$$found -m benchmarks $(OPTIONS)
+
+bench-peers: $(VENV)/installed-bench torchaudio
 
 torchaudio:
 	$(MAKE) VENV=$(TORCHAUDIO_VENV) $(TORCHAUDIO_VENV)/installed-torchaudio

@@ -32,8 +32,8 @@ from benchmarks.report import COLUMNS, cells_of, print_header, print_row
 from benchmarks.worker import MARK
 
 GPU_MINUTES = 7.5
-# Of a limited time, the share that workers have for compiling together.
-COMPILING_SHARE = 0.55
+# Of a limited time, the share in which workers may start to compile a case, and then to finish it.
+COMPILING_SHARE, READY_SHARE = 0.4, 0.6
 PACKAGES = "jax", "flax", "torch", "torchaudio", "onnxruntime", "kaldi-native-io"
 
 
@@ -41,7 +41,8 @@ class Worker:
     def __init__(self, case: Case, numbers: list[int], options: argparse.Namespace):
         python = os.environ.get("TORCHAUDIO_PYTHON") if case.torchaudio else None
         arguments = options.seed, options.scale, options.rounds, *numbers
-        arguments += ("--together",) * (options.workers > 1)
+        if options.workers > 1:
+            arguments += "--together", time.time() + 60 * COMPILING_SHARE * (options.minutes or 1e6)
         # Or a process might spend its start compiling Python, which an installed one does not.
         environment = {**os.environ, **case.environment}
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -74,7 +75,8 @@ class Worker:
             os.killpg(self.process.pid, signal.SIGKILL)
 
     def _next(self, deadline: float | None) -> list | None:
-        timer = threading.Timer(deadline - time.time() if deadline else 0, self.stop)
+        # A line that is already waiting is read, however late it is.
+        timer = threading.Timer(max((deadline or 0) - time.time(), 0.1), self.stop)
         if deadline:
             timer.start()
         try:
@@ -107,7 +109,7 @@ def measure(cases: dict[int, Case], options: argparse.Namespace) -> Iterator[tup
             return
         workers = [*map(started, teams.values())]
         for worker in workers:
-            worker.wait_until_ready(after(COMPILING_SHARE))
+            worker.wait_until_ready(after(READY_SHARE))
         yield from sorted(result for worker in workers for result in worker.results(after(1)))
 
 

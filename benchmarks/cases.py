@@ -28,6 +28,7 @@ class Contest:
         peers_repeat: How many times over the peers do the work.
         flops: Those of the matrix products that the work needs.
         moved_bytes: What it must read and write, where that takes longer than its arithmetic.
+        less_work: The interfaces to which that floor does not apply.
         once: It takes minutes, so each first call is all that is timed.
     """
 
@@ -39,6 +40,8 @@ class Contest:
     flops: float = 0.0
     moved_bytes: float = 0.0
     dtype: str = "float32"
+    precision: str | None = None
+    less_work: tuple[str, ...] = ()
     once: bool = False
     note: str = ""
 

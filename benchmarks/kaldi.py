@@ -98,7 +98,7 @@ def _inference(model: tuple, lengths: list[int], subsampling: int, dtype: object
         ours["Network"] = lambda: network(x, subsampling=subsampling).outputs
     peers, start_ups = kaldi_peer.inference(path, utterances, subsampling)
     floor = {"flops": _flops(network, sum(lengths), subsampling)}
-    floor |= {"dtype": "bfloat16"} if dtype else {}
+    floor |= {"dtype": "bfloat16"} if dtype else {"precision": "highest"}
     return Contest(ours, peers, start_ups=start_ups, note=note, **floor)
 
 
@@ -115,6 +115,7 @@ def _command(model: tuple, lengths: list[int], subsampling: int) -> Contest:
         kaldi_peer.inference(path, utterances, subsampling)[0],
         {IMPORT: importing} if len(lengths) == 1 else {},
         flops=_flops(nnkit.load(path), sum(lengths), subsampling),
+        precision="highest",
         once=len(lengths) > 1,
     )
 

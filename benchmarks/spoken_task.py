@@ -21,7 +21,7 @@ def spoken_task(seed: int, tokens: int, width: int, batch: int, frames: int) -> 
 
     So its scores are peaked like a trained model's, which random weights' are not.
     """
-    code, said = width // 4, max(frames // 5, 1)
+    code, said = min(width // 2, 128), max(frames // 5, 1)
     rng, rngs, same = np.random.default_rng(seed), nnx.Rngs(seed), np.eye(code, dtype=np.float32)
     codes = np.sign(noise(seed, tokens, code)) * (np.arange(tokens) > 0)[:, None]
     predictor = transducer.LSTMPredictor(tokens, width, embedding_features=2 * code, rngs=rngs)
@@ -45,6 +45,6 @@ def spoken_task(seed: int, tokens: int, width: int, batch: int, frames: int) -> 
     np.put_along_axis(spoken, 5 * np.arange(said) + rng.integers(5, size=labels.shape), labels, 1)
     counts = rng.integers((said + 1) // 2, said + 1, len(labels), np.int32)
     references = [ids[:count].tolist() for ids, count in zip(labels, counts, strict=True)]
-    encoded = codes[spoken] + 1.2 * noise(seed, *spoken.shape, code)
+    encoded = codes[spoken] + code / 107 * noise(seed, *spoken.shape, code)
     model = transducer.Transducer(nnx.Module(), predictor, joint)
     return Task(model, encoded, 5 * counts, references)

@@ -27,22 +27,23 @@ FLOOR = "the floor"
 class Trial:
     """Makes each first call, which compiles. `rows` then times them."""
 
-    def __init__(self, case: Case):
-        self.case, self.contest = case, case.build()
-        contest = self.contest
+    def __init__(self, case: Case, alone: bool):
+        """Unless it is `alone`, other trials need JAX's caches to stay as they are."""
+        self.contest = contest = case.build()
         self.calls = {**contest.ours, **contest.peers, **contest.references}
         self.firsts: dict[str, float] = {}
         self.usages: dict[str, Usage] = {}
-        for name in contest.ours:
-            jax.clear_caches()
+        self._cleared = list(contest.ours)[:-1] if alone and not contest.once else []
+        for name in () if contest.once else contest.ours:
+            if alone:
+                jax.clear_caches()
             self._first_call(name)
 
     def rows(self, most_rounds: int) -> Iterator[dict[str, Any]]:
         contest = self.contest
-        # Clearing JAX's caches for one interface undid the compiling of the others.
-        for name in list(contest.ours)[:-1] * (not contest.once):
+        for name in self._cleared:
             seconds_of(self.calls[name])
-        for name in self.calls.keys() - contest.ours.keys():
+        for name in [name for name in self.calls if name not in self.firsts]:
             self._first_call(name)
         product, share = _floor_work(contest)
         floors = [seconds_of(product) for _ in range(3)]
@@ -59,7 +60,7 @@ class Trial:
                 "seconds": times[name],
                 "peers": {peer: times[peer] / contest.peers_repeat for peer in contest.peers},
                 "references": {each: times[each] for each in contest.references},
-                "floor": min(floors) * share,
+                "floor": min(floors) * share * (name not in contest.less_work),
                 "compiling": None if contest.once else max(self.firsts[name] - times[name], 0),
                 "peak": self._peak_bytes(name),
                 "note": contest.note,
@@ -120,15 +121,19 @@ def _peak_resident() -> int:
 
 def _floor_work(contest: Contest) -> tuple[Call, float]:
     """A call that runs at the machine's best rate, and how many of it the work amounts to."""
-    call, amount = _product(contest.dtype) if contest.flops else _pass_over_memory()
+    call, amount = (
+        _product(contest.dtype, contest.precision) if contest.flops else _pass_over_memory()
+    )
     return call, (contest.flops or contest.moved_bytes) / amount
 
 
 @functools.cache
-def _product(dtype: str) -> tuple[Call, float]:
+def _product(dtype: str, precision: str | None) -> tuple[Call, float]:
     size = 8192 if on_gpu() else 1280
     matrix = jnp.asarray(noise(0, size, size), dtype)
-    call = Jitted(lambda a: jnp.matmul(a, a, preferred_element_type=jnp.float32), matrix)
+    call = Jitted(
+        lambda a: jnp.matmul(a, a, precision=precision, preferred_element_type=jnp.float32), matrix
+    )
     call()
     return call, 2.0 * size**3
 

@@ -114,7 +114,7 @@ def _with_joint(shape: Lattice) -> Contest:
         "function, pruned": gradient(_pruned_loss, arrays + arrays[:1] * 2, targets),
     }
     flops = 6.0 * shape.nodes * shape.features * shape.tokens
-    return Contest(ours, {"torchaudio": theirs}, flops=flops)
+    return Contest(ours, {"torchaudio": theirs}, flops=flops, less_work=("function, pruned",))
 
 
 def _search(*sizes: int) -> Contest:

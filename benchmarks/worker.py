@@ -7,6 +7,7 @@ all, so that several workers can do that at once, and then be timed in turn.
 import argparse
 import json
 import sys
+import time
 import traceback
 import warnings
 from typing import Any
@@ -24,11 +25,14 @@ def main() -> None:
     parser.add_argument("scale", type=float)
     parser.add_argument("rounds", type=int)
     parser.add_argument("numbers", type=int, nargs="+")
-    parser.add_argument("--together", action="store_true")
+    parser.add_argument("--together", type=float, help="the time at which to stop compiling")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "LSTM with projections is not supported with oneDNN")
+    warnings.filterwarnings("ignore", "torchaudio.* has been deprecated")
     cases = cases_for(options.seed, options.scale)
-    trials: Any = ((number, _prepared(cases[number])) for number in options.numbers)
+    trials: Any = (
+        (number, _prepared(cases[number], options.together)) for number in options.numbers
+    )
     if options.together:
         trials = list(trials)
     _say(None, [])
@@ -42,9 +46,11 @@ def main() -> None:
         _say(number, rows)
 
 
-def _prepared(case: Case) -> Trial | dict[str, Any]:
+def _prepared(case: Case, deadline: float | None) -> Trial | dict[str, Any]:
+    if deadline and time.time() > deadline:
+        return {"problem": "out of time"}
     try:
-        return Trial(case)
+        return Trial(case, alone=not deadline)
     except Exception as error:
         return _problem(error)
 

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import re
 import sys
 import warnings
 from contextlib import suppress
@@ -13,7 +14,9 @@ import platformdirs
 
 MOST_CACHE_BYTES = 1 << 30
 HUGE_PAGES = "glibc.malloc.hugetlb"
-_CACHE_FAULTS = ("Error reading persistent compilation", "Error writing persistent compilation")
+# glibc removes its own variable from a privileged process, which would then restart for ever.
+_RESTARTED = "NNKIT_RESTARTED"
+_CACHE_FAULT = "Error (reading|writing) persistent compilation"
 
 
 def set_up(arguments: list[str]) -> None:
@@ -36,9 +39,10 @@ def _restart_with_huge_pages() -> None:
     glibc reads this setting only as a process starts. A user's own value for it wins.
     """
     tunables = os.environ.get("GLIBC_TUNABLES", "")
-    if sys.platform == "linux" and HUGE_PAGES not in tunables:
-        settings = {"GLIBC_TUNABLES": f"{tunables}:{HUGE_PAGES}=1".lstrip(":")}
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | settings)
+    if sys.platform == "linux" and HUGE_PAGES not in tunables and _RESTARTED not in os.environ:
+        settings = {"GLIBC_TUNABLES": f"{tunables}:{HUGE_PAGES}=1".lstrip(":"), _RESTARTED: "1"}
+        with suppress(OSError):
+            os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | settings)
 
 
 def _collect_garbage_less() -> None:
@@ -51,10 +55,10 @@ def _cache_compiled_programs() -> None:
     """A user's own cache is left as they set it up."""
     if {"JAX_COMPILATION_CACHE_DIR", "JAX_ENABLE_COMPILATION_CACHE"} & os.environ.keys():
         return
-    folder = platformdirs.user_cache_path("nnkit") / "compiled"
     try:
+        folder = platformdirs.user_cache_path("nnkit") / "compiled"
         folder.mkdir(0o700, parents=True, exist_ok=True)
-    except OSError:
+    except (OSError, RuntimeError):
         return
     if not _is_private(folder):
         return
@@ -64,13 +68,16 @@ def _cache_compiled_programs() -> None:
     show = warnings.showwarning
 
     def repair_or_show(message: Warning | str, *rest: Any, **more: Any) -> None:
-        if not str(message).startswith(_CACHE_FAULTS):
+        if not re.match(_CACHE_FAULT, str(message)):
             return show(message, *rest, **more)
+        if ": Timeout: " in str(message):
+            return None
         # JAX compiles instead, but would never replace an entry that a killed run left cut short.
         with suppress(OSError):
             for entry in [*folder.glob("*-cache"), *folder.glob("*-atime")]:
                 entry.unlink(missing_ok=True)
 
+    warnings.filterwarnings("always", _CACHE_FAULT)
     warnings.showwarning = repair_or_show
 
 

@@ -18,7 +18,7 @@ SMALL = 1 << 16
 
 def filled(shape: int | tuple[int, ...], value: float, dtype: DTypeLike) -> Array:
     """`jnp.full`."""
-    shape = (shape,) if isinstance(shape, int) else shape
+    shape = shape if isinstance(shape, tuple) else (shape,)
     # Under `eval_shape`, a large array must not be allocated.
     if math.prod(shape) > SMALL and is_traced(jax.device_put(np.int32(0))):
         return jnp.full(shape, value, dtype)
@@ -30,7 +30,8 @@ def filled(shape: int | tuple[int, ...], value: float, dtype: DTypeLike) -> Arra
 
 def on_device(values: Any, dtype: DTypeLike | None = None) -> Array:
     """`jnp.array`, and so a copy."""
-    if isinstance(values, jax.Array) and (dtype is None or values.dtype == dtype):
+    strong = isinstance(values, jax.Array) and not jax.typeof(values).weak_type
+    if strong and (dtype is None or values.dtype == dtype):
         return jax.device_put(values, may_alias=False)
     if not isinstance(values, np.ndarray):
         return jnp.array(values, dtype)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nnkit.functional.sequences import checked_lengths, is_traced
 from nnkit.graph.execution import Execution
+from nnkit.graph.flattening import Structure
 from nnkit.graph.lags import lags_for, unbounded_node
 from nnkit.graph.layouts import Layout, Packed
 from nnkit.graph.ops import Input, Precomputed
@@ -114,9 +115,9 @@ def start(mode: Mode, components: Any, feed: Feed, kept: tuple[str, ...] = ()) -
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def run(mode: Mode, graph: Any, weights: nnx.State, feed: Feed) -> tuple[Result, nnx.State]:
-    """Also returns what the components changed, such as batch statistics."""
-    components = nnx.merge(graph, weights, copy=True)
+def run(mode: Mode, structure: Structure, variables: list, feed: Feed) -> tuple[Result, Any]:
+    """Also returns what the components changed, such as batch statistics, or `None`."""
+    components = structure.filled(variables)
     _hold_frozen(components)
     before = Snapshot(components, nnx.Not(nnx.RngState))
     execution = start(mode, components, feed)
@@ -127,7 +128,7 @@ def run(mode: Mode, graph: Any, weights: nnx.State, feed: Feed) -> tuple[Result,
         state = NetworkState(None, {}, {}, _why_ended(mode.schedule) or "its sequences were packed")
     if not mode.time and not mode.streaming:
         outputs = {name: frames[:, :0] for name, frames in outputs.items()}
-    return Result(outputs, layout.out_lengths, state), before.changes()
+    return Result(outputs, layout.out_lengths, state), before.changes() or None
 
 
 def _hold_frozen(components: Any) -> None:
@@ -167,7 +168,9 @@ def _is_per_sequence(schedule: Schedule, name: str) -> bool:
 
 
 def _checked_input(schedule: Schedule, name: str, given: ArrayLike, packed: bool) -> Array:
-    array, width = jnp.asarray(given), schedule.topology.widths[name]
+    # Each needless conversion would take as long as a small network's step.
+    array = given if isinstance(given, jax.Array) else jnp.asarray(given)
+    width = schedule.topology.widths[name]
     axes = ["batch", "time"]
     if _is_per_sequence(schedule, name):
         axes = ["batch", "sequences"] if packed else ["batch"]
@@ -178,7 +181,7 @@ def _checked_input(schedule: Schedule, name: str, given: ArrayLike, packed: bool
             f"Input {name!r} has shape {array.shape}, expected ({', '.join(axes)}, {width}), or "
             f"integer ids of shape ({', '.join(axes)})."
         )
-    return array.astype(jnp.result_type(float, array))
+    return array if array.dtype == np.float32 else array.astype(jnp.result_type(float, array))
 
 
 def _shape(

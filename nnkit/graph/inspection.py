@@ -113,7 +113,8 @@ class Inspectable(Runnable):
             possible = [root for root in self.roots() if inputs.keys() >= set(self.inputs_of(root))]
             outputs = [root for root in possible if root not in inputs] or None
         key = copy_of(self.rngs)() if key is None else key
-        return self._prepare(inputs, lengths, outputs, key=key, **options)
+        mode, flat, feed = self._prepare(inputs, lengths, outputs, key=key, **options)
+        return mode, flat.components, feed
 
 
 def _widened(leaf: Any) -> Any:

@@ -13,9 +13,9 @@ from nnkit.functional.checks import check_range, check_size
 from nnkit.graph import call
 from nnkit.graph.base import Graph, Names
 from nnkit.graph.call import Feed, Mode, Result
+from nnkit.graph.flattening import Flattened, flattened
 from nnkit.graph.lags import lags_for, unbounded_node
 from nnkit.graph.ops import Input
-from nnkit.graph.randomness import is_random
 from nnkit.graph.schedule import MAX_MODULUS, Schedule, schedule_for
 from nnkit.graph.streams import NetworkState
 from nnkit.graph.topology import listed
@@ -53,11 +53,12 @@ class Runnable(Graph):
                 use instead of padding. `lengths` and the labels do not include them.
             key: Seeds the random components in training mode, instead of the network's stream.
         """
-        mode, components, feed = self._prepare(
+        mode, flat, feed = self._prepare(
             inputs, lengths, outputs, state, subsampling, final, key, context
         )
-        result, changes = call.run(mode, *nnx.split(components), feed)
-        nnx.update(components, changes)
+        result, changes = call.run(mode, flat.structure, flat.variables, feed)
+        if changes is not None:
+            nnx.update(flat.components, changes)
         return result._replace(outputs={n: result.outputs[n] for n in mode.schedule.outputs})
 
     def loss(self, inputs: Inputs, lengths: Any = None, **options: Any) -> Float[Array, ""]:
@@ -74,8 +75,8 @@ class Runnable(Graph):
         `inputs` and `options` are those of any call in it.
         """
         options |= {"final": False, "key": jax.random.key(0)}
-        mode, components, feed = self._prepare(inputs, **options)
-        result, _ = call.run.eval_shape(mode, *nnx.split(components), feed)
+        mode, flat, feed = self._prepare(inputs, **options)
+        result, _ = call.run.eval_shape(mode, flat.structure, flat.variables, feed)
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), result.state)
 
     def context(self, outputs: Names | None = None) -> tuple[int, int]:
@@ -125,21 +126,19 @@ class Runnable(Graph):
         final: Any = None,
         key: PRNGKeyArray | None = None,
         context: tuple[int, int] | None = None,
-    ) -> tuple[Mode, dict[str, Any], Feed]:
+    ) -> tuple[Mode, Flattened, Feed]:
         given = self._named(inputs)
         schedule = self._schedule(outputs, given, subsampling, context)
         mode, feed = call.prepare(schedule, given, lengths, state, final, self.custom_vjp)
-        components = {name: self.components[name] for name in schedule.components}
-        if any(map(is_random, components.values())):
+        flat = flattened(self, {name: self.components[name] for name in schedule.components})
+        if flat.is_random:
             feed = feed._replace(key=self.rngs() if key is None else key)
-        return mode, components, feed
+        return mode, flat, feed
 
 
 def run_in_room(
     network: Runnable, inputs: Inputs, lengths: Any, subsampling: int, context: Any
 ) -> Result:
     """An inference call in which, if rows are packed, their `Margins.slot`s fit the time axis."""
-    mode, components, feed = network._prepare(
-        inputs, lengths, subsampling=subsampling, context=context
-    )
-    return call.run(mode._replace(has_room=True), *nnx.split(components), feed)[0]
+    mode, flat, feed = network._prepare(inputs, lengths, subsampling=subsampling, context=context)
+    return call.run(mode._replace(has_room=True), flat.structure, flat.variables, feed)[0]

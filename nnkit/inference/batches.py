@@ -26,7 +26,7 @@ RECURRENT_BATCH_FRAMES, BATCH_FRAMES = 10_000, 2_500
 PACKED_LOOP_ROWS, PACKED_TIME = 8, 2048
 MOST_ROWS = 128
 MOST_CANDIDATES = 2048
-READ_AHEAD_BYTES = 1 << 28
+READ_AHEAD_BYTES, MOST_READ_AHEAD_FRAMES = 1 << 28, 100_000
 # One batch's products fill the cores that the other's small kernels, and writing, leave idle.
 AT_ONCE = 2
 
@@ -50,14 +50,20 @@ class Batches:
         loops, modules = network.loops(), network.find(kind="Recurrent")
         batch_frames = RECURRENT_BATCH_FRAMES if loops or modules else BATCH_FRAMES
         self.shapes = defaultdict[Any, Shapes](lambda: Shapes(batch_frames, MOST_ROWS))
-        # An LSTM node would unpack its rows again.
-        self.packer = None if modules else _packer(schedule, bool(loops))
         frame_bytes = 4 * (network.width(frames) + network.width(output) // self.subsampling)
-        in_batches = AT_ONCE * max(batch_frames, self.packer.batch_frames if self.packer else 0)
-        self.read_ahead = max(min(READ_AHEAD_BYTES // frame_bytes, 100_000), in_batches * 3 // 2)
+        affordable = min(READ_AHEAD_BYTES // frame_bytes, MOST_READ_AHEAD_FRAMES)
+        self._padded_read_ahead = max(affordable, (AT_ONCE + 1) * batch_frames)
+        # An LSTM node would unpack its rows again.
+        self.packer = None if modules else _packer(schedule, bool(loops), affordable // AT_ONCE)
         graph, state = nnx.split(network)
         self._weights, structure = jax.tree.flatten(state)
         self._structure, self._programs = (graph, structure), dict[Any, Callable]()
+
+    @property
+    def read_ahead(self) -> int:
+        """In frames: enough for the batches under way, and the next."""
+        packed = self.packer.batch_frames if self.packer else 0
+        return max(self._padded_read_ahead, (AT_ONCE + 1) * packed)
 
     def run(self, jobs: Iterable[Job]) -> Iterator[Job]:
         """Yields each job once all its tasks have their outputs."""
@@ -146,12 +152,13 @@ class Batches:
         return {self.frames: frames} | ({self.vector: vectors} if self.vector else {}), lengths
 
 
-def _packer(schedule: Schedule, loops: bool) -> Packer:
+def _packer(schedule: Schedule, loops: bool, most_frames: int) -> Packer:
     slot = Margins.of(schedule).slot
     if not loops:
         return Packer(slot, 2 * PACKED_TIME, 2 * PACKED_TIME)
     # Subsampling takes the place of folding, which would have widened the loop.
     rows = PACKED_LOOP_ROWS * min(schedule.subsampling, 2)
+    rows = max(min(rows, most_frames // PACKED_TIME), ceil_div(PACKED_LOOP_ROWS, 2))
     return Packer(slot, rows * PACKED_TIME, PACKED_TIME)
 
 

@@ -9,7 +9,7 @@ import stat
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -111,7 +111,7 @@ class Source:
             found = len(content)
             if found == count:
                 return np.frombuffer(content, dtype).reshape(shape)
-        elif (found := self._size - start) >= count:
+        elif (found := self._left(count)) >= count:
             array = self.allocate(shape, dtype)
             if (found := self._read_into(array.reshape(-1).view(np.uint8).data)) == count:
                 return array
@@ -123,6 +123,12 @@ class Source:
     def drain(self) -> None:
         while not self._broken and self._take(CHUNK_BYTES):
             pass
+
+    def _left(self, wanted: int) -> int:
+        """In a plain file, which may have grown since it was opened."""
+        if (self._size or 0) - self.offset < wanted:
+            self._size = _file_size(self._stream)
+        return (self._size or 0) - self.offset
 
     def _take(self, most: int) -> bytes:
         self.look(1)
@@ -163,14 +169,19 @@ class Reopener(ExitStack):
         self._path: str | None = None
         self._source: Source | None = None
 
-    def __call__(self, name: str, **options: Any) -> AbstractContextManager[Source]:
-        if not (parts := _WITH_OFFSET.fullmatch(name)):
-            return open_source(name, **options)
-        if not (self._source and parts[1] == self._path and self._source.seek(int(parts[2]))):
-            self._source = None
-            self.close()
-            self._path, self._source = parts[1], self.enter_context(open_source(name, **options))
-        return nullcontext(self._source)
+    @contextmanager
+    def __call__(self, name: str, **options: Any) -> Iterator[Source]:
+        parts = _WITH_OFFSET.fullmatch(name)
+        if parts and self._source and parts[1] == self._path and self._source.seek(int(parts[2])):
+            yield self._source
+            return
+        with ExitStack() as stack:
+            source = stack.enter_context(open_source(name, **options))
+            if parts and source.seek(source.offset):
+                self.close()
+                self._path, self._source = parts[1], source
+                self.push(stack.pop_all())
+            yield source
 
 
 @contextmanager

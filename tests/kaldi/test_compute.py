@@ -89,7 +89,7 @@ def test_commands_need_permission_and_a_fifo_stays_one(tmp_path, monkeypatch, ca
     assert (tmp_path / "fifo").is_fifo()
 
 
-def test_a_thousand_lengths_keep_their_order_in_few_shapes_and_bounded_memory(monkeypatch):
+def test_a_thousand_lengths_keep_their_order_in_one_shape_and_bounded_memory(monkeypatch):
     monkeypatch.setattr(batches, "READ_AHEAD_BYTES", 0)
     shapes, read = set(), []
     net = around(lambda x: shapes.add(x.shape) or 2 * x)
@@ -107,9 +107,9 @@ def test_a_thousand_lengths_keep_their_order_in_few_shapes_and_bounded_memory(mo
             (lengths[index], 3),
             {2 * index},
         )
-        assert sum(read[index:]) < 2 * batches.BATCH_FRAMES + 1000
+        assert sum(read[index:]) < 3 * (2 * batches.PACKED_TIME) + 1000
     assert index == 999
-    assert 1 < len(shapes) <= 10
+    assert len(shapes) == 1
 
 
 @pytest.mark.parametrize("order", [1, -1])

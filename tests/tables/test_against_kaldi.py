@@ -67,3 +67,11 @@ def test_single_files(kaldi, binary):
         assert reader.binary != binary
         np.testing.assert_allclose(reader.matrix(), MATRICES["long"], rtol=1e-6)
         assert reader.at_end()
+
+
+@pytest.mark.parametrize("shape", [(9, 257), (300, 600), (2000, 1)])
+def test_wide_and_tall_compressed_matrices(kaldi, shape):
+    write("ark:plain.ark", {"a": np.random.default_rng(0).normal(size=shape).astype(np.float32)})
+    kaldi("copy-feats", "--compress=true", "ark:plain.ark", "ark:theirs.ark")
+    kaldi("copy-matrix", "ark:theirs.ark", "ark:theirs_plain.ark")
+    assert_holds("ark:theirs.ark", dict(read_table("ark:theirs_plain.ark")), atol=1e-5)

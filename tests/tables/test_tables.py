@@ -189,3 +189,40 @@ def test_a_command_that_fails_after_its_data_is_an_error():
         write("ark:| cat > a; exit 3", MATRICES, allow_commands=True)
     with refused("exit status 3"), open_lookup("ark:cat a; exit 3 |", allow_commands=True) as table:
         table["long"]
+
+
+@pytest.mark.parametrize("name", ["a.ark", "a.ark.gz"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_script_may_point_anywhere_in_any_order(name, seed):
+    rng = np.random.default_rng(seed)
+    sizes = rng.choice([1, 30, 3000], 40)
+    table = {f"k{n}": rng.normal(size=(rows, 7)).astype("f") for n, rows in enumerate(sizes)}
+    write("ark,scp:a.ark,a.scp", table)
+    write("ark,scp:b.ark,b.scp", {"other": table["k0"]})
+    Path("a.ark.gz").write_bytes(gzip.compress(Path("a.ark").read_bytes(), 1))
+    lines = Path("a.scp").read_text().replace("a.ark", name).splitlines()
+    lines = [
+        *lines[:9],
+        *rng.choice(lines, 30),
+        *Path("b.scp").read_text().splitlines(),
+        *lines[::2],
+    ]
+    broken = [f"bad {name}:{offset}" for offset in (1, 10**9)]
+    Path("mixed.scp").write_text("\n".join([*lines[:5], *broken, *lines[5:]]))
+    found = [*read_table("scp,p:mixed.scp")]
+    assert [key for key, _ in found] == [line.split()[0] for line in lines]
+    for key, matrix in found:
+        np.testing.assert_array_equal(matrix, table.get(key, table["k0"]))
+        assert matrix.flags.writeable
+
+
+def test_an_archive_may_grow_while_its_script_is_read():
+    table = {"a": MATRICES["long"], "b": np.ones((9000, 4), np.float32)}
+    write("ark,scp:a.ark,a.scp", table)
+    content = Path("a.ark").read_bytes()
+    Path("a.ark").write_bytes(content[:2000])
+    entries = read_table("scp:a.scp")
+    next(entries)
+    with Path("a.ark").open("ab") as file:
+        file.write(content[2000:])
+    np.testing.assert_array_equal(next(entries)[1], table["b"])

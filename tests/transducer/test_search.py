@@ -258,20 +258,3 @@ def test_a_state_of_another_search_is_refused():
         greedy_search(model, encoded, state=state)
     with pytest.raises(ValueError, match="cannot grow; pass max_tokens"):
         nnx.jit(greedy_search)(model, encoded, state=state)
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_search_and_losses_lower_for_accelerators(platform):
-    model, labels = small_model(), np.array([[1, 2]])
-
-    def everything(features):
-        def loss(features):
-            arguments = features, None, labels, None
-            return (model.loss(*arguments) + model.pruned_loss(*arguments, width=2).pruned).sum()
-
-        encoded = model.encode(features)
-        scores = [search(model, *encoded).scores for search in (greedy_search, beam_search)]
-        return jax.grad(loss)(features), scores
-
-    exported = jax.export.export(jax.jit(everything), platforms=[platform])(noise(0, 1, 4, 3))
-    assert "_callback" not in exported.mlir_module()

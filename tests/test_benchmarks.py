@@ -1,0 +1,73 @@
+"""The table's arithmetic and its command. Nothing here depends on how long anything takes."""
+
+import subprocess
+import sys
+
+import jax
+import pytest
+from flax import nnx
+
+import nnkit
+from benchmarks import kaldi_models, report
+from benchmarks.cases import Case, Target
+from benchmarks.catalogue import cases_for
+from tests.conftest import ROOT
+
+ROW = {"interface": "function", "seconds": 0.01, "floor": 0.008, "compiling": 1.0, "note": ""}
+ROW |= {"peers": {"slow": 0.09, "fast": 0.02}, "references": {"import": 0.004}, "peak": 3 << 20}
+
+
+def table(*arguments):
+    command = [sys.executable, "-m", "benchmarks", "--seed=1", "--scale=0.01", "--rounds=1"]
+    output = subprocess.check_output([*command, *arguments], cwd=ROOT, text=True)
+    head, _, *rows = (line[2:-2].split(" | ") for line in output.splitlines() if line[:1] == "|")
+    return [dict(zip(head, row, strict=True)) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("target", "floor_share", "verdict"),
+    [
+        (Target(2), 0, "2x met"),
+        (Target(2.5), 0.7, "2.5x **missed**, 70% met"),
+        (Target(1 / 3, "import"), 0.9, "0.33x import met, 90% **missed**"),
+        (Target(1, "absent"), 0, ""),
+    ],
+)
+def test_a_row(target, floor_share, verdict):
+    cells = report.cells_of(Case("work", "input", None, target, floor_share), ROW)
+    others = "slow 9.00, import 0.40"
+    assert cells[3:] == ["10.0", "fast 20.0", "2.00", others, verdict, "80%", "1.0", "3"]
+
+
+def test_the_seed_decides_the_inputs():
+    first, again, other = ([case.input for case in cases_for(seed, 1)] for seed in (1, 1, 2))
+    assert first == again
+    assert sum(a != b for a, b in zip(first, other, strict=True)) > 0.8 * len(first)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_command(workers):
+    rows = table("plain ark", f"--workers={workers}")
+    assert [row["Interface"] for row in rows] == ["`read_table`", "`open_table`"]
+    assert all(float(row["nnkit, ms"]) > 0 for row in rows)
+
+
+def test_it_stops_when_its_time_is_up():
+    (row,) = table("^GMM", "--minutes=0.001")
+    assert row["Interface"] == "not run: out of time"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [("BLSTM", "blstm.proto"), ("TDNN-LSTM", "tdnn_lstm.config"), ("TDNN-F", "tdnnf.config")],
+)
+def test_the_models_are_the_size_of_kaldis_recipes(shared, kaldi, tmp_path, name, file):
+    def facts(path):
+        network = nnkit.load(path)
+        sizes = sorted(leaf.shape for leaf in jax.tree.leaves(nnx.state(network, nnx.Param)))
+        return sizes, network.context(), len(network.loops())
+
+    program = "nnet-initialize" if name == "BLSTM" else "nnet3-init"
+    kaldi(program, shared / "kaldi/full_size" / file, tmp_path / "theirs")
+    assert facts(kaldi_models.model_file(name, 0)) == facts(tmp_path / "theirs")
