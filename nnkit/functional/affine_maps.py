@@ -1,8 +1,5 @@
 """Affine maps of a row. Kernels are `[out, in]`, as in Kaldi."""
 
-import math
-
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
@@ -27,11 +24,7 @@ def affine(
     """`x @ kernel.T + bias`, with operands and result in `dtype`, by default their common type."""
     if x.shape[-1] != kernel.shape[1]:
         raise ValueError(f"x has shape {x.shape}, expected (..., {kernel.shape[1]}).")
-    # With several row axes, a CPU would copy the derivative transposed for the kernel's gradient.
-    flat = x.ndim > 2 and not jax.typeof(x).sharding.mesh.explicit_axes
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) if flat else x
-    y = _product("...i,oi->...o", rows, kernel, bias, dtype, precision)
-    return y.reshape(*x.shape[:-1], len(kernel))
+    return _product("...i,oi->...o", x, kernel, bias, dtype, precision)
 
 
 def repeated_affine(
