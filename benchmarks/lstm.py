@@ -31,6 +31,8 @@ def cases(rng: np.random.Generator, scale: float) -> Iterator[Case]:
         for mode, training in MODES.items():
             for each in shapes:
                 target = Target(1, "cuDNN") if on_gpu() and build is _plain else Target(ratio)
+                if each.unequal and not on_gpu():
+                    target = Target(ratio, "PyTorch") if training else None
                 near_floor = work == "LSTM" and each.batch >= 32 and not on_gpu()
                 build_it = partial(build, each, training)
                 yield Case(f"{work}, {mode}", str(each), build_it, target, near_floor / 1.4)

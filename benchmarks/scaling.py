@@ -11,9 +11,9 @@ import nnkit
 from benchmarks import tables
 from benchmarks.cases import Call, Case, Contest, Target, between, noise, on_gpu
 from benchmarks.lstm_work import Shape, function_call, network_call, network_of
+from benchmarks.memory import peak_bytes
 from benchmarks.processes import new_folder
 from benchmarks.spoken_task import spoken_task
-from benchmarks.timing import resident_growth
 from benchmarks.transducer import Lattice, fused_loss, gradient
 from nnkit import inference, layers, transducer
 
@@ -41,7 +41,7 @@ def _tenfold(interface: str, build: Callable[[int], Call], size: int) -> Contest
     tenth, note = build(size), ""
     if not on_gpu():
         jax.block_until_ready(tenth())
-        note = f"a tenth takes {(resident_growth(tenth) or 0) >> 20} MB"
+        note = f"a tenth takes {(peak_bytes(tenth) or 0) >> 20} MB"
     return Contest({interface: build(10 * size)}, references={TENTH: tenth}, note=note)
 
 

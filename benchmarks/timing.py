@@ -1,17 +1,16 @@
-"""Interleaved timing, the floors, and peak memory."""
+"""Interleaved timing, and the floors."""
 
-import ctypes
 import functools
 import statistics
 import time
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from benchmarks.cases import Call, Case, Contest, Jitted, noise, on_gpu
+from benchmarks.memory import peak_bytes
 from benchmarks.processes import Usage
 
 # Long enough for the previous contestant's worker threads to stop spinning. A GPU gets no pause,
@@ -74,13 +73,7 @@ class Trial:
             self.usages[name] = result
 
     def _peak_bytes(self, name: str) -> int | None:
-        call = self.calls[name]
-        if name in self.usages:
-            return self.usages[name].peak_bytes
-        if not on_gpu():
-            return resident_growth(call)
-        memory = call.compiled.memory_analysis() if isinstance(call, Jitted) else None
-        return memory and memory.temp_size_in_bytes + memory.output_size_in_bytes
+        return self.usages[name].peak_bytes if name in self.usages else peak_bytes(self.calls[name])
 
 
 def race(calls: Mapping[str, Call], most_rounds: int) -> dict[str, list[float]]:
@@ -101,22 +94,6 @@ def seconds_of(call: Call) -> float:
     start = time.perf_counter()
     jax.block_until_ready(call())
     return time.perf_counter() - start
-
-
-def resident_growth(call: Call) -> int | None:
-    """What a call adds to the process at its peak. Only Linux with glibc can say."""
-    reset, library = Path("/proc/self/clear_refs"), ctypes.CDLL(None)
-    if not (reset.exists() and hasattr(library, "malloc_trim")):
-        return None
-    library.malloc_trim(0)
-    reset.write_text("5")
-    before = _peak_resident()
-    jax.block_until_ready(call())
-    return _peak_resident() - before
-
-
-def _peak_resident() -> int:
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
 
 
 def _floor_work(contest: Contest) -> tuple[Call, float]:
