@@ -50,6 +50,8 @@ def cases(rng: np.random.Generator, scale: float) -> Iterator[Case]:
         for each in projected[on_gpu() :]:
             build = partial(_with_options, each, options)
             yield Case(f"LSTM with {name}, training", str(each), build, Target(2))
+    long = projected[0]._replace(time=8 * projected[0].time)
+    yield Case("LSTM's other options, training", str(long), partial(_other_options, long))
     small = Shape(STEPS, 1, between(rng, 40, 80, 8), between(rng, 128, 256, 16), seed=seed)
     for each in small, small._replace(hidden=between(rng, 512, 1024, 16), projection=256, layers=3):
         yield Case("Streaming steps", str(each), partial(_steps, each), Target(1, "PyTorch"))
@@ -89,6 +91,15 @@ def _with_options(shape: Shape, options: dict[str, bool]) -> Contest:
     scan = {"plain scan": function_call(shape, True, custom_vjp=False, **options)}
     ours = {"function": function_call(shape, True, **options)}
     return Contest(ours, loop_calls(shape, **options), scan, flops=shape.flops(True))
+
+
+def _other_options(shape: Shape) -> Contest:
+    variants = {"remat": {"remat": True}, "zoneout": {"zoneout": 0.1}}
+    ours = {"function": function_call(shape, True)}
+    ours |= {
+        f"function, {name}": function_call(shape, True, **each) for name, each in variants.items()
+    }
+    return Contest(ours, flops=shape.flops(True))
 
 
 def _steps(shape: Shape) -> Contest:

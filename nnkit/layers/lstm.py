@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.core import Tracer
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -21,6 +23,8 @@ from nnkit.functional.sequences import Lengths
 from nnkit.layers.component import PLAIN_UPDATE, checked_rngs
 from nnkit.layers.preconditioners import AffinePreconditioner, NaturalGradient, Preconditioned
 from nnkit.optim import UpdateOptions
+
+_WEIGHTS_OF = attrgetter(*LSTMWeights._fields)
 
 
 class LSTMCellParameters(nnx.Module, Preconditioned):
@@ -62,8 +66,15 @@ class LSTMCellParameters(nnx.Module, Preconditioned):
 
     @property
     def weights(self) -> LSTMWeights:
-        parameters = [getattr(self, name) for name in LSTMWeights._fields]
-        return LSTMWeights._make(None if each is None else each.get_value() for each in parameters)
+        return LSTMWeights(*[each if each is None else _value(each) for each in _WEIGHTS_OF(self)])
+
+
+def _value(parameter: nnx.Param) -> Array:
+    """`get_value`, whose checks would take as long as a small cell's step."""
+    value = parameter.get_raw_value()
+    concrete = isinstance(value, jax.Array) and not isinstance(value, Tracer)
+    plain = type(parameter) is nnx.Param and not parameter.has_metadata("on_get_value")
+    return value if concrete and plain else parameter.get_value()
 
 
 class LSTM(nnx.Module):

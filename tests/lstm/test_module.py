@@ -121,3 +121,10 @@ def test_importing_nnkit_loads_no_audio_or_command_line_library():
     unwanted = {"soundfile", "kaldi_native_fbank", "typer", "pydantic", "matplotlib", "torch"}
     code = f"import sys, nnkit; print(sorted({unwanted} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_a_parameters_hook_is_heeded():
+    lstm = nnkit.LSTM(3, 4, rngs=nnx.Rngs(0))
+    bias = lstm.weights[0][0].bias
+    lstm.cells[0].bias = nnx.Param(bias, on_get_value=lambda _, value: 2 * value)
+    np.testing.assert_array_equal(lstm.weights[0][0].bias, 2 * bias)
