@@ -66,7 +66,8 @@ class LSTMCellParameters(nnx.Module, Preconditioned):
 
     @property
     def weights(self) -> LSTMWeights:
-        return LSTMWeights(*[each if each is None else _value(each) for each in _WEIGHTS_OF(self)])
+        values = [each if each is None else _value(each) for each in _WEIGHTS_OF(self)]
+        return LSTMWeights._make(values)
 
 
 def _value(parameter: nnx.Param) -> Array:
