@@ -66,7 +66,8 @@ def test_the_models_are_the_size_of_kaldis_recipes(shared, kaldi, tmp_path, name
     def facts(path):
         network = nnkit.load(path)
         sizes = sorted(leaf.shape for leaf in jax.tree.leaves(nnx.state(network, nnx.Param)))
-        return sizes, network.context(), len(network.loops())
+        # A recipe's label delay moves context from left to right, which changes no work.
+        return sizes, sum(network.context()), len(network.loops())
 
     program = "nnet-initialize" if name == "BLSTM" else "nnet3-init"
     kaldi(program, shared / "kaldi/full_size" / file, tmp_path / "theirs")
