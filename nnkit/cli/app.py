@@ -16,7 +16,9 @@ import typer
 
 from nnkit import __version__
 from nnkit.cli import process
+from nnkit.cli.stopping import Stopped, unwinding_on_signals
 from nnkit.errors import InputError
+from nnkit.files import OutputIsInputError, protecting_inputs
 
 AllowCommands = Annotated[
     bool, typer.Option("--allow-commands", help="Run the shell commands that the data names.")
@@ -32,13 +34,22 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         process.set_up(sys.argv[1:])
     logging.basicConfig(format="nnkit: %(message)s")
     try:
-        status = _run(sys.argv[1:] if arguments is None else arguments)
+        with unwinding_on_signals(), protecting_inputs():
+            status = _run(sys.argv[1:] if arguments is None else arguments)
         _flush_results()
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         cause = " ".join(error.format_message().split())
         cause += "" if cause.endswith((".", "?", "?)")) else "."
         _fail(f"{cause} See '{context.command_path if context else 'nnkit'} --help'.", 2)
+    except Stopped as stop:
+        # After SIGHUP there may be no terminal to tell.
+        with suppress(OSError):
+            report(f"nnkit: error: {stop}")
+        if arguments is None:
+            # At exit, Python would wait for threads and pipes, and JAX for the other processes.
+            os._exit(128 + stop.number)
+        sys.exit(128 + stop.number)
     except (KeyboardInterrupt, typer.Abort):
         _fail("Interrupted.", 128 + signal.SIGINT)
     except BrokenPipeError:
@@ -104,6 +115,8 @@ def naming(model: Path | str) -> Iterator[None]:
     """Here a call's arguments are a user's input."""
     try:
         yield
+    except OutputIsInputError:
+        raise
     except ValueError as error:
         raise InputError(f"{model}: {error}") from error
 

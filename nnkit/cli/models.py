@@ -49,8 +49,6 @@ def convert(
     from nnkit.formats import nnet1
     from nnkit.formats.models import read_model
 
-    if out.is_file() and Path(model).is_file() and out.samefile(model):
-        raise InputError(f"{out}: is the model itself; choose another name.")
     network = read_model(model, {}, allow_commands=allow_commands)
     if feature_transform is not None:
         network = nnet1.with_transform(network, formats.load(feature_transform))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nnkit.errors import InputError
+from nnkit.files import note_input
 
 METRICS_FILE = "metrics.jsonl"
 Metrics = str | Path | Iterable[Mapping[str, Any]]
@@ -37,6 +38,7 @@ class Run:
 
 
 def _read(path: Path) -> list[tuple[str, Any]]:
+    note_input(path)
     try:
         lines = path.read_bytes().split(b"\n")
     except OSError as error:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from nnkit.errors import InputError
+from nnkit.files import note_input
 from nnkit.tables.commands import open_command
 
 CHUNK_BYTES = 1 << 16
@@ -228,6 +229,7 @@ def _locate(path: Path, search: Sequence[Path]) -> Path:
 
 
 def _open_file(path: Path) -> io.BufferedReader:
+    note_input(path)
     try:
         return path.open("rb")
     except OSError as error:

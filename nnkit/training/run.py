@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 import filelock
 
 from nnkit.errors import InputError
-from nnkit.files import read_text, write_atomically, writing
+from nnkit.files import write_atomically, writing
 from nnkit.settings import Settings
 from nnkit.training.sampling import same_signature
 from nnkit.training.team import Team
@@ -190,8 +190,9 @@ class Run:
         if not self._record.exists():
             return None
         try:
-            values = json.loads(read_text(self._record))
-        except json.JSONDecodeError as error:
+            # Not `read_text`, which is for inputs, and this file is replaced.
+            values = json.loads(self._record.read_bytes())
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{self._record}: not the record of a run: {error}.") from error
         if isinstance(values, dict) and values.get("version", 0) != RECORD_VERSION:
             raise InputError(f"{self._record}: is not of format version {RECORD_VERSION}.")
