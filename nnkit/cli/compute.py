@@ -1,41 +1,24 @@
-"""The command that stands in for nnet3-compute and nnet-forward, with their flags."""
+"""The command that stands in for nnet3-compute and its kin, and for nnet-forward."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from nnkit.cli.app import AllowCommands, app, naming, report
+from nnkit.cli.kaldi_options import KaldiCommand
 from nnkit.errors import InputError
 
 if TYPE_CHECKING:
-    import numpy as np
+    from nnkit.graph import Network
 
-_TRUTH = {"true": True, "t": True, "1": True, "": True, "false": False, "f": False, "0": False}
+logger = logging.getLogger(__name__)
 
-
-class _KaldiSpelling(TyperCommand):
-    """Also takes `--flag=true`, `--a_b`, and an empty value for an option that is not wanted."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        flags = {
-            name for each in self.params if getattr(each, "is_flag", False) for name in each.opts
-        }
-        spelt = []
-        for argument in args:
-            name, equals, value = argument.partition("=")
-            name = name.replace("_", "-").lower()
-            if not name.startswith("--"):
-                spelt.append(argument)
-            elif name in flags and value.lower() in _TRUTH:
-                spelt += [name] * _TRUTH[value.lower()]
-            elif value or not equals:
-                spelt.append(name + equals + value)
-        return super().parse_args(ctx, spelt)
+_BATCH_TUNING = "--minibatch-size", "--edge-minibatch-size", "--partial-minibatch-factor"
 
 
 class UseGpu(StrEnum):
@@ -50,76 +33,94 @@ def _option(text: str, *names: str, **limits: Any) -> Any:
     return typer.Option(*names, help=text, **limits)
 
 
-@app.command(cls=_KaldiSpelling)
+@app.command(cls=KaldiCommand)
 def compute(
     model: Annotated[str, typer.Argument(help="An nnkit, nnet3 or nnet1 model.")],
     rspecifier: Annotated[str, typer.Argument(help="The features, such as scp:feats.scp.")],
     wspecifier: Annotated[str, typer.Argument(help="The outputs, such as ark:out.ark.")],
-    output_node: Annotated[str | None, _option("Any node; by default the output.")] = None,
-    feature_transform: Annotated[str | None, _option("An nnet1 model to run first.")] = None,
-    ivectors: Annotated[str | None, _option("A table of vectors.")] = None,
-    utt2spk: Annotated[str | None, _option("A table, if the i-vectors are by speaker.")] = None,
-    online_ivectors: Annotated[str | None, _option("A table of matrices.")] = None,
-    online_ivector_period: Annotated[int, _option("The frames for each row.", min=0)] = 0,
+    config: Annotated[str, _option("A file of options, one a line.")] = "",
+    output_node: Annotated[str, _option("Any node; by default the output.")] = "",
+    feature_transform: Annotated[str, _option("An nnet1 model to run first.")] = "",
+    cmvn: Annotated[
+        str,
+        _option(
+            "For a model trained with CMVN: a data directory, a table of statistics, or 'applied'. "
+            "By default, the directory of feats.scp."
+        ),
+    ] = "",
+    ivectors: Annotated[str, _option("A table of vectors.")] = "",
+    utt2spk: Annotated[str, _option("If --ivectors or --cmvn is by speaker.")] = "",
+    online_ivectors: Annotated[str, _option("A table of matrices.")] = "",
+    online_ivector_period: Annotated[int, _option("The frames for each row.")] = 0,
     frame_subsampling_factor: Annotated[int | None, _option("Give every Nth frame.", min=1)] = None,
-    frames_per_chunk: Annotated[int | None, _option("By default, whole utterances.", min=1)] = None,
-    extra_left_context: Annotated[int, _option("Frames before each chunk.", min=0)] = 0,
-    extra_right_context: Annotated[int, _option("Frames after it.", min=0)] = 0,
-    extra_left_context_initial: Annotated[int, _option("For the first, unless -1.", min=-1)] = -1,
-    extra_right_context_final: Annotated[int, _option("For the last, unless -1.", min=-1)] = -1,
+    frames_per_chunk: Annotated[
+        int | None, _option("50 if another option needs chunks; else whole utterances.", min=1)
+    ] = None,
+    extra_left_context: Annotated[int | None, _option("Frames before each chunk.", min=0)] = None,
+    extra_right_context: Annotated[int | None, _option("Frames after it.", min=0)] = None,
+    extra_left_context_initial: Annotated[int | None, _option("For the first, unless -1.")] = None,
+    extra_right_context_final: Annotated[int | None, _option("For the last, unless -1.")] = None,
+    batch: Annotated[bool, _option("Cut chunks as nnet3-compute-batch does.", "--batch")] = False,
+    ensure_exact_final_context: Annotated[
+        bool | None, _option("Do not pad a short utterance to a chunk. Implies --batch.")
+    ] = None,
+    batch_tuning: Annotated[float | None, _option("", *_BATCH_TUNING, hidden=True)] = None,
+    no_softmax: Annotated[bool, _option("Leave out a final softmax.", "--no-softmax")] = False,
+    apply_log: Annotated[bool, _option("Take logs, before the priors.", "--apply-log")] = False,
     use_priors: Annotated[
         bool, _option("Subtract the model's log priors.", "--use-priors")
     ] = False,
-    class_frame_counts: Annotated[Path | None, _option("Or those from these counts.")] = None,
+    class_frame_counts: Annotated[str, _option("Or those from these counts.")] = "",
     prior_scale: Annotated[float, _option("Multiplies the log priors.")] = 1.0,
     prior_floor: Annotated[float, _option("A rarer pdf is ruled out.")] = 1e-10,
-    no_softmax: Annotated[bool, _option("Leave out a final softmax.", "--no-softmax")] = False,
-    apply_log: Annotated[bool, _option("Take logs, before the priors.", "--apply-log")] = False,
-    apply_exp: Annotated[bool, _option("Exponentiate, after the priors.", "--apply-exp")] = False,
-    xvector: Annotated[bool, _option("Give one vector for each utterance.", "--xvector")] = False,
-    chunk_size: Annotated[int, _option("Average x-vectors over chunks, unless -1.", min=-1)] = -1,
-    min_chunk_size: Annotated[int, _option("Pad a shorter one to this.", min=1, max=10**6)] = 100,
+    acoustic_scale: Annotated[float, _option("Multiplies the scores, after the priors.")] = 1.0,
+    apply_exp: Annotated[bool, _option("Exponentiate, last of all.", "--apply-exp")] = False,
+    xvector: Annotated[
+        bool, _option("Give one vector for each utterance. The next three imply it.", "--xvector")
+    ] = False,
+    chunk_size: Annotated[int | None, _option("Average over chunks, unless -1.", min=-1)] = None,
+    min_chunk_size: Annotated[int | None, _option("The least frames; by default 100.")] = None,
+    pad_input: Annotated[
+        bool | None, _option("Pad a shorter chunk, as by default, or leave it out.")
+    ] = None,
     dtype: Annotated[Precision | None, _option("Of the products; by default the model's.")] = None,
     use_gpu: Annotated[
         UseGpu, _option("Unless no, JAX's default device is used.")
     ] = UseGpu.OPTIONAL,
-    acoustic_scale: Annotated[float, _option("Has no effect, as in nnet3-compute.")] = 1.0,
-    verbose: Annotated[int, _option("Has no effect.", hidden=True)] = 0,
-    print_args: Annotated[bool, _option("Has no effect.", "--print-args", hidden=True)] = False,
     allow_commands: AllowCommands = False,
 ) -> None:
-    """Run a model on a table of features."""
+    """Run a model on a table of features.
+
+    It takes the options of nnet3-compute, nnet3-compute-batch, nnet3-xvector-compute and
+    nnet-forward, as Kaldi spells them.
+    """
+    xvector = xvector or _any_given(chunk_size, min_chunk_size, pad_input)
+    batch = batch or _any_given(ensure_exact_final_context)
+    extras = extra_left_context, extra_right_context
+    edges = extra_left_context_initial, extra_right_context_final
+    chunked = batch or online_ivectors or _any_given(frames_per_chunk, *extras, *edges)
     conflicts = {
         "--ivectors and --online-ivectors": ivectors and online_ivectors,
         "--use-priors and --class-frame-counts": use_priors and class_frame_counts,
         "--no-softmax and --apply-log": no_softmax and apply_log,
-        "--xvector and --frames-per-chunk": xvector and frames_per_chunk,
     }
     for names in (names for names, conflict in conflicts.items() if conflict):
         raise InputError(f"{names} cannot be used together.")
-    if bool(online_ivectors) != bool(online_ivector_period) or (utt2spk and not ivectors):
-        raise InputError(
-            "--online-ivectors needs --online-ivector-period, and --utt2spk --ivectors."
-        )
+    if online_ivectors and online_ivector_period < 1:
+        raise InputError("--online-ivectors needs --online-ivector-period, of 1 or more.")
 
     import jax
 
     from nnkit import inference, tables
-    from nnkit.formats import nnet1
-    from nnkit.formats.models import read_model
+    from nnkit.inference.pieces import KALDI_FRAMES_PER_CHUNK
 
     with ExitStack() as stack:
         if use_gpu == UseGpu.NO:
             stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
-        network = read_model(model, {}, allow_commands=allow_commands)
-        if feature_transform is not None:
-            transform = read_model(feature_transform, {}, allow_commands=allow_commands)
-            network = nnet1.with_transform(network, transform)
-        if no_softmax:
-            network = nnet1.without_softmax(network)
+        network = _network(model, feature_transform, no_softmax, output_node, allow_commands)
 
-        def lookup(specifier: str | None, kind: tables.Kind) -> Any:
-            if specifier is None:
+        def lookup(specifier: str, kind: tables.Kind) -> Any:
+            if not specifier:
                 return None
             return stack.enter_context(
                 tables.open_lookup(specifier, kind, allow_commands=allow_commands)
@@ -130,58 +131,119 @@ def compute(
 
         def utterances() -> Iterator[inference.Utterance]:
             for key, frames in tables.read_table(rspecifier, allow_commands=allow_commands):
-                found = vectors and vectors[speakers[key] if speakers else key]
-                yield inference.Utterance(key, frames, found, online_ivector_period or 1)
+                found = vectors and vectors[speakers[key] if speakers and ivectors else key]
+                yield inference.Utterance(key, frames, found, max(online_ivector_period, 1))
 
+        priors = None
+        if class_frame_counts:
+            priors = inference.log_priors_from_counts(
+                class_frame_counts, prior_floor, allow_commands=allow_commands
+            )
         with naming(model):
-            priors = inference.stored_log_priors(network) if use_priors else None
-        if class_frame_counts is not None:
-            priors = inference.log_priors_from_counts(class_frame_counts, prior_floor)
-        common = {"output": output_node, "dtype": dtype and jax.numpy.dtype(dtype.value)}
-        with naming(model):
+            options: dict[str, Any] = {
+                "output": output_node or None,
+                "dtype": dtype and jax.numpy.dtype(dtype.value),
+                "cmvn": _cmvn(network, cmvn, rspecifier, lookup, speakers, allow_commands),
+                "scores": inference.Scores(
+                    apply_log=apply_log,
+                    log_priors=inference.stored_log_priors(network) if use_priors else priors,
+                    prior_scale=prior_scale,
+                    # nnet3-xvector-compute takes it, and the options of chunks, but uses none.
+                    acoustic_scale=1.0 if xvector else acoustic_scale,
+                    apply_exp=apply_exp,
+                ),
+            }
             if xvector:
-                sizes = {"chunk_size": max(chunk_size, 0) or None, "min_chunk_size": min_chunk_size}
-                outputs = inference.compute_xvectors(network, utterances(), **common, **sizes)
+                options["chunk_size"] = max(chunk_size or 0, 0) or None
+                options["pad_input"] = pad_input is not False
+                if min_chunk_size is not None:
+                    options["min_chunk_size"] = max(min_chunk_size, 0)
+                outputs = inference.compute_xvectors(network, utterances(), **options)
             else:
-                chunking = inference.Chunking(
-                    frames_per_chunk=frames_per_chunk,
-                    extra_left=extra_left_context,
-                    extra_right=extra_right_context,
-                    extra_left_initial=_unless_negative(extra_left_context_initial),
-                    extra_right_final=_unless_negative(extra_right_context_final),
-                )
-                options = {"subsampling": frame_subsampling_factor, "chunking": chunking}
-                outputs = inference.compute(network, utterances(), **common, **options)
+                if chunked:
+                    options["chunking"] = inference.Chunking(
+                        frames_per_chunk=frames_per_chunk or KALDI_FRAMES_PER_CHUNK,
+                        extra_left=extra_left_context or 0,
+                        extra_right=extra_right_context or 0,
+                        extra_left_initial=_unless_negative(extra_left_context_initial),
+                        extra_right_final=_unless_negative(extra_right_context_final),
+                        batch=batch or _any_given(batch_tuning),
+                        exact_final_context=bool(ensure_exact_final_context),
+                    )
+                options["subsampling"] = frame_subsampling_factor
+                outputs = inference.compute(network, utterances(), **options)
 
         kind, count = "vector" if xvector else "matrix", 0
         with tables.open_table(wspecifier, kind, allow_commands=allow_commands) as table:
             for key, output in outputs:
-                table.write(key, _scores(output, apply_log, priors, prior_scale, apply_exp))
+                table.write(key, output)
                 count += 1
             if not count:
-                raise InputError(f"{rspecifier}: has no utterances.")
+                enough = " of --min-chunk-size frames or more" if pad_input is False else ""
+                raise InputError(f"{rspecifier}: has no utterances{enough}.")
     report(f"computed {count:,} utterances")
 
 
-def _unless_negative(frames: int) -> int | None:
-    return None if frames < 0 else frames
+def _any_given(*values: object) -> bool:
+    return any(value is not None for value in values)
 
 
-def _scores(
-    output: "np.ndarray",
-    apply_log: bool,
-    priors: "np.ndarray | None",
-    scale: float,
-    apply_exp: bool,
-) -> "np.ndarray":
-    import numpy as np
+def _unless_negative(frames: int | None) -> int | None:
+    return None if frames is None or frames < 0 else frames
 
-    if apply_log:
-        if (output < 0).any():
-            raise InputError("--apply-log needs probabilities, but the output has negative values.")
-        output = np.log(output + np.float32(1e-20))
-    if priors is not None:
-        if len(priors) != output.shape[-1]:
-            raise InputError(f"There are {len(priors)} priors, but {output.shape[-1]} outputs.")
-        output -= np.float32(scale) * priors
-    return np.exp(output) if apply_exp else output
+
+def _network(
+    model: str, transform: str, no_softmax: bool, output: str, allow_commands: bool
+) -> "Network":
+    from nnkit.formats import nnet1
+    from nnkit.formats.models import read_model
+
+    network = read_model(model, {}, allow_commands=allow_commands)
+    if transform:
+        front = read_model(transform, {}, allow_commands=allow_commands)
+        network = nnet1.with_transform(network, front)
+    if not no_softmax:
+        return network
+    with naming(model):
+        edited = nnet1.without_softmax(network, output or None)
+    if edited is network:
+        logger.warning(f"{model}: does not end in a softmax, so --no-softmax changes nothing.")
+    return edited
+
+
+def _cmvn(
+    network: "Network",
+    choice: str,
+    features: str,
+    lookup: Callable[[str, Any], Any],
+    speakers: Any,
+    allow_commands: bool,
+) -> Any:
+    """What `--cmvn`, or its default, means to `inference.compute`."""
+    from nnkit.inference import normalisation
+    from nnkit.tables.specifiers import parse_specifier
+
+    config = normalisation.stored_cmvn(network)
+    if choice == normalisation.APPLIED or (not choice and config is None):
+        return normalisation.APPLIED
+    if config is None:
+        raise ValueError(
+            "does not say that it was trained with CMVN, so leave out --cmvn. If it was, normalise "
+            "the features with apply-cmvn."
+        )
+    if choice and not Path(choice).is_dir():
+        return normalisation.table_normaliser(config, lookup(choice, "matrix"), speakers)
+    if choice:
+        return normalisation.directory_normaliser(config, choice, allow_commands)
+    advice = (
+        "was trained on features normalised with CMVN. Pass --cmvn=DIRECTORY for their data "
+        "directory, --cmvn=scp:cmvn.scp with --utt2spk=ark:utt2spk, or --cmvn=applied if they are "
+        "normalised already."
+    )
+    script = Path(parse_specifier(features).script or "")
+    if script.name != "feats.scp":
+        raise ValueError(advice)
+    try:
+        return normalisation.directory_normaliser(config, script.parent, allow_commands)
+    except InputError as error:
+        raise ValueError(f"{advice}\n{error}") from error

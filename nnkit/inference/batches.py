@@ -1,8 +1,9 @@
 """Computes pieces in tight batches, and gives them back in order, in bounded memory."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -25,6 +26,8 @@ from nnkit.inference.shapes import Shape, Shapes
 RECURRENT_BATCH_FRAMES, BATCH_FRAMES = 10_000, 2_500
 PACKED_LOOP_ROWS, PACKED_TIME = 8, 2048
 MOST_ROWS = 128
+# The rows' context may come to this many times a batch's frames.
+MOST_CONTEXT_RATIO = 4
 MOST_CANDIDATES = 2048
 READ_AHEAD_BYTES, MOST_READ_AHEAD_FRAMES = 1 << 28, 100_000
 # One batch's products fill the cores that the other's small kernels, and writing, leave idle.
@@ -33,12 +36,12 @@ AT_ONCE = 2
 
 @dataclass(eq=False)
 class Task:
+    """A task that comes with its `output`, in blocks, only keeps its place in the order."""
+
+    label: Any
     piece: Piece
     vector: np.ndarray | None
-    output: Frames | None = None
-
-
-Job = tuple[Any, list[Task]]
+    output: Iterable[Frames] | None = None
 
 
 class Batches:
@@ -49,7 +52,7 @@ class Batches:
         (output,) = schedule.outputs
         loops, modules = network.loops(), network.find(kind="Recurrent")
         batch_frames = RECURRENT_BATCH_FRAMES if loops or modules else BATCH_FRAMES
-        self.shapes = defaultdict[Any, Shapes](lambda: Shapes(batch_frames, MOST_ROWS))
+        self._batch_frames, self._shapes = batch_frames, dict[Any, Shapes]()
         frame_bytes = 4 * (network.width(frames) + network.width(output) // self.subsampling)
         affordable = min(READ_AHEAD_BYTES // frame_bytes, MOST_READ_AHEAD_FRAMES)
         self._padded_read_ahead = max(affordable, (AT_ONCE + 1) * batch_frames)
@@ -65,21 +68,22 @@ class Batches:
         packed = self.packer.batch_frames if self.packer else 0
         return max(self._padded_read_ahead, (AT_ONCE + 1) * packed)
 
-    def run(self, jobs: Iterable[Job]) -> Iterator[Job]:
-        """Yields each job once all its tasks have their outputs."""
+    def run(self, tasks: Iterable[Task]) -> Iterator[Task]:
+        """Yields each task once it has its output."""
         with ThreadPoolExecutor(AT_ONCE) as pool:
-            yield from self._run(iter(jobs), pool)
+            yield from self._run(iter(tasks), pool)
 
-    def _run(self, jobs: Iterator[Job], pool: Executor) -> Iterator[Job]:
-        queue, waiting, running = deque[Job](), dict[Task, None](), deque[Future]()
+    def _run(self, tasks: Iterator[Task], pool: Executor) -> Iterator[Task]:
+        queue, waiting, running = deque[Task](), dict[Task, None](), deque[Future]()
         held, ended = 0, False
         while queue or not ended:
             while not ended and (held < self.read_ahead and len(queue) < self.read_ahead):
-                if not (ended := (job := next(jobs, None)) is None):
-                    queue.append(job)
-                    for task in job[1]:
-                        self.shapes[task.piece.context].see(task.piece.length)
-                        waiting[task], held = None, held + len(task.piece.frames)
+                if not (ended := (task := next(tasks, None)) is None):
+                    queue.append(task)
+                    held += len(task.piece.frames)
+                    if task.output is None:
+                        self._shapes_for(task.piece.context).see(task.piece.length)
+                        waiting[task] = None
             while waiting and len(running) < AT_ONCE:
                 shape, rows = self._next_batch(waiting, ended)
                 # Rather than run a batch that is mostly empty, wait until more can be read.
@@ -90,28 +94,33 @@ class Batches:
                 running.append(pool.submit(self._prepared(shape, rows)))
             if running:
                 running.popleft().result()
-            while queue and all(task.output is not None for task in queue[0][1]):
-                held -= sum(len(task.piece.frames) for task in queue[0][1])
+            while queue and queue[0].output is not None:
+                held -= len(queue[0].piece.frames)
                 yield queue.popleft()
+
+    def _shapes_for(self, context: tuple[int, int] | None) -> Shapes:
+        if context not in self._shapes:
+            rows = MOST_CONTEXT_RATIO * self._batch_frames // max(sum(context or ()), 1)
+            self._shapes[context] = Shapes(self._batch_frames, min(rows, MOST_ROWS))
+        return self._shapes[context]
 
     def _next_batch(self, waiting: dict[Task, None], ended: bool) -> tuple[Shape, list[list[Task]]]:
         """The oldest task, with others that fit its shape."""
         oldest = next(iter(waiting))
         context = oldest.piece.context
+        alike = (task for task in waiting if task.piece.context == context)
         if self.packer and not self._programs:
             lengths = [task.piece.length for task in waiting]
             if context is not None or not self.packer.saves_work(lengths):
                 self.packer = None
             elif ended and len(lengths) <= MOST_CANDIDATES:
                 self.packer = self.packer.fitted(lengths)
-        if self.packer:
-            tasks = [*islice(waiting, MOST_CANDIDATES)]
+        if self.packer and context is None:
+            tasks = [*islice(alike, MOST_CANDIDATES)]
             shape, rows = self.packer.fill(task.piece.length for task in tasks)
             return shape, [[tasks[index] for index in row] for row in rows]
-        shape = self.shapes[context].choose(oldest.piece.length, ended)
-        fitting = (
-            t for t in waiting if t.piece.context == context and t.piece.length <= shape.time
-        )
+        shape = self._shapes_for(context).choose(oldest.piece.length, ended)
+        fitting = (task for task in alike if task.piece.length <= shape.time)
         tasks = sorted(fitting, key=lambda task: (task is not oldest, -task.piece.length))
         return shape, [[task] for task in tasks[: shape.rows]]
 
@@ -120,8 +129,7 @@ class Batches:
         context = rows[0][0].piece.context
         arguments = self._weights, *self._arrays(shape, rows)
         if (shape, context) not in self._programs:
-            # Kaldi's products are float32, where a GPU's default is TF32.
-            with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
+            with full_precision():
                 traced = _output.trace(self._structure, self.subsampling, context, *arguments)
                 self._programs[shape, context] = traced.lower().compile()
 
@@ -130,7 +138,7 @@ class Batches:
             for frames, row in zip(outputs, rows, strict=False):
                 for task in row:
                     own, frames = np.split(frames, [ceil_div(task.piece.length, self.subsampling)])
-                    task.output = own.copy()
+                    task.output = [own[task.piece.used].copy()]
 
         return compute
 
@@ -150,6 +158,11 @@ class Batches:
         if not shape.places:
             lengths, vectors = lengths[:, 0], vectors[:, 0]
         return {self.frames: frames} | ({self.vector: vectors} if self.vector else {}), lengths
+
+
+def full_precision() -> AbstractContextManager:
+    """Kaldi's products are float32, where a GPU's default is TF32."""
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
 
 
 def _packer(schedule: Schedule, loops: bool, most_frames: int) -> Packer:

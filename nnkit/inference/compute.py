@@ -1,187 +1,174 @@
 """A network's output for each utterance."""
 
+import logging
 from collections.abc import Iterable, Iterator
-from itertools import starmap
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from nnkit.errors import InputError
-from nnkit.functional.checks import check_size
+from nnkit.functional.checks import check_range, check_size
 from nnkit.graph import Network
-from nnkit.graph.schedule import schedule_for
-from nnkit.graph.topology import Topology, below, listed
-from nnkit.inference.batches import Batches, Task
-from nnkit.inference.pieces import Chunking, Frames, Piece, xvector_pieces
-from nnkit.modules import copy_of
-from nnkit.precision import set_compute_dtype
+from nnkit.inference.batches import Task
+from nnkit.inference.normalisation import Cmvn
+from nnkit.inference.pieces import MOST_ADDED_FRAMES, Chunking, Frames, xvector_chunks
+from nnkit.inference.runner import Runner, Utterance
+from nnkit.inference.scores import Scores, scored
 
-# Online i-vectors may stop this many frames before their features do.
-MOST_MISSING_FRAMES = 50
-WHOLE = Chunking()
+logger = logging.getLogger(__name__)
+
+WHOLE, UNCHANGED = Chunking(), Scores()
+Utterances = Iterable[Utterance | tuple[str, Frames]]
 
 
-class Utterance(NamedTuple):
-    """`ivectors` is one vector, or online ones: a matrix with a row for each `ivector_period`."""
+class Blocks(NamedTuple):
+    """An utterance's output, which is computed as it is read.
 
-    key: str
-    frames: Frames
-    ivectors: np.ndarray | None = None
-    ivector_period: int = 1
+    Attributes:
+        shape: The shape of the whole matrix.
+        rows: Its rows, some at a time. They must all be read before the next utterance is.
+    """
+
+    shape: tuple[int, int]
+    rows: Iterator[Frames]
 
 
 def compute(
     network: Network,
-    utterances: Iterable[Utterance | tuple[str, Frames]],
+    utterances: Utterances,
     *,
     output: str | None = None,
     subsampling: int | None = None,
     chunking: Chunking = WHOLE,
+    scores: Scores = UNCHANGED,
+    cmvn: Cmvn | None = None,
     dtype: DTypeLike | None = None,
 ) -> Iterator[tuple[str, Frames]]:
-    """Yields each key with its output, in order. It reads a bounded way ahead, to fill its batches.
+    """Runs a network on utterances, as nnet3-compute and nnet-forward do.
+
+    It reads a bounded way ahead, to fill its batches. A long utterance is run as a stream if the
+    network allows that, with the same result.
 
     Args:
-        network: It is run in inference mode.
-        output: Any node; by default the main output.
-        dtype: For the matrix products, but for the last layer's; by default the layers' own.
+        network: The network, which is run in inference mode.
+        utterances: Each is an `Utterance`, or a key with its features.
+        output: The node to compute; by default the main output.
+        subsampling: Gives only every so many frames; by default as the network says.
+        chunking: How utterances are cut. By default they are whole, but those with online
+            i-vectors are cut into chunks of 50 frames.
+        scores: The priors, scales, log and exponential that are applied to the output.
+        cmvn: Required for a network that was trained with CMVN. It is the features' data
+            directory, a function of a key and its frames that normalises them, or `"applied"` if
+            they are normalised already.
+        dtype: The type of the matrix products, but for the last layer's; by default the layers'.
+
+    Returns:
+        Each key with its output, a float32 matrix, in the order of `utterances`.
 
     Raises:
-        InputError: Names an utterance that does not suit the network, or gives NaN.
+        InputError: Names an utterance that does not suit the network, or gives NaN or infinity.
     """
-    run = _Run(network, output, subsampling, dtype)
+    runner = Runner(network, output, subsampling, dtype, cmvn, scores)
+    return ((key, _joined(each)) for key, each in in_blocks(runner, utterances, chunking))
 
-    def job(utterance: Utterance) -> tuple[str, list[Task]]:
-        pieces = (
-            chunking.cut(utterance.frames, run.context, run.modulus)
-            if len(utterance.frames)
-            else ()
-        )
-        return utterance.key, [Task(piece, run.vector_for(utterance, piece)) for piece in pieces]
 
-    def joined(key: str, tasks: list[Task]) -> tuple[str, Frames]:
-        outputs = [task.output for task in tasks if task.output is not None]
-        frames = outputs[0] if len(outputs) == 1 else np.concatenate([run.no_output, *outputs])
-        return key, _finite(key, frames)
+def in_blocks(
+    runner: Runner, utterances: Utterances, chunking: Chunking
+) -> Iterator[tuple[str, Blocks]]:
+    """What `compute` gives, for a caller that need not hold a whole output."""
+    prepared = map(runner.prepared, utterances)
+    done = runner.batches.run(task for each in prepared for task in runner.tasks(each, chunking))
 
-    return starmap(joined, run.batches.run(map(job, map(run.checked, utterances))))
+    def rows(task: Task) -> Iterator[Frames]:
+        key, lacking = task.label
+        while True:
+            for block in task.output or ():
+                lacking -= len(block)
+                yield scored(key, block, runner.scores)
+            if not lacking:
+                return
+            task = next(done)
+
+    for first in done:
+        key, length = first.label
+        yield key, Blocks((length, runner.width), rows(first))
+
+
+def _joined(blocks: Blocks) -> Frames:
+    """Filled as the blocks come, so that a long output is in memory only once."""
+    joined, start = np.empty(blocks.shape, np.float32), 0
+    for block in blocks.rows:
+        joined[start : start + len(block)] = block
+        start += len(block)
+    return joined
 
 
 def compute_xvectors(
     network: Network,
-    utterances: Iterable[Utterance | tuple[str, Frames]],
+    utterances: Utterances,
     *,
     output: str | None = None,
     chunk_size: int | None = None,
     min_chunk_size: int = 100,
+    pad_input: bool = True,
+    scores: Scores = UNCHANGED,
+    cmvn: Cmvn | None = None,
     dtype: DTypeLike | None = None,
 ) -> Iterator[tuple[str, Float[np.ndarray, " features"]]]:
-    """As nnet3-xvector-compute: the output at time 0, averaged over an utterance's chunks."""
+    """Gives one vector for each utterance, as nnet3-xvector-compute does.
+
+    The vector is the mean of each chunk's output at time 0, weighted by the chunks' frames.
+
+    Args:
+        network: The network, which is run in inference mode.
+        utterances: Each is an `Utterance`, or a key with its features.
+        output: The node to compute; by default the main output.
+        chunk_size: The frames of a chunk; by default the whole utterance.
+        min_chunk_size: A shorter chunk is padded to this size, with its first and last frames.
+        pad_input: If false, a shorter chunk is left out instead. An utterance that then has no
+            chunk is left out too, with a warning.
+        scores: As for `compute`; it is applied to the mean.
+        cmvn: As for `compute`.
+        dtype: As for `compute`.
+
+    Returns:
+        Each key with its float32 vector, in the order of `utterances`.
+    """
     check_size("chunk_size", 1 if chunk_size is None else chunk_size)
-    run = _Run(network, output, 1, dtype)
-
-    def job(utterance: Utterance) -> tuple[tuple, list[Task]]:
-        if not len(utterance.frames):
-            raise InputError(f"Utterance {utterance.key} has no frames.")
-        cut = xvector_pieces(utterance.frames, run.context, chunk_size, min_chunk_size)
-        pieces, weights = zip(*cut, strict=True)
-        return (utterance.key, weights), [
-            Task(each, run.vector_for(utterance, each)) for each in pieces
-        ]
-
-    def averaged(label: tuple, tasks: list[Task]) -> tuple[str, np.ndarray]:
-        (key, weights), firsts = (
-            label,
-            [task.output[0] for task in tasks if task.output is not None],
+    check_range("min_chunk_size", min_chunk_size, 0, MOST_ADDED_FRAMES)
+    if not pad_input and (chunk_size or min_chunk_size) < min_chunk_size:
+        raise ValueError(
+            f"Without padding, chunks of {chunk_size} frames are all below the minimum chunk size "
+            f"of {min_chunk_size}; lower that."
         )
-        return key, _finite(key, np.average(firsts, axis=0, weights=weights).astype(np.float32))
+    runner = Runner(network, output, 1, dtype, cmvn, scores)
 
-    return starmap(averaged, run.batches.run(map(job, map(run.checked, utterances))))
-
-
-class _Run:
-    def __init__(self, network: Network, output: str | None, subsampling: int | None, dtype: Any):
-        if output is None and not network.topology.main_output:
-            raise ValueError("The network has no output; name a node to compute.")
-        output = network.node(output or network.topology.main_output[0]).name
-        self.has_vector = bool(network.find(where=lambda n: getattr(n.op, "per_sequence", False)))
-        self.network = network = _with_only(network, output)
-        if dtype is not None:
-            set_compute_dtype(network, dtype, for_good=True)
-        self.subsampling = network.subsampling if subsampling is None else subsampling
-        check_size("subsampling", self.subsampling)
-        inputs = network.inputs_of(output)
-        vectors = [name for name in inputs if getattr(network.node(name).op, "per_sequence", False)]
-        frames = [name for name in inputs if name not in vectors]
-        if len(frames) != 1 or len(vectors) > 1:
-            raise ValueError(
-                f"{output!r} needs the inputs {listed(inputs)}, expected features and at most an "
-                "i-vector."
+    def tasks(utterance: Utterance) -> Iterator[Task]:
+        key, frames, *_ = utterance
+        size = chunk_size or len(frames)
+        if not pad_input and len(frames) < min_chunk_size:
+            logger.warning(
+                f"Utterance {key} is left out: it has {len(frames)} frames, and the minimum chunk "
+                f"size is {min_chunk_size}."
             )
-        self.frames, self.vector = frames[0], next(iter(vectors), None)
-        schedule = schedule_for(network.topology, (output,), frozenset(), self.subsampling, None)
-        self.context, self.modulus = (schedule.left, schedule.right), schedule.modulus
-        self.batches = Batches(network, schedule, self.frames, self.vector)
-        self.no_output = np.zeros((0, network.width(output)), np.float32)
+            return
+        if not len(frames):
+            raise InputError(f"Utterance {key} has no frames.")
+        rest = len(frames) % size
+        total = len(frames) - (rest if rest < min_chunk_size and not pad_input else 0)
+        for piece, weight in xvector_chunks(frames[:total], size, min_chunk_size, runner.timing):
+            yield Task((key, weight, total), piece, runner.vector_for(utterance, piece))
 
-    def checked(self, given: Utterance | tuple[str, Frames]) -> Utterance:
-        utterance = given if isinstance(given, Utterance) else Utterance(*given)
-        key, frames, ivectors, _ = utterance
-        width = self.network.width(self.frames)
-        if frames.ndim != 2 or (len(frames) and frames.shape[1] != width):
-            raise InputError(
-                f"Utterance {key} has features of shape {frames.shape}, but the model takes "
-                f"{width} for each frame."
-            )
-        if self.has_vector and not self.vector:
-            # The model takes one, but not for this output.
-            utterance, ivectors = utterance._replace(ivectors=None), None
-        found = 0 if ivectors is None else ivectors.shape[-1]
-        if found != (expected := self.network.width(self.vector) if self.vector else 0):
-            raise InputError(
-                f"Utterance {key} has {f'an i-vector of {found}' if found else 'no i-vector'}, "
-                f"but the model takes {f'one of {expected}' if expected else 'none'}."
-            )
-        if not all(each is None or np.isfinite(each).all() for each in (frames, ivectors)):
-            raise InputError(f"Utterance {key} has values that are NaN or infinite.")
-        return utterance
+    def averaged(done: Iterator[Task]) -> Iterator[tuple[str, np.ndarray]]:
+        mean, counted = np.zeros(runner.width), 0
+        for task in done:
+            (key, weight, total), (block,) = task.label, task.output or ()
+            mean, counted = mean + weight / total * block[0], counted + weight
+            if counted == total:
+                yield key, scored(key, mean.astype(np.float32), scores)
+                mean, counted = np.zeros(runner.width), 0
 
-    def vector_for(self, utterance: Utterance, piece: Piece) -> np.ndarray | None:
-        """Of online i-vectors, the one for the middle of the piece."""
-        key, _, ivectors, period = utterance
-        if ivectors is None or ivectors.ndim == 1:
-            return ivectors
-        middle = piece.start + (piece.length - 1) // self.subsampling * self.subsampling // 2
-        if (middle // period - len(ivectors) + 1) * period > MOST_MISSING_FRAMES:
-            raise InputError(
-                f"Utterance {key} has {len(ivectors)} online i-vectors, too few for frame "
-                f"{middle} at a period of {period}."
-            )
-        return ivectors[min(middle // period, len(ivectors) - 1)]
-
-
-def _with_only(network: Network, output: str) -> Network:
-    """In inference mode, sharing the weights. Then the output alone decides the padding."""
-    nodes = below(network.topology.nodes, [output])
-    nodes = [
-        n._replace(tags=n.tags - {"output"} | ({"output"} if n.name == output else set()))
-        for n in nodes.values()
-    ]
-    used = {node.component: network.components[node.component] for node in nodes if node.component}
-    topology = Topology(nodes, network.topology.widths)
-    only = Network(
-        topology,
-        copy_of(used, buffers=False),
-        subsampling=network.subsampling,
-        rngs=copy_of(network.rngs),
-    )
-    only.eval()
-    return only
-
-
-def _finite(key: str, output: np.ndarray) -> np.ndarray:
-    if not np.isfinite(output).all():
-        raise InputError(f"The output for utterance {key} has values that are NaN or infinite.")
-    return output
+    prepared = map(runner.prepared, utterances)
+    return averaged(runner.batches.run(task for each in prepared for task in tasks(each)))

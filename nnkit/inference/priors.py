@@ -26,11 +26,22 @@ def stored_log_priors(network: Network) -> Float[np.ndarray, " pdfs"] | None:
     return np.log(priors)
 
 
-def log_priors_from_counts(path: Path, floor: float = 1e-10) -> Float[np.ndarray, " pdfs"]:
-    """From a vector of frame counts. A pdf whose share is below `floor` is ruled out."""
-    with open_input(path) as reader:
+def log_priors_from_counts(
+    path: str | Path, floor: float = 1e-10, *, allow_commands: bool = False
+) -> Float[np.ndarray, " pdfs"]:
+    """Reads a vector of frame counts, and returns the log of each pdf's share of them.
+
+    Args:
+        path: The file of counts. A string may be anything that `tables.open_input` takes.
+        floor: A pdf with a smaller share gets a log prior so large that it is ruled out.
+        allow_commands: Whether `path` may be a shell command.
+    """
+    with open_input(path, allow_commands=allow_commands) as reader:
         counts = reader.vector().astype(np.float64)
     if not (np.isfinite(counts).all() and (counts >= 0).all() and counts.sum() > 0):
         raise InputError(f"{path}: expected frame counts that are not negative, and not all 0.")
     shares = counts / counts.sum()
-    return np.where(shares < floor, _RULED_OUT, np.log(shares + 1e-20)).astype(np.float32)
+    # Kaldi's floor is a float32, which decides for a share that equals it.
+    return np.where(shares < np.float32(floor), _RULED_OUT, np.log(shares + 1e-20)).astype(
+        np.float32
+    )

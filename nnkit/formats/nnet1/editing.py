@@ -6,8 +6,10 @@ from nnkit.errors import InputError
 from nnkit.graph import Network, ops
 from nnkit.graph.draft import Draft
 from nnkit.graph.topology import below
-from nnkit.layers import Softmax
+from nnkit.layers import LogSoftmax, Softmax
 from nnkit.layers.nnet1 import BlockSoftmax
+
+_SOFTMAXES = Softmax, LogSoftmax, BlockSoftmax
 
 
 def with_transform(network: Network, transform: Network) -> Network:
@@ -46,13 +48,27 @@ def with_transform(network: Network, transform: Network) -> Network:
     return network.finished(draft, metadata=network.metadata | {"kaldi": kaldi})
 
 
-def without_softmax(network: Network) -> Network:
-    """The output keeps its name, but gives what a final `Softmax` or `BlockSoftmax` was given."""
-    last = network.node(network.tagged("output")[0])
-    if type(network.components.get(last.component or "")) not in (Softmax, BlockSoftmax):
+def without_softmax(network: Network, output: str | None = None) -> Network:
+    """Leaves out a final `Softmax`, `LogSoftmax` or `BlockSoftmax`, even behind a label delay.
+
+    Args:
+        network: The network, which is not changed.
+        output: The node that ends in the softmax; by default the main output.
+
+    Returns:
+        A network in which that node gives the softmax's input, or `network` if it has no softmax.
+    """
+    if output is None and not network.topology.main_output:
+        return network
+    last, reader = network.node(output or network.topology.main_output[0]), None
+    while isinstance(last.op, ops.Identity | ops.Offset):
+        last, reader = network.node(last.inputs[0]), last.name
+    if type(network.components.get(last.component or "")) not in _SOFTMAXES:
         return network
     draft, (logits,) = network.draft(), last.inputs
-    if isinstance(draft.nodes[logits].op, ops.Input):
+    if reader is not None:
+        draft.redirect({last.name: logits}, [reader])
+    elif draft.nodes[logits].tags or isinstance(draft.nodes[logits].op, ops.Input):
         draft.nodes[last.name] = last._replace(op=ops.Identity())
     else:
         del draft.nodes[last.name]

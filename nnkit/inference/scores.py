@@ -1,0 +1,66 @@
+"""Turning a network's output into the scores that a decoder reads."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+
+from nnkit.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Scores:
+    """What is done to a network's output, in the order of the attributes. By default, nothing.
+
+    Attributes:
+        apply_log: Takes the log of probabilities.
+        log_priors: These are subtracted from each frame.
+        prior_scale: Multiplies the log priors first.
+        acoustic_scale: Multiplies the difference.
+        apply_exp: Exponentiates the result.
+    """
+
+    apply_log: bool = False
+    log_priors: Float[np.ndarray, " pdfs"] | None = None
+    prior_scale: float = 1.0
+    acoustic_scale: float = 1.0
+    apply_exp: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("prior_scale", "acoustic_scale"):
+            if not np.isfinite(getattr(self, name)):
+                raise ValueError(f"{name} is {getattr(self, name)}, expected a finite number.")
+
+
+def scored(key: str, output: np.ndarray, scores: Scores) -> np.ndarray:
+    """May change `output` in place. The result is finite."""
+    if not np.isfinite(output).all():
+        raise InputError(f"The output for utterance {key} has values that are NaN or infinite.")
+    if scores.apply_log:
+        if (output < 0).any():
+            raise InputError(
+                f"--apply-log needs probabilities, but the output for utterance {key} has "
+                "negative values."
+            )
+        output = np.log(output + np.float32(1e-20))
+    try:
+        with np.errstate(over="raise", under="ignore"):
+            if scores.log_priors is not None:
+                output -= np.float32(scores.prior_scale) * scores.log_priors
+            if scores.acoustic_scale != 1:
+                output *= np.float32(scores.acoustic_scale)
+    except FloatingPointError:
+        raise InputError(
+            f"The scores for utterance {key} overflow float32; lower --acoustic-scale or "
+            "--prior-scale."
+        ) from None
+    if not scores.apply_exp:
+        return output
+    with np.errstate(over="ignore", under="ignore"):
+        result = np.exp(output)
+    if np.isinf(result).any():
+        raise InputError(
+            f"Utterance {key} has a score of {output.max():.4g}, whose exponential overflows "
+            "float32; leave out --apply-exp, or lower --acoustic-scale."
+        )
+    return result
