@@ -1,6 +1,7 @@
 """Speech recognition with an LSTM and connectionist temporal classification."""
 
-from nnkit.ctc.model import CTCModel, ctc_loss
+from nnkit.ctc.loss import ctc_loss
+from nnkit.ctc.model import CTCModel
 from nnkit.ctc.recogniser import Recogniser
 from nnkit.ctc.search import beam_search, greedy_search
 from nnkit.encoder import ModelConfig

@@ -1,18 +1,14 @@
-"""The network from features to token log-probabilities, and its loss."""
+"""The network from features to token log-probabilities."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from nnkit.data.tokens import BLANK
 from nnkit.encoder import LSTMEncoder, ModelConfig
-from nnkit.functional import frame_mask
 from nnkit.functional.sequences import Lengths
 
 
@@ -38,15 +34,3 @@ class CTCModel(LSTMEncoder):
 def steps_needed(labels: Sequence[int]) -> int:
     """CTC needs a step for each label, and a blank between repeats."""
     return len(labels) + sum(left == right for left, right in pairwise(labels))
-
-
-def ctc_loss(
-    log_probs: Float[Array, "batch steps tokens"],
-    steps: Int[Array, " batch"],
-    labels: Int[Array | np.ndarray, "batch labels"],
-    label_lengths: Int[Array | np.ndarray, " batch"],
-) -> Float[Array, " batch"]:
-    """Optax's CTC loss of each sequence, from lengths rather than masks."""
-    padding = jnp.where(frame_mask(steps, log_probs.shape[1]), 0.0, 1.0)
-    label_padding = jnp.where(frame_mask(label_lengths, labels.shape[1]), 0.0, 1.0)
-    return optax.ctc_loss(log_probs, padding, labels, label_padding, blank_id=BLANK)

@@ -16,15 +16,13 @@ class NetworkModel(nnx.Module):
     """Calls a network, whose one output scores the tokens, as a `CTCModel` is called."""
 
     def __init__(self, network: Network, in_features: int, tokens: int):
+        if mismatch := width_mismatch(network, in_features, tokens):
+            advice = ""
+            if "kaldi" in network.metadata:
+                advice = " It is a Kaldi model: to train it on alignments, use 'task: hybrid'."
+            raise ValueError(f"The network does not fit: {mismatch}.{advice}")
         outputs = network.tagged("output")
         inputs = network.inputs_of(outputs)
-        widths = [[network.width(name) for name in names] for names in (inputs, outputs)]
-        if widths != [[in_features], [tokens]]:
-            raise ValueError(
-                f"The network's inputs {inputs} and outputs {outputs} have widths {widths[0]} and "
-                f"{widths[1]}. A recogniser needs one input of {in_features} features, and one "
-                f"output for {tokens} tokens, the blank included."
-            )
         self.network, self._input, self._output = network, inputs[0], outputs[0]
 
     def __call__(
@@ -36,6 +34,19 @@ class NetworkModel(nnx.Module):
     ) -> tuple[Float[Array, "batch steps tokens"], Int[Array, " batch"]]:
         result = self.network({self._input: features}, lengths, key=key)
         return jax.nn.log_softmax(result.outputs[self._output]), result.lengths
+
+
+def width_mismatch(network: Network, in_features: int, tokens: int) -> str | None:
+    outputs = network.tagged("output")
+    inputs = network.inputs_of(outputs)
+    widths = [[network.width(name) for name in names] for names in (inputs, outputs)]
+    if widths == [[in_features], [tokens]]:
+        return None
+    return (
+        f"its inputs {inputs} and outputs {outputs} have widths {widths[0]} and {widths[1]}. A "
+        f"recogniser needs one input of {in_features} features, and one output for {tokens} "
+        "tokens, the blank included"
+    )
 
 
 def network_of(model: CTCModel) -> Network:

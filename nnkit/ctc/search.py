@@ -4,12 +4,14 @@ import heapq
 import math
 
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from nnkit.data.tokens import BLANK
+from nnkit.functional.checks import check_size
 
 MAX_BEAM = 1024
-LogProbs = Float[np.ndarray, "steps tokens"]
+LogProbs = Float[ArrayLike, "steps tokens"]
 
 # A prefix is known by the hash of all but its last token, and that token. It is spelt by a linked
 # list. So a step's cost does not grow with its length, and a prefix that is dropped is freed.
@@ -21,7 +23,11 @@ _HASH_BASE = 0x2360ED051FC65DA44385DF649FCCF645
 
 
 def greedy_search(log_probs: LogProbs) -> list[int]:
-    """The tokens of the likeliest alignment."""
+    """The tokens of the likeliest alignment.
+
+    Args:
+        log_probs: One utterance's, without its padding. Logits serve too. The blank is 0.
+    """
     search = GreedySearch()
     search.advance(log_probs)
     return search.best()
@@ -31,7 +37,7 @@ def beam_search(log_probs: LogProbs, beam: int) -> list[tuple[list[int], float]]
     """Prefix search, which sums over each transcript's alignments.
 
     Args:
-        log_probs: One utterance's.
+        log_probs: One utterance's, without its padding. Logits serve too. The blank is 0.
         beam: How many prefixes survive a step, and how many tokens extend each.
 
     Returns:
@@ -50,7 +56,7 @@ class GreedySearch:
         self._last = BLANK
 
     def advance(self, log_probs: LogProbs) -> None:
-        best = log_probs.argmax(axis=1)
+        best = _checked(log_probs).argmax(axis=1)
         self._tokens += best[(best != BLANK) & (np.diff(best, prepend=self._last) != 0)].tolist()
         self._last = best[-1] if len(best) else self._last
 
@@ -64,13 +70,14 @@ class PrefixSearch:
     def __init__(self, beam: int):
         if not 1 <= beam <= MAX_BEAM:
             raise ValueError(f"beam is {beam}, expected 1 to {MAX_BEAM}.")
+        check_size("beam", beam)
         self._beam = beam
         # Each prefix's log-probability of ending in a blank, and of ending in its last token.
         self._scores = {_EMPTY: (0.0, -math.inf)}
         self._spellings: dict[_Prefix, _Spelling] = {_EMPTY: None}
 
     def advance(self, log_probs: LogProbs) -> None:
-        for row in log_probs:
+        for row in _normalised(_checked(log_probs)):
             best_tokens = np.argsort(-row[1:], kind="stable")[: self._beam] + 1
             self._step(row.tolist(), best_tokens.tolist())
 
@@ -106,6 +113,29 @@ class PrefixSearch:
             prefix: old[prefix] if prefix in old else (parents[prefix[0]], prefix[1])
             for prefix in self._scores
         }
+
+
+def _checked(log_probs: LogProbs) -> np.ndarray:
+    scores = np.asarray(log_probs)
+    if scores.ndim != 2 or not scores.shape[1]:
+        raise ValueError(
+            f"log_probs has shape {scores.shape}, expected one utterance's (steps, tokens). "
+            "For row i of a batch, pass log_probs[i, : steps[i]]."
+        )
+    for step in np.flatnonzero(~np.isfinite(scores.max(axis=1)))[:1]:
+        raise ValueError(
+            f"log_probs[{step}] has NaN, +inf, or no possible token. If that step is padding, "
+            "pass only the valid ones."
+        )
+    return scores
+
+
+def _normalised(scores: np.ndarray) -> np.ndarray:
+    scores = scores.astype(np.float64)
+    if (scores >= 0).all() and (scores % 1).any() and np.allclose(scores.sum(axis=1), 1):
+        raise ValueError("log_probs holds probabilities; pass their logarithms.")
+    scores -= scores.max(axis=1, keepdims=True)
+    return scores - np.log(np.exp(scores).sum(axis=1, keepdims=True))
 
 
 def _spell(spelling: _Spelling) -> list[int]:

@@ -9,11 +9,13 @@ from nnkit.errors import InputError
 from nnkit.files import read_text
 from nnkit.formats import nnet1, nnet3
 from nnkit.formats.container import CTC, TRANSDUCER, read_container, read_kind
+from nnkit.formats.file_kinds import KALDI_MODEL, is_container, kind_of, refuse_other_kinds
 from nnkit.formats.network_config import read_network_config
 from nnkit.formats.network_file import network_from, save_network
 from nnkit.formats.recogniser_file import recogniser_from
 from nnkit.formats.transducer_file import transducer_from
 from nnkit.graph import Network
+from nnkit.layers.structure import overrides
 from nnkit.tables import TokenReader, open_input, open_output
 from nnkit.transducer.recogniser import TransducerRecogniser
 
@@ -43,7 +45,7 @@ def read_model(
     With `custom=None` it needs no user's own components, so the result may not run.
     """
     path = Path(name)
-    if name != "-" and (path.is_dir() or (path.is_file() and _is_container(path))):
+    if name != "-" and (path.is_dir() or (path.is_file() and is_container(path))):
         container = read_container(path)
         if container.kind == CTC:
             return recogniser_from(container).as_network()
@@ -53,20 +55,27 @@ def read_model(
                 "nnkit.formats.load_recogniser read it."
             )
         return network_from(container, custom)
+    if name != "-":
+        refuse_other_kinds(path)
     with open_input(name, allow_commands=allow_commands) as reader:
         return _read_kaldi(reader)
 
 
 def read_trainable(path: Path) -> Network | TransducerRecogniser:
-    return transducer_from(read_container(path)) if is_transducer_file(path) else load(path)
+    return transducer_from(read_container(path), {}) if is_transducer_file(path) else load(path)
 
 
 def is_transducer_file(path: Path) -> bool:
-    return path.is_file() and _is_container(path) and read_kind(path) == TRANSDUCER
+    return path.is_file() and is_container(path) and read_kind(path) == TRANSDUCER
 
 
 def read_definition(path: str | Path, seed: int | None = None) -> Network:
     """A new network from a YAML config, an nnet3 config or an nnet1 prototype."""
+    if Path(path).is_file() and (is_container(Path(path)) or kind_of(Path(path)) == KALDI_MODEL):
+        raise InputError(
+            f"{path}: is a model, expected the definition of one. It needs no `nnkit init`; "
+            "nnkit.load and `nnkit convert` read it."
+        )
     text = read_text(Path(path))
     if re.search(r"^\s*(input|[\w-]+-layer)\s+\S+=", text, re.MULTILINE):
         raise InputError(f"{path}: is an xconfig; expand it with Kaldi's xconfig_to_configs.py.")
@@ -83,6 +92,11 @@ def save(network: Network, path: str | Path) -> None:
         raise ValueError(
             f"network is a {type(network).__name__}, expected an nnkit.Network. "
             "nnkit.formats.save_recogniser saves a recogniser, a transducer's too."
+        )
+    if overrides(network, Network, "__call__"):
+        raise ValueError(
+            f"A model file cannot hold the __call__ of a {type(network).__name__}. Make that work "
+            "a node of a plain Network, or checkpoint the model with Orbax."
         )
     save_network(network, Path(path))
 
@@ -109,13 +123,6 @@ def save_kaldi(
             raise
         except ValueError as error:
             raise ValueError(f"It cannot be written for Kaldi: {error}") from error
-
-
-def _is_container(path: Path) -> bool:
-    """Safetensors starts with eight bytes of length, and then JSON."""
-    with path.open("rb") as file:
-        start = file.read(9)
-    return start[8:] == b"{" and not start.startswith((b"\0B<", b"\x1f\x8b\x08"))
 
 
 def _read_kaldi(reader: TokenReader) -> Network:

@@ -1,5 +1,6 @@
 """The model file of a transducer: its encoder as a network, and the rest by their settings."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ from nnkit.data import FeatureConfig, Vocabulary
 from nnkit.errors import InputError
 from nnkit.formats.container import NETWORK, TRANSDUCER, Container, write_container
 from nnkit.formats.network_file import network_from, stored_form
-from nnkit.formats.weights import fill_weights, weights_of
+from nnkit.formats.weights import check_finite, fill_weights, weights_of
 from nnkit.graph import Network
+from nnkit.layers.structure import overrides
 from nnkit.settings import Settings
 from nnkit.transducer import Transducer
 from nnkit.transducer.architecture import MOST_SYMBOLS, Architecture, encoder_width
@@ -30,12 +32,17 @@ class _Description(Settings):
 
 def save_transducer(recogniser: TransducerRecogniser, path: Path) -> None:
     model = recogniser.model
-    if not isinstance(model.encoder, Network):
+    if not isinstance(model.encoder, Network) or overrides(model.encoder, Network, "__call__"):
         raise ValueError(
             f"The encoder is a {type(model.encoder).__name__}, and a model file needs an "
-            "nnkit.Network. Checkpoint any other with Orbax."
+            "nnkit.Network. Make it a node of one, or checkpoint the model with Orbax."
         )
-    encoder_width(model.encoder, recogniser.features.dimension)
+    width = encoder_width(model.encoder, recogniser.features.dimension)
+    if width != model.joint.encoder_features:
+        raise ValueError(
+            f"The encoder's output has width {width}, and the joint expects "
+            f"{model.joint.encoder_features}."
+        )
     encoder, tensors = stored_form(model.encoder)
     description = _Description(
         features=recogniser.features,
@@ -46,14 +53,18 @@ def save_transducer(recogniser: TransducerRecogniser, path: Path) -> None:
     )
     tensors = {_ENCODER + name: tensor for name, tensor in tensors.items()}
     header = description.model_dump(mode="json") | {"encoder": encoder}
-    write_container(path, TRANSDUCER, header, tensors | weights_of(_rest(model)))
+    check_finite(rest := weights_of(_rest(model)))
+    write_container(path, TRANSDUCER, header, tensors | rest)
 
 
-def transducer_from(container: Container) -> TransducerRecogniser:
+def transducer_from(
+    container: Container, custom: Mapping[str, Any] | None = None
+) -> TransducerRecogniser:
+    """`custom` is for the encoder; see `network_from`."""
     path, _, header, tensors = container
     stored = _Description.parse(header, path)
     own = {n.removeprefix(_ENCODER): t for n, t in tensors.items() if n.startswith(_ENCODER)}
-    encoder = network_from(Container(path, NETWORK, stored.encoder, own), {})
+    encoder = network_from(Container(path, NETWORK, stored.encoder, own), custom)
     try:
         sizes = encoder_width(encoder, stored.features.dimension), stored.vocabulary.size
     except ValueError as error:

@@ -27,8 +27,10 @@ def checked_lengths(
     values = jnp.asarray(lengths) if traced else np.asarray(lengths)
     if values.shape != (batch,):
         count = "frame count" if axis == "time" else "count"
+        advice = " For a mask, pass mask.sum(axis=1)." if values.shape == (batch, time) else ""
         raise ValueError(
             f"{name} has shape {values.shape}, expected ({batch},): one {count} per sequence."
+            + advice
         )
     if batch and not jnp.issubdtype(values.dtype, jnp.integer):
         raise ValueError(f"{name} has dtype {values.dtype}, expected integers.")

@@ -1,5 +1,6 @@
 """What every component has in common: a row in, a row out, and a mask for padding."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -44,6 +45,16 @@ class Component(nnx.Module):
 
     placed: ClassVar[bool] = False
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # An inherited fast path would compute the parent's map instead.
+        for each in cls.__mro__:
+            if "on_columns" in vars(each):
+                break
+            if "forward" in vars(each) or "__call__" in vars(each):
+                cls.on_columns = _through_call(cls.on_columns)
+                break
+
     def __init__(self, in_features: int, out_features: int | None = None):
         self.in_features = in_features
         self.out_features = in_features if out_features is None else out_features
@@ -73,7 +84,8 @@ class Component(nnx.Module):
         self, x: Float[Array, "in_features batch"], mask: Mask, place: Place
     ) -> Float[Array, "out_features batch"]:
         """The map in the layout of a loop's step. On padding it may give anything finite."""
-        return self(x.T, mask).T
+        options: dict[str, Any] = {"place": place} if self.placed else {}
+        return self(x.T, mask, **options).T
 
     def checked(self, x: ArrayLike, mask: ArrayLike | None) -> tuple[Array, Mask]:
         name = type(self).__name__
@@ -94,6 +106,14 @@ class Component(nnx.Module):
                 f"{x.shape[:-1]}. nnkit.frame_mask(lengths, time) makes one from lengths."
             )
         return x, mask
+
+
+def _through_call(inherited: Callable[..., Array]) -> Callable[..., Array]:
+    def on_columns(self: Component, x: Array, mask: Mask, place: Any) -> Array:
+        # Only a parent's `forward` passes no place, and it wants the parent's own map.
+        return (inherited if place is None else Component.on_columns)(self, x, mask, place)
+
+    return on_columns
 
 
 def masked(rows: Array, mask: Mask) -> Array:

@@ -7,6 +7,8 @@ import pydantic
 from flax import nnx
 
 from nnkit.graph import Network
+from nnkit.layers import LSTM
+from nnkit.layers.structure import first_difference
 from nnkit.settings import Settings
 from nnkit.transducer.joint import Joint
 from nnkit.transducer.joint_weights import Activation
@@ -45,11 +47,11 @@ class PredictorConfig(Settings):
 
     @classmethod
     def of(cls, predictor: Any) -> Self:
-        if type(predictor) is StatelessPredictor:
+        if isinstance(predictor, StatelessPredictor):
             sizes = {"features": predictor.out_features, "context": predictor.context}
             return cls(kind="stateless", dropout=predictor.dropout.rate, **sizes)
-        if type(predictor) is not LSTMPredictor:
-            raise ValueError(f"A model file cannot hold a {type(predictor).__name__}.")
+        if not isinstance(predictor, LSTMPredictor) or not isinstance(predictor.lstm, LSTM):
+            raise _not_storable(f"its predictor is a {type(predictor).__name__} of its own design")
         spec = predictor.lstm.spec
         return cls(
             features=spec.hidden_features,
@@ -93,6 +95,8 @@ class Architecture(Settings):
     def of(cls, model: Transducer) -> Self:
         """Raises a `ValueError` if these settings would build another model."""
         joint = model.joint
+        if not isinstance(joint, Joint):
+            raise _not_storable(f"its joint is a {type(joint).__name__}, not a Joint")
         architecture = cls(
             predictor=PredictorConfig.of(model.predictor),
             joint=JointConfig(
@@ -102,11 +106,12 @@ class Architecture(Settings):
         )
         sizes = joint.encoder_features, joint.tokens
         rebuilt = nnx.eval_shape(lambda: architecture.build(nnx.Module(), *sizes, nnx.Rngs(0)))
-        if _signature(rebuilt) != _signature(model):
-            raise ValueError(
-                "A model file holds only what a config can build: float32, a blank of 0, a joint "
-                "that projects both inputs, and an LSTM predictor with no further options."
-            )
+        if difference := first_difference(model, rebuilt, ignored="encoder"):
+            raise _not_storable(difference)
+        if model.blank:
+            raise _not_storable(f"its blank is {model.blank}, not 0")
+        if _dtypes(rebuilt) != _dtypes(model):
+            raise _not_storable("its predictor or joint has a dtype other than the default")
         return architecture
 
 
@@ -122,9 +127,15 @@ def encoder_width(network: Network, in_features: int) -> int:
     return network.width(outputs[0])
 
 
-def _signature(model: Transducer) -> tuple:
+def _not_storable(difference: str) -> ValueError:
+    return ValueError(
+        f"A model file holds only what a config can build, and this transducer differs: "
+        f"{difference}. Checkpoint it with Orbax instead."
+    )
+
+
+def _dtypes(model: Transducer) -> tuple:
     lstm = getattr(model.predictor, "lstm", None)
     arrays = nnx.state((model.predictor, model.joint), nnx.Not(nnx.RngState))
-    shapes = [(path, leaf.shape, leaf.dtype) for path, leaf in jax.tree.leaves_with_path(arrays)]
-    options = lstm and (lstm.options.cell_clip, lstm.options.zoneout, lstm.options.dtype)
-    return type(model), type(model.joint), model.blank, model.joint.dtype, shapes, options
+    weights = [leaf.dtype for leaf in jax.tree.leaves(arrays)]
+    return weights, model.joint.dtype, lstm and lstm.options.dtype

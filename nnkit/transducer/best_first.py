@@ -65,7 +65,7 @@ def best_first_search(
     check_size("max_expansions", expansions)
     decoder = Decoder.of(model, language_model, lm_weight).for_inference()
     encoded, lengths = checked_frames(encoded, lengths)
-    projected, start = np.asarray(decoder.joint.project_encoded(encoded)), decoder.start(1)
+    projected, start = np.asarray(decoder.frames(encoded)), decoder.start(1)
     limits, lists = _Limits(beam, max_symbols, expansions), []
     for row, length in enumerate(lengths.tolist()):
         paths = [_Path(0.0, (), (), start)]

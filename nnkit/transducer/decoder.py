@@ -10,8 +10,10 @@ from jaxtyping import Array, Float, Int
 
 from nnkit.functional.checks import check_range
 from nnkit.functional.intercept import sum_dtype
+from nnkit.layers.structure import overrides
 from nnkit.modules import copy_of
-from nnkit.transducer.joint import Joint
+from nnkit.transducer.agreement import check_searchable
+from nnkit.transducer.joint import Joint, has_own_call, logits_of_pairs
 from nnkit.transducer.model import Transducer
 from nnkit.transducer.predictors import Stepper
 
@@ -51,14 +53,20 @@ class Decoder:
                 "with initial_state(batch) and step(tokens, state)."
             )
         check_range("lm_weight", lm_weight, 0)
+        if model.check_modules:
+            check_searchable(model, overrides(model, Transducer, "predict"))
         return cls(model.predictor, model.joint, language_model, lm_weight, model.blank)
 
     def for_inference(self) -> Self:
-        predictor, language_model = copy_of((self.predictor, self.language_model), buffers=False)
-        for module in predictor, language_model:
+        modules = copy_of((self.predictor, self.joint, self.language_model), buffers=False)
+        for module in modules:
             if isinstance(module, nnx.Module):
                 module.eval()
-        return replace(self, predictor=predictor, language_model=language_model)
+        return replace(self, predictor=modules[0], joint=modules[1], language_model=modules[2])
+
+    def frames(self, encoded: Float[Array, "batch time width"]) -> Array:
+        """The encoder's output as `scores` takes it."""
+        return encoded if has_own_call(self.joint) else self.joint.project_encoded(encoded)
 
     def start(self, batch: int) -> Prediction:
         # An odd size, so that no other axis is likely to pass for the batch.
@@ -78,7 +86,8 @@ class Decoder:
 
     def predict(self, tokens: Int[Array, " rows"], states: Any) -> Prediction:
         predicted, state = self.predictor.step(tokens, states[0])
-        predicted = self.joint.project_predicted(predicted)
+        if not has_own_call(self.joint):
+            predicted = self.joint.project_predicted(predicted)
         if self.language_model is None:
             return Prediction(predicted, None, (state, None))
         scores, lm_state = self.language_model.step(tokens, states[1])
@@ -92,7 +101,10 @@ class Decoder:
         self, frames: Float[Array, "*#rows features"], prediction: Prediction
     ) -> tuple[Float[Array, "*rows"], Float[Array, "*rows tokens"]]:
         """What the blank adds to a score, and what each label does. Any NaN shows in the first."""
-        logits = self.joint.weights(frames, prediction.predicted)
+        if has_own_call(self.joint):
+            logits = logits_of_pairs(self.joint, frames, prediction.predicted)
+        else:
+            logits = self.joint.weights(frames, prediction.predicted)
         scores = jax.nn.log_softmax(logits.astype(sum_dtype(logits.dtype)))
         blank = jnp.maximum(scores[..., self.blank], LEAST_BLANK_SCORE)
         is_blank = jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1) == self.blank

@@ -11,12 +11,16 @@ from jaxtyping import Array, Float
 
 from nnkit.functional.checks import check_size
 from nnkit.graph.factorising import check_truncation, svd_factors
+from nnkit.layers.structure import overrides
 from nnkit.modules import copy_of
 from nnkit.transducer.joint_weights import Activation, JointWeights
 
 
 class Joint(nnx.Module):
     """Sums a frame and a prediction, and applies an activation and an output layer.
+
+    A subclass may have its own `__call__`, whose logits for a frame and a prediction depend on
+    those two alone. The losses then hold the logits of every node at once.
 
     Args:
         features: The width of the sum.
@@ -120,6 +124,34 @@ class Joint(nnx.Module):
         joint = copy_of(self)
         joint.bottleneck, joint.kernel = (nnx.Param(jnp.asarray(f, kernel.dtype)) for f in factors)
         return joint
+
+
+def has_own_call(joint: Joint) -> bool:
+    """If so, its weights and projections do not say what it computes."""
+    return overrides(joint, Joint, "__call__")
+
+
+def checked_logits(joint: Joint, encoded: Array, predicted: Array) -> Array:
+    logits = joint(encoded, predicted)
+    expected = (*encoded.shape[:2], predicted.shape[1], joint.tokens)
+    if jnp.shape(logits) != expected:
+        raise ValueError(
+            f"The joint, a {type(joint).__name__}, gave shape {jnp.shape(logits)}, expected "
+            f"{expected}: (batch, time, labels + 1, tokens)."
+        )
+    return logits
+
+
+def logits_of_pairs(
+    joint: Joint, encoded: Float[Array, "*#rows width"], predicted: Float[Array, "*#rows width"]
+) -> Float[Array, "*rows tokens"]:
+    """Calls the joint on frames and predictions that broadcast against each other."""
+    rows = jnp.broadcast_shapes(encoded.shape[:-1], predicted.shape[:-1])
+    encoded, predicted = (
+        jnp.broadcast_to(each, (*rows, each.shape[-1])).reshape(-1, 1, each.shape[-1])
+        for each in (encoded, predicted)
+    )
+    return checked_logits(joint, encoded, predicted).reshape(*rows, joint.tokens)
 
 
 def _projected(source: str, projection: nnx.Linear | None, width: int, rows: Array) -> Array:

@@ -12,13 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from nnkit.functional.log_space import IMPOSSIBLE, log_add, log_likelihoods
 from nnkit.functional.platform import launch_bound
 from nnkit.functional.sequences import frame_mask
 from nnkit.functional.sharding import vary_like
 from nnkit.transducer.transcripts import Targets
 
-# Stands for log 0. With a true -inf, the difference of two dead ends would be NaN.
-IMPOSSIBLE = -1e30
 # Diagonals that a GPU starts together.
 ACCELERATOR_UNROLL = 8
 
@@ -46,7 +45,7 @@ def lattice_loss(
     edges: Edges, targets: Targets, fast_emit: float | Array = 0.0
 ) -> Float[Array, " batch"]:
     """The negative log of the sum over all paths."""
-    return -_total(hastened(edges, fast_emit), targets, _log_add)
+    return -_total(hastened(edges, fast_emit), targets, log_add)
 
 
 def hastened(edges: Edges, fast_emit: float | Array) -> Edges:
@@ -57,7 +56,7 @@ def hastened(edges: Edges, fast_emit: float | Array) -> Edges:
 
 def occupancy(edges: Edges, targets: Targets) -> tuple[Float[Array, " batch"], Edges]:
     """The log-likelihoods, and the posterior probability of taking each edge."""
-    return _with_gradient(edges, targets, _log_add)
+    return _with_gradient(edges, targets, log_add)
 
 
 @jax.custom_jvp
@@ -106,8 +105,7 @@ def _total(edges: Edges, targets: Targets, add: Callable[[Array, Array], Array])
     start = jnp.full((batch, positions), IMPOSSIBLE, blank.dtype).at[:, 0].set(0)
     reached, _ = lax.scan(step, vary_like(blank, start), (blank, label), unroll=unroll)
     total = jnp.take_along_axis(reached, targets.label_lengths[:, None], axis=1)[:, 0]
-    total = jnp.where(total < IMPOSSIBLE / 2, -jnp.inf, total)
-    return jnp.where(targets.sound, total, jnp.nan)
+    return log_likelihoods(total, targets.sound)
 
 
 def _diagonals(
@@ -119,19 +117,6 @@ def _diagonals(
     rows = jnp.pad(values.swapaxes(1, 2), ((0, 0), (0, 0), (0, positions)), constant_values=fill)
     flat = rows.reshape(batch, positions * (count + 1))[:, : positions * count]
     return flat.reshape(batch, positions, count).transpose(2, 0, 1)
-
-
-@jax.custom_jvp
-def _log_add(left: Array, right: Array) -> Array:
-    return jnp.maximum(left, right) + jnp.log1p(jnp.exp(-jnp.abs(left - right)))
-
-
-@_log_add.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    # These shares sum to one. JAX's own drift from it by the rounding of a large sum at each step.
-    left, right = primals
-    share, rest = jax.nn.sigmoid(left - right), jax.nn.sigmoid(right - left)
-    return _log_add(left, right), share * tangents[0] + rest * tangents[1]
 
 
 def _better(left: Array, right: Array) -> Array:

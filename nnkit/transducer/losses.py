@@ -1,8 +1,8 @@
 """The transducer's losses and forced alignment, as pure functions.
 
 Each loss is per utterance: the negative log-likelihood of its transcript, in at least float32.
-Padding may hold anything. A transcript with the blank or an id out of range is a `ValueError`,
-or, if it is traced and so cannot be checked, has a loss of NaN.
+Padding may hold anything. A transcript with the blank or an id out of range, or a length beyond its
+axis, is a `ValueError`, or, if it is traced and so cannot be checked, has a loss of NaN.
 """
 
 from collections.abc import Callable
@@ -17,8 +17,7 @@ from jaxtyping import Array, Float, Int
 from nnkit.functional.checks import check_range, check_size
 from nnkit.functional.sequences import Lengths
 from nnkit.functional.sharding import sharded_by_compiler
-from nnkit.transducer.edges import edges_of
-from nnkit.transducer.fused import fused_edges
+from nnkit.functional.transcripts import checked_blank
 from nnkit.transducer.joint_weights import JointWeights
 from nnkit.transducer.lattice import (
     Alignment,
@@ -29,12 +28,8 @@ from nnkit.transducer.lattice import (
     lattice_loss,
     occupancy,
 )
-from nnkit.transducer.pruned import band_starts, banded_edges, simple_edges
-from nnkit.transducer.transcripts import Targets, checked_blank, checked_targets
-
-Labels = Int[ArrayLike, "batch labels"]
-Encoded = Float[Array, "batch time features"]
-Predicted = Float[Array, "batch labels+1 features"]
+from nnkit.transducer.pruned import band_starts, simple_edges
+from nnkit.transducer.sources import Encoded, JointInputs, Labels, Logits, Predicted, Source
 
 
 class PrunedLoss(NamedTuple):
@@ -49,13 +44,6 @@ class PrunedLoss(NamedTuple):
     pruned: Float[Array, " batch"]
     simple: Float[Array, " batch"]
     starts: Int[Array, "batch time"]
-
-
-class _Sides(NamedTuple):
-    joint: JointWeights
-    encoded: Encoded
-    predicted: Predicted
-    targets: Targets
 
 
 def rnnt_loss(
@@ -78,15 +66,8 @@ def rnnt_loss(
         fast_emit: FastEmit's λ (Yu et al., 2021), which favours early emission. It multiplies the
             gradient of emitting a label by 1 + λ, and leaves the value alone.
     """
-    logits = jnp.asarray(logits)
-    if logits.ndim != 4 or 0 in logits.shape[2:]:
-        raise ValueError(
-            f"logits has shape {logits.shape}, expected (batch, time, labels + 1, tokens)."
-        )
-    check_range("fast_emit", fast_emit, 0)
-    blank = checked_blank(blank, logits.shape[3])
-    targets = checked_targets(labels, frame_lengths, label_lengths, logits.shape, blank)
-    return _loss(logits, targets, fast_emit, blank=blank)
+    source = Logits.checked(logits, labels, frame_lengths, label_lengths, blank)
+    return exact_loss(source, blank, fast_emit)
 
 
 def fused_rnnt_loss(
@@ -101,9 +82,10 @@ def fused_rnnt_loss(
     fast_emit: float = 0.0,
 ) -> Float[Array, " batch"]:
     """`rnnt_loss` of `joint(encoded[:, :, None], predicted[:, None])`, which is never formed."""
-    check_range("fast_emit", fast_emit, 0)
-    sides, blank = _checked(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
-    return _fused_loss(sides, fast_emit, blank=blank)
+    source = JointInputs.checked(
+        joint, encoded, predicted, labels, frame_lengths, label_lengths, blank
+    )
+    return exact_loss(source, blank, fast_emit)
 
 
 def pruned_rnnt_loss(
@@ -131,16 +113,10 @@ def pruned_rnnt_loss(
 
     See `fused_rnnt_loss` for the rest.
     """
-    check_range("fast_emit", fast_emit, 0)
-    check_range("smoothing", smoothing, 0, 1, below=True)
-    check_size("width", width)
-    check_range("width", width, 2)
-    sides, blank = _checked(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
-    expected = [(*each.shape[:2], joint.tokens) for each in sides[1:3]]
-    if (shapes := [jnp.shape(each) for each in simple]) != expected:
-        raise ValueError(f"simple has shapes {shapes}, expected {expected}.")
-    width = min(width, sides.predicted.shape[1])
-    return _pruned_loss(sides, tuple(simple), fast_emit, smoothing, blank=blank, width=width)
+    source = JointInputs.checked(
+        joint, encoded, predicted, labels, frame_lengths, label_lengths, blank
+    )
+    return pruned_loss(source, simple, blank, width, smoothing, fast_emit)
 
 
 def rnnt_align(
@@ -154,8 +130,10 @@ def rnnt_align(
     blank: int = 0,
 ) -> Alignment:
     """Forced alignment: when the likeliest path emits each label. See `fused_rnnt_loss`."""
-    sides, blank = _checked(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
-    return _align(sides, blank=blank)
+    source = JointInputs.checked(
+        joint, encoded, predicted, labels, frame_lengths, label_lengths, blank
+    )
+    return alignment(source, blank=blank)
 
 
 def rnnt_occupancy(
@@ -169,59 +147,56 @@ def rnnt_occupancy(
     blank: int = 0,
 ) -> Edges:
     """The posterior of each node's blank and label, as `[batch, time, labels + 1]` each."""
-    sides, blank = _checked(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
-    return _occupancy(sides, blank=blank)
+    source = JointInputs.checked(
+        joint, encoded, predicted, labels, frame_lengths, label_lengths, blank
+    )
+    return posteriors(source, blank=blank)
 
 
-def _checked(
-    joint: JointWeights,
-    encoded: Encoded,
-    predicted: Predicted,
-    labels: Labels,
-    frame_lengths: Lengths | None,
-    label_lengths: Lengths | None,
+def exact_loss(source: Source, blank: int, fast_emit: float = 0.0) -> Float[Array, " batch"]:
+    check_range("fast_emit", fast_emit, 0)
+    return _loss(source, fast_emit, blank=blank)
+
+
+def pruned_loss(
+    source: Source,
+    simple: tuple[Array, Array],
     blank: int,
-) -> tuple[_Sides, int]:
-    if not isinstance(joint, JointWeights):
-        raise ValueError(
-            f"joint is a {type(joint).__name__}, expected JointWeights, such as a Joint's weights."
-        )
-    encoded, predicted = jnp.asarray(encoded), jnp.asarray(predicted)
-    for name, array, axis in ("encoded", encoded, "time"), ("predicted", predicted, "labels + 1"):
-        if array.ndim != 3 or array.shape[::2] != (len(encoded), joint.features):
-            raise ValueError(
-                f"{name} has shape {array.shape}, expected (batch, {axis}, {joint.features})."
-            )
-    blank = checked_blank(blank, joint.tokens)
-    shape = (*encoded.shape[:2], predicted.shape[1], joint.tokens)
-    targets = checked_targets(labels, frame_lengths, label_lengths, shape, blank)
-    return _Sides(joint, encoded, predicted, targets), blank
+    width: int,
+    smoothing: float,
+    fast_emit: float,
+) -> PrunedLoss:
+    check_range("fast_emit", fast_emit, 0)
+    check_range("smoothing", smoothing, 0, 1, below=True)
+    check_size("width", width)
+    check_range("width", width, 2)
+    batch, time, positions, tokens = source.shape
+    expected = [(batch, time, tokens), (batch, positions, tokens)]
+    if (shapes := [jnp.shape(each) for each in simple]) != expected:
+        raise ValueError(f"simple has shapes {shapes}, expected {expected}.")
+    width = min(width, positions)
+    return _pruned_loss(source, tuple(simple), fast_emit, smoothing, blank=blank, width=width)
 
 
 def _compiled(function: Callable) -> Callable:
-    """Jits a function of logits or sides, whose results have the batch first."""
+    """Jits a function of a source, whose results have the batch first."""
 
-    def run(first: Any, *others: Any, **settings: int) -> Any:
-        batched = first.encoded if isinstance(first, _Sides) else first
-        return sharded_by_compiler(partial(function, **settings), batched, 0)(first, *others)
+    def run(source: Source, *others: Any, blank: int, **settings: int) -> Any:
+        bound = partial(function, blank=checked_blank(blank, source.shape[3]), **settings)
+        return sharded_by_compiler(bound, source.batched, 0)(source, *others)
 
     run.__name__ = function.__name__
     return jax.jit(run, static_argnames=("blank", "width"))
 
 
 @_compiled
-def _loss(logits: Array, targets: Targets, fast_emit: float, *, blank: int) -> Array:
-    return lattice_loss(edges_of(logits, targets.labels[:, None], blank), targets, fast_emit)
-
-
-@_compiled
-def _fused_loss(sides: _Sides, fast_emit: float, *, blank: int) -> Array:
-    return lattice_loss(fused_edges(*sides, blank), sides.targets, fast_emit)
+def _loss(source: Source, fast_emit: float, *, blank: int) -> Array:
+    return lattice_loss(source.edges(blank), source.targets, fast_emit)
 
 
 @_compiled
 def _pruned_loss(
-    sides: _Sides,
+    source: Source,
     simple: tuple[Array, Array],
     fast_emit: float,
     smoothing: float,
@@ -229,19 +204,19 @@ def _pruned_loss(
     blank: int,
     width: int,
 ) -> PrunedLoss:
-    targets = sides.targets
+    targets = source.targets
     guide = simple_edges(*simple, targets, blank, smoothing)
-    likelihood, posteriors = guiding_occupancy(hastened(guide, fast_emit), targets)
-    starts = band_starts(posteriors, targets, width)
-    edges = banded_edges(*sides, blank, starts, width)
+    likelihood, shares = guiding_occupancy(hastened(guide, fast_emit), targets)
+    starts = band_starts(shares, targets, width)
+    edges = source.banded_edges(blank, starts, width)
     return PrunedLoss(lattice_loss(edges, targets, fast_emit), -likelihood, starts)
 
 
 @_compiled
-def _align(sides: _Sides, *, blank: int) -> Alignment:
-    return best_path(fused_edges(*sides, blank), sides.targets)
+def alignment(source: Source, *, blank: int) -> Alignment:
+    return best_path(source.edges(blank), source.targets)
 
 
 @_compiled
-def _occupancy(sides: _Sides, *, blank: int) -> Edges:
-    return occupancy(fused_edges(*sides, blank), sides.targets)[1]
+def posteriors(source: Source, *, blank: int) -> Edges:
+    return occupancy(source.edges(blank), source.targets)[1]

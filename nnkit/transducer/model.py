@@ -10,15 +10,18 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nnkit.functional.checks import check_range
 from nnkit.functional.sequences import Lengths, lengths_or_full
+from nnkit.functional.transcripts import checked_blank
 from nnkit.modules import copy_of
 from nnkit.transducer import losses
+from nnkit.transducer.agreement import check_causal
 from nnkit.transducer.encoders import run_encoder
-from nnkit.transducer.joint import Joint
+from nnkit.transducer.joint import Joint, checked_logits, has_own_call
 from nnkit.transducer.lattice import Alignment, Edges
-from nnkit.transducer.losses import Labels, PrunedLoss
+from nnkit.transducer.losses import PrunedLoss
 from nnkit.transducer.predictors import Predictor, split_key
 from nnkit.transducer.risk import Candidates, RiskLoss, expected_risk
-from nnkit.transducer.transcripts import checked_blank, checked_targets
+from nnkit.transducer.sources import JointInputs, Labels, Logits, Source
+from nnkit.transducer.transcripts import checked_targets
 
 Features = Float[ArrayLike, "batch time features"]
 
@@ -44,11 +47,15 @@ class Transducer(nnx.Module):
     """An RNN-T. Its methods take a padded batch, and give a result for each utterance.
 
     Args:
-        encoder: A `Network` with one input and output, or any module. One that mixes frames needs
-            a parameter `lengths`. It returns frames, or `(frames, lengths)` if it subsamples.
+        encoder: A `Network` with one input and output, or any module. One that mixes frames takes
+            `lengths`, or a boolean `[batch, time]` `mask` that is true on valid frames. It returns
+            frames, or `(frames, lengths)` if it subsamples.
         predictor: `LSTMPredictor`, `StatelessPredictor`, or a module with the same methods.
+        joint: A `Joint`, or a subclass of it.
         blank: The blank's index. It is also the predictor's first input.
         simple_joint: Needed by `pruned_loss`.
+        check_modules: Try each module of your own once on made-up inputs, and raise a `ValueError`
+            if padding reaches the encoder's output, or the loss and the searches would disagree.
     """
 
     def __init__(
@@ -59,9 +66,11 @@ class Transducer(nnx.Module):
         *,
         blank: int = 0,
         simple_joint: SimpleJoint | None = None,
+        check_modules: bool = True,
     ):
         self.encoder, self.predictor, self.joint = encoder, predictor, joint
         self.simple_joint = nnx.data(simple_joint)
+        self.check_modules = check_modules
         embedding = getattr(predictor, "embedding", None)
         if (known := getattr(embedding, "num_embeddings", joint.tokens)) < joint.tokens:
             raise ValueError(
@@ -77,9 +86,8 @@ class Transducer(nnx.Module):
         features = jnp.asarray(features)
         if features.ndim < 2:
             raise ValueError(f"features has shape {features.shape}, expected (batch, time, width).")
-        return run_encoder(
-            self.encoder, features, lengths_or_full(lengths, len(features), features.shape[1]), key
-        )
+        lengths = lengths_or_full(lengths, len(features), features.shape[1])
+        return run_encoder(self.encoder, features, lengths, key, self.check_modules)
 
     def predict(
         self,
@@ -94,6 +102,8 @@ class Transducer(nnx.Module):
         batch, count = np.shape(labels)
         shape = batch, 0, count + 1, self.joint.tokens
         targets = checked_targets(labels, None, label_lengths, shape, self.blank)
+        if self.check_modules:
+            check_causal(self.predictor, self.joint.tokens, self.blank)
         # The last column is always the blank.
         tokens = jnp.roll(targets.labels, 1, axis=1)
         return self.predictor(tokens, targets.label_lengths + 1, key=key)
@@ -108,9 +118,9 @@ class Transducer(nnx.Module):
         fast_emit: float = 0.0,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, " batch"]:
-        """The exact loss, by `fused_rnnt_loss`."""
+        """The exact loss, by `fused_rnnt_loss` unless the joint has its own `__call__`."""
         sides = self._sides(features, lengths, labels, label_lengths, key)
-        return losses.fused_rnnt_loss(*self._joined(sides), blank=self.blank, fast_emit=fast_emit)
+        return losses.exact_loss(self._source(sides), self.blank, fast_emit)
 
     def pruned_loss(
         self,
@@ -129,11 +139,8 @@ class Transducer(nnx.Module):
             raise ValueError("The pruned loss needs simple_joint=SimpleJoint(joint, rngs=rngs).")
         sides = self._sides(features, lengths, labels, label_lengths, key)
         simple = self.simple_joint.acoustic(sides[0]), self.simple_joint.language(sides[1])
-        joint, encoded, predicted, *targets = self._joined(sides)
-        options = {"width": width, "smoothing": smoothing, "fast_emit": fast_emit}
-        return losses.pruned_rnnt_loss(
-            joint, encoded, predicted, simple, *targets, blank=self.blank, **options
-        )
+        source = self._source(sides)
+        return losses.pruned_loss(source, simple, self.blank, width, smoothing, fast_emit)
 
     def risk_loss(
         self,
@@ -165,21 +172,14 @@ class Transducer(nnx.Module):
         batch, count, longest = candidates.labels.shape
         if batch != len(sides.encoded):
             raise ValueError(f"There are {batch} lists for {len(sides.encoded)} utterances.")
-        joint, encoded, *rest = self._joined(sides)
-        rnnt = losses.fused_rnnt_loss(joint, encoded, *rest, blank=self.blank, fast_emit=fast_emit)
+        rnnt = losses.exact_loss(self._source(sides), self.blank, fast_emit)
 
         tokens = candidates.labels.reshape(batch * count, longest)
         token_counts = jnp.where(candidates.valid, candidates.lengths, 0)
         predicted = self.predict(tokens, token_counts.ravel(), key=split_key(key)[1])
-        scores = -losses.fused_rnnt_loss(
-            joint,
-            jnp.repeat(encoded, count, axis=0),
-            self.joint.project_predicted(predicted),
-            tokens,
-            jnp.where(candidates.valid, sides.steps[:, None], 0).ravel(),
-            token_counts.ravel(),
-            blank=self.blank,
-        ).reshape(batch, count)
+        steps = jnp.where(candidates.valid, sides.steps[:, None], 0).ravel()
+        listed = _Sides(sides.encoded, predicted, tokens, steps, token_counts.ravel())
+        scores = -losses.exact_loss(self._source(listed, count), self.blank).reshape(batch, count)
         scores *= posterior_scale / (token_counts + 1 if length_normalise else 1)
         risk = expected_risk(scores, candidates.risks, candidates.valid)
         return RiskLoss(risk + rnnt_weight * rnnt, risk, rnnt)
@@ -192,8 +192,9 @@ class Transducer(nnx.Module):
         label_lengths: Lengths | None,
     ) -> Alignment:
         """Forced alignment, in the encoder's output frames. It runs in inference mode."""
-        sides = self._for_inference()._sides(features, lengths, labels, label_lengths, None)
-        return losses.rnnt_align(*self._joined(sides), blank=self.blank)
+        model = self._for_inference()
+        sides = model._sides(features, lengths, labels, label_lengths, None)
+        return losses.alignment(model._source(sides), blank=self.blank)
 
     def occupancy(
         self,
@@ -203,8 +204,9 @@ class Transducer(nnx.Module):
         label_lengths: Lengths | None,
     ) -> Edges:
         """See `rnnt_occupancy`. It runs in inference mode."""
-        sides = self._for_inference()._sides(features, lengths, labels, label_lengths, None)
-        return losses.rnnt_occupancy(*self._joined(sides), blank=self.blank)
+        model = self._for_inference()
+        sides = model._sides(features, lengths, labels, label_lengths, None)
+        return losses.posteriors(model._source(sides), blank=self.blank)
 
     def _for_inference(self) -> "Transducer":
         model = copy_of(self, buffers=False)
@@ -224,12 +226,16 @@ class Transducer(nnx.Module):
         encoded, steps = self.encode(features, lengths, key=first)
         return _Sides(encoded, predicted, labels, steps, label_lengths)
 
-    def _joined(self, sides: _Sides) -> tuple:
-        """The arguments of the loss functions."""
-        encoded = self.joint.project_encoded(sides.encoded)
-        return (
-            self.joint.weights,
-            encoded,
-            self.joint.project_predicted(sides.predicted),
-            *sides[2:],
-        )
+    def _source(self, sides: _Sides, repeats: int = 1) -> Source:
+        """Each utterance's frames serve `repeats` transcripts in a row."""
+        joint, (encoded, predicted, *targets) = self.joint, sides
+        if has_own_call(joint):
+            logits = checked_logits(joint, _repeated(encoded, repeats), predicted)
+            return Logits.checked(logits, *targets, self.blank)
+        encoded = _repeated(joint.project_encoded(encoded), repeats)
+        predicted = joint.project_predicted(predicted)
+        return JointInputs.checked(joint.weights, encoded, predicted, *targets, self.blank)
+
+
+def _repeated(rows: Array, count: int) -> Array:
+    return rows if count == 1 else jnp.repeat(rows, count, axis=0)

@@ -3,14 +3,15 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from nnkit.functional.intercept import sum_dtype
+from nnkit.functional.log_space import IMPOSSIBLE
 from nnkit.functional.sequences import zero_padding
 from nnkit.transducer.edges import edges_of
 from nnkit.transducer.fused import fused_edges
 from nnkit.transducer.joint_weights import JointWeights
-from nnkit.transducer.lattice import IMPOSSIBLE, Edges
+from nnkit.transducer.lattice import Edges
 from nnkit.transducer.transcripts import Targets
 
 
@@ -82,7 +83,7 @@ def banded_edges(
     An utterance with too many labels for any band of this width keeps its whole lattice.
     """
     batch, positions = targets.labels.shape
-    fits = targets.label_lengths <= (width - 1) * targets.frame_lengths
+    fits = _fits(targets, width)
     others = targets._replace(frame_lengths=jnp.where(fits, 0, targets.frame_lengths))
     whole = fused_edges(joint, encoded, predicted, others, blank)
 
@@ -96,7 +97,19 @@ def banded_edges(
     def spread(inside: Array, whole: Array) -> Array:
         at_offset = offsets[..., None] == jnp.arange(width)[None, None, None]
         values = jnp.where(at_offset, inside[:, :, None], 0).sum(axis=-1)
-        values = jnp.where((offsets >= 0) & (offsets < width), values, IMPOSSIBLE)
         return jnp.where(fits[:, None, None], values, whole)
 
-    return jax.tree.map(spread, inside, whole)
+    return within_band(jax.tree.map(spread, inside, whole), targets, starts, width)
+
+
+def within_band(
+    edges: Edges, targets: Targets, starts: Int[Array, "batch time"], width: int
+) -> Edges:
+    """Makes the edges outside the band impossible, in the utterances that have a band."""
+    offsets = jnp.arange(targets.labels.shape[1])[None, None] - starts[..., None]
+    kept = ((offsets >= 0) & (offsets < width)) | ~_fits(targets, width)[:, None, None]
+    return Edges(*(jnp.where(kept, each, IMPOSSIBLE) for each in edges))
+
+
+def _fits(targets: Targets, width: int) -> Bool[Array, " batch"]:
+    return targets.label_lengths <= (width - 1) * targets.frame_lengths

@@ -15,6 +15,7 @@ from nnkit.data.features import Features
 from nnkit.data.shapes import recurring_batches
 from nnkit.data.tokens import BLANK
 from nnkit.errors import NaNOutputError
+from nnkit.layers.structure import overrides
 from nnkit.modules import copy_of
 from nnkit.streaming import CHUNK_FRAMES, can_stream
 from nnkit.transducer.hypotheses import Hypotheses, Hypothesis
@@ -96,7 +97,7 @@ class TransducerRecogniser:
     @property
     def can_stream(self) -> bool:
         """Whether the encoder is a `Network` that does not need whole utterances."""
-        return can_stream(self.model.encoder)
+        return not overrides(self.model, Transducer, "encode") and can_stream(self.model.encoder)
 
     def stream(
         self,

@@ -165,7 +165,7 @@ def _run(
     plan: _Plan,
 ) -> Hypotheses:
     decoder = decoder.for_inference()
-    encoded = decoder.joint.project_encoded(encoded)
+    encoded = decoder.frames(encoded)
     if not encoded.shape[1]:
         encoded = jnp.pad(encoded, ((0, 0), (0, 1), (0, 0)))
     fresh = _fresh_state(decoder, encoded, plan)

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from nnkit.data import Vocabulary
+from nnkit.layers.structure import overrides
 from nnkit.modules import copy_of
 from nnkit.streaming import Stream
 from nnkit.transducer.hypotheses import Hypotheses, Hypothesis
@@ -32,6 +33,11 @@ class TransducerStream(Stream):
         chunk_frames: int,
     ):
         check_beam(1 if beam is None else beam)
+        if overrides(model, Transducer, "encode"):
+            raise ValueError(
+                f"A {type(model).__name__} has its own encode, which a stream cannot run in "
+                "chunks. Move that work into the encoder's network, or call transcribe."
+            )
         super().__init__(model.encoder, dimension, chunk_frames)
         model = copy_of(model, buffers=False)
         model.eval()

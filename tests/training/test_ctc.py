@@ -1,6 +1,8 @@
 import itertools
 from collections import defaultdict
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -48,6 +50,91 @@ def test_the_loss_matches_enumeration_and_ignores_filler_rows():
     first = transcript_probabilities(log_probs[0])[1, 1, 2]
     second = transcript_probabilities(log_probs[1, :3])[2,]
     assert_close(losses, -np.log([first, second, 1]))
+
+
+@jax.jit
+def loss_and_gradient(logits, *targets):
+    losses, pull_back = jax.vjp(lambda logits: ctc_loss(logits, *targets), logits)
+    return losses, pull_back(jnp.ones_like(losses))[0]
+
+
+@pytest.mark.parametrize(("seed", "scale"), [(0, 1), (1, 1), (2, 5), (3, 1e5)])
+def test_the_loss_and_its_gradient_are_pytorch_s(torch, float64, seed, scale):
+    rng, logits = np.random.default_rng(seed), scale * noise(seed, 40, 9, 4, dtype=np.float64)
+    steps, counts = rng.integers(1, 10, 40), rng.integers(0, 7, 40)
+    labels = rng.integers(1, 4, (40, 6))
+    leaf = torch.tensor(logits, requires_grad=True)
+    arguments = leaf.log_softmax(2).transpose(0, 1), *map(torch.tensor, (labels, steps, counts))
+    expected = torch.nn.functional.ctc_loss(*arguments, reduction="none").detach().numpy()
+    torch.nn.functional.ctc_loss(*arguments, reduction="sum", zero_infinity=True).backward()
+    possible = np.isfinite(expected)
+    assert 0 < possible.sum() < 40
+
+    logits[np.arange(9)[None] >= steps[:, None]] = np.nan
+    labels[np.arange(6)[None] >= counts[:, None]] = -100
+    losses, gradient = loss_and_gradient(logits, steps, labels, counts)
+    assert np.array_equal(np.isposinf(losses), ~possible)
+    assert_close(losses[possible], expected[possible], 1e-12)
+    assert_close(gradient, leaf.grad.numpy(), 1e-8)
+    assert not gradient[~possible].any()
+
+
+def test_the_blank_may_be_last_and_a_token_may_be_ruled_out():
+    logits, targets = noise(0, 2, 5, 4), (None, np.array([[1, 1], [1, 3]]), None)
+    moved = ctc_loss(np.roll(logits, -1, axis=2), None, targets[1] - 1, None, blank=-1)
+    assert_close(moved, ctc_loss(logits, *targets))
+    logits[:, :, 3] = -np.inf
+    losses, gradient = loss_and_gradient(logits, *targets)
+    assert_close(losses[0], ctc_loss(logits[:1, :, :3], None, [[1, 1]], None)[0])
+    assert losses[1] == np.inf
+    assert np.isfinite(gradient).all()
+
+
+def test_empty_axes_and_narrow_types():
+    logits = jnp.asarray(noise(0, 2, 300, 3), jnp.bfloat16)
+    blanks = log_softmax(np.float64(logits), axis=2)[..., 0]
+    losses, gradient = loss_and_gradient(logits, np.array([300, 0]), np.zeros((2, 0), int), None)
+    assert_close(losses, np.array([-blanks[0].sum(), 0]))
+    assert gradient[0].all()
+    assert ctc_loss(logits[:, :0], None, [[1], [1]], [0, 1]).tolist() == [0, np.inf]
+
+
+@pytest.mark.parametrize(
+    ("steps", "label", "count", "message"),
+    [
+        (5, 3, 2, r"labels\[0, 1\] is 3"),
+        (5, -1, 2, r"labels\[0, 1\] is -1"),
+        (5, 0, 2, "other than the blank"),
+        (6, 1, 2, r"steps\[0\] is 6"),
+        (5, 1, 3, r"label_lengths\[0\] is 3"),
+        (5, 1, -1, r"label_lengths\[0\] is -1"),
+    ],
+)
+def test_a_bad_transcript_is_an_error_or_under_jit_nan(steps, label, count, message):
+    targets = np.array([steps, 5]), np.array([[2, label], [2, 1]]), np.array([count, 2])
+    with pytest.raises(ValueError, match=message):
+        ctc_loss(noise(0, 2, 5, 3), *targets)
+    losses, gradient = loss_and_gradient(noise(0, 2, 5, 3), *targets)
+    assert np.isnan(losses).tolist() == [True, False]
+    assert not gradient[0].any()
+
+
+@pytest.mark.parametrize("search", [greedy_search, lambda scores: beam_search(scores, 3)])
+def test_a_search_refuses_a_batch_and_nan(search):
+    log_probs = log_softmax(noise(0, 1, 5, 3), axis=2)
+    with pytest.raises(ValueError, match=r"shape \(1, 5, 3\).*pass log_probs\[i, : steps\[i\]\]"):
+        search(log_probs)
+    log_probs[0, 3, 1] = np.nan
+    with pytest.raises(ValueError, match=r"log_probs\[3\] has NaN"):
+        search(log_probs[0])
+
+
+def test_a_beam_search_takes_logits_but_not_probabilities():
+    logits = 3 + noise(0, 4, 3)
+    (tokens, score), *_ = beam_search(jnp.asarray(logits), 50)
+    assert_close(score, -ctc_loss(logits[None], None, [tokens], None)[0])
+    with pytest.raises(ValueError, match="pass their logarithms"):
+        beam_search(np.exp(log_softmax(logits, axis=1)), 3)
 
 
 @given(st.integers(1, 9), st.lists(st.integers(1, 2), max_size=4))

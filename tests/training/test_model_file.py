@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from pathlib import Path
 
@@ -6,10 +7,13 @@ import pytest
 import safetensors.numpy
 from flax import nnx
 
+import nnkit
 from nnkit import InputError, files
 from nnkit.ctc import CTCModel, ModelConfig, Recogniser
+from nnkit.ctc.network import NetworkModel
 from nnkit.data import FeatureConfig, Vocabulary
-from nnkit.formats import load_recogniser, save_recogniser
+from nnkit.formats import load_recogniser, read_definition, save_kaldi, save_recogniser
+from tests.decoding import models
 from tests.helpers import assert_close, noise
 
 STORED = Path(__file__).parent / "stored"
@@ -84,3 +88,103 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="m: cannot be written: No space left"):
         save_recogniser(small_recogniser(), tmp_path / "m")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def own_network(width, seed):
+    g = nnkit.Builder()
+    g.layer(nnx.Linear(6, width, rngs=nnx.Rngs(seed)), g.input("in", 6), name="own", tags="output")
+    return g.build()
+
+
+@pytest.mark.parametrize("kind", ["ctc", "transducer"])
+def test_a_recogniser_with_a_user_s_component_comes_back(tmp_path, kind):
+    original, width = models.recogniser(kind), 4 if kind == "ctc" else 8
+    if kind == "ctc":
+        original = dataclasses.replace(original, model=NetworkModel(own_network(4, 0), 6, 4))
+    else:
+        original.model.encoder = own_network(8, 0)
+    save_recogniser(original, tmp_path / "m")
+    with pytest.raises(InputError, match=r"load it with custom=\{'own': <Linear>"):
+        load_recogniser(tmp_path / "m")
+    loaded = load_recogniser(tmp_path / "m", custom={"own": nnx.Linear(6, width, rngs=nnx.Rngs(1))})
+    run = [each.model if kind == "ctc" else each.model.encode for each in (loaded, original)]
+    assert_close(*(each(noise(0, 1, 5, 6), [5]) for each in run), 0)
+
+
+def subclassed(module, method):
+    def reversed_result(self, *arguments, **options):
+        first, *rest = getattr(base, method)(self, *arguments, **options)
+        return first[..., ::-1], *rest
+
+    base = type(module)
+    object.__setattr__(module, "__class__", type("Own", (base,), {method: reversed_result}))
+
+
+def replace_lstm(model):
+    model.lstm = nnkit.LSTM(18, 8, cell_clip=0.1, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "message"),
+    [
+        ("ctc", lambda m: subclassed(m, "__call__"), "model is a Own, not a CTCModel"),
+        ("ctc", lambda m: subclassed(m.lstm, "__call__"), "lstm is a Own, not a LSTM"),
+        ("ctc", lambda m: setattr(m, "output", nnx.Sequential(m.output)), "output is a Sequential"),
+        ("ctc", lambda m: setattr(m, "gain", nnx.Param(np.ones(1))), "gain, a Param, is an add"),
+        ("ctc", replace_lstm, "lstm has cell_clip=0.1"),
+        ("ctc", lambda m: m.output.bias.set_value(np.full(4, np.nan)), "output.bias has .*NaN"),
+        ("transducer", lambda m: subclassed(m.joint, "__call__"), "joint is a Own, not a Joint"),
+        ("transducer", lambda m: subclassed(m.predictor, "step"), "predictor is a Own"),
+        ("transducer", lambda m: subclassed(m.predictor.embedding, "__call__"), "embedding is a"),
+        ("transducer", lambda m: subclassed(m, "encode"), "model is a Own, not a Transducer"),
+        ("transducer", lambda m: setattr(m, "encoder", own_network(5, 0)), "has width 5"),
+    ],
+)
+def test_what_a_file_would_lose_is_named_and_not_saved(tmp_path, kind, change, message):
+    recogniser = models.recogniser(kind)
+    change(recogniser.model)
+    with pytest.raises(ValueError, match=message):
+        save_recogniser(recogniser, tmp_path / "m")
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize(("kind", "method"), [("ctc", "__call__"), ("transducer", "encode")])
+def test_a_stream_does_not_bypass_a_subclass(kind, method):
+    recogniser = models.recogniser(kind)
+    assert recogniser.can_stream
+    subclassed(recogniser.model, method)
+    assert not recogniser.can_stream
+    with pytest.raises(ValueError, match="Own"):
+        recogniser.stream()
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_a_kaldi_model_is_named_by_the_readers_that_cannot_use_it(tmp_path, binary):
+    g = nnkit.Builder()
+    affine = nnkit.layers.Affine(3, 5, rngs=nnx.Rngs(0))
+    g.layer(affine, g.input("input", 3), name="output", tags="output")
+    save_kaldi(g.build(), tmp_path / "m", binary)
+    with pytest.raises(InputError, match=r"m: is a Kaldi model.*nnkit compute"):
+        load_recogniser(tmp_path / "m")
+    with pytest.raises(InputError, match="m: is a model, expected the definition"):
+        read_definition(tmp_path / "m")
+    with pytest.raises(ValueError, match=r"It is a Kaldi model.*task: hybrid"):
+        NetworkModel(nnkit.load(tmp_path / "m"), 3, 4)
+
+
+@pytest.mark.parametrize("read", [nnkit.load, load_recogniser])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"RIFF\n\0\0\0WAVEfmt ", "is audio"),
+        (b"PK\3\4\0\0\0\0\0\0", "is a zip archive"),
+        (b"utterance \0BFM \4", "is a Kaldi archive"),
+        (b"# a comment\r\nnodes:\r\n", "is the definition.*nnkit init"),
+        (b"input-node name=input dim=3\n", "is the definition.*nnkit init"),
+        (b"seed: 0\ntask: ctc\n", "is a training config"),
+    ],
+)
+def test_another_kind_of_file_is_named(tmp_path, read, content, message):
+    (tmp_path / "m").write_bytes(content)
+    with pytest.raises(InputError, match=f"m: {message}"):
+        read(tmp_path / "m")

@@ -1,0 +1,132 @@
+"""The ways in which an encoder can be told of padding, and what it may return."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from nnkit.functional.sequences import frame_mask
+from nnkit.graph.user_code import call_on_frames
+
+# From the lengths and the frames, to an argument.
+Form = Callable[[Array, Array], Array]
+Arguments = tuple[tuple[str, Form], ...]
+
+# Ours, and Flax's.
+_LENGTH_PARAMETERS = "lengths", "seq_lengths"
+_NORMS = nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm
+
+
+class OutputError(ValueError):
+    """An encoder returned something other than frames, or frames and their lengths."""
+
+
+def as_lengths(lengths: Array, x: Array) -> Int[Array, " batch"]:
+    return lengths
+
+
+def as_mask(lengths: Array, x: Array) -> Bool[Array, "batch time"]:
+    return frame_mask(lengths, x.shape[1])
+
+
+def as_attention_mask(lengths: Array, x: Array) -> Bool[Array, "batch 1 1 time"]:
+    return as_mask(lengths, x)[:, None, None]
+
+
+def as_feature_mask(lengths: Array, x: Array) -> Bool[Array, "batch time *features"]:
+    """An empty sequence keeps a frame, since a mean of none is NaN."""
+    mask = as_mask(jnp.maximum(lengths, 1), x)
+    return jnp.broadcast_to(jnp.expand_dims(mask, range(2, x.ndim)), x.shape)
+
+
+class Call(NamedTuple):
+    """How to call an encoder.
+
+    Attributes:
+        multiple: The time axis is first padded to a multiple of this.
+    """
+
+    arguments: Arguments
+    multiple: int = 1
+
+    def __call__(
+        self, encoder: Any, x: Array, lengths: Array, key: PRNGKeyArray | None
+    ) -> tuple[Float[Array, "batch steps output"], Any]:
+        """Its frames and their lengths, whose values are not checked."""
+        if extra := -x.shape[1] % self.multiple:
+            x = jnp.pad(x, [(0, 0), (0, extra)] + [(0, 0)] * (x.ndim - 2))
+        if type(encoder) is nnx.BatchNorm:
+            return call_on_frames(encoder, [x], as_mask(lengths, x)), lengths
+        options: dict[str, Any] = {name: form(lengths, x) for name, form in self.arguments}
+        if "key" in parameters_of(encoder):
+            options["key"] = key
+        return _frames_and_lengths(encoder(x, **options), x, lengths)
+
+
+def parameters_of(encoder: Any) -> dict[str, inspect.Parameter]:
+    """Those after its input."""
+    try:
+        return dict([*inspect.signature(encoder).parameters.items()][1:])
+    except ValueError:
+        return {}
+
+
+def named_arguments(encoder: Any) -> list[Arguments]:
+    """What its parameters ask for by their names, the likeliest first."""
+    parameters = parameters_of(encoder)
+    lengths = tuple((name, as_lengths) for name in _LENGTH_PARAMETERS if name in parameters)[:1]
+    if "mask" not in parameters:
+        return [lengths]
+    mask = (("mask", as_mask),)
+    if lengths:
+        return [lengths, lengths + mask]
+    # Flax's own layers each have their own kind of mask.
+    if isinstance(encoder, nnx.MultiHeadAttention):
+        return [(("mask", as_attention_mask),), mask]
+    if isinstance(encoder, _NORMS):
+        return [(), (("mask", as_feature_mask),), mask]
+    if isinstance(encoder, nnx.BatchNorm):
+        return [(("mask", as_feature_mask),), mask]
+    return [mask]
+
+
+def other_arguments(encoder: Any) -> list[Arguments]:
+    """Each other parameter that has no value, as if it were the lengths or the mask."""
+    found: list[Arguments] = []
+    for name, parameter in parameters_of(encoder).items():
+        if parameter.kind == parameter.VAR_KEYWORD:
+            found += [(("lengths", as_lengths),), (("mask", as_mask),)]
+        elif name not in ("key", "mask", *_LENGTH_PARAMETERS) and (
+            parameter.default is None or parameter.default is parameter.empty
+        ):
+            found += [((name, as_lengths),), ((name, as_mask),)]
+    return found
+
+
+def _frames_and_lengths(result: Any, x: Array, lengths: Array) -> tuple[Array, Any]:
+    encoded, *rest = result if isinstance(result, tuple | list) else (result,)
+    if not isinstance(encoded, jax.Array | np.ndarray):
+        raise OutputError(f"returned a {type(encoded).__name__}, expected frames first")
+    if encoded.ndim < 2 or len(encoded) != len(x):
+        raise OutputError(f"turned {x.shape} into {encoded.shape}, expected (batch, steps, width)")
+    if rest and _are_integers(rest[0]):
+        if (steps := jnp.asarray(rest[0])).shape != lengths.shape:
+            raise OutputError(f"returned lengths of shape {steps.shape}, expected {lengths.shape}")
+        return jnp.asarray(encoded), steps
+    if encoded.shape[1] != x.shape[1]:
+        raise OutputError(
+            f"turned {x.shape} into {encoded.shape}. One that changes the number of frames has "
+            "to return (frames, lengths), with an integer for each sequence"
+        )
+    return jnp.asarray(encoded), lengths
+
+
+def _are_integers(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(isinstance(each, int) for each in value)
+    return jnp.issubdtype(getattr(value, "dtype", float), jnp.integer)

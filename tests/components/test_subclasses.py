@@ -1,0 +1,30 @@
+"""A loop's fast path does not bypass a subclass of a component."""
+
+import numpy as np
+import pytest
+from flax import nnx
+
+import nnkit
+from nnkit import layers
+from tests.helpers import assert_close, noise
+
+
+@pytest.mark.parametrize(
+    ("base", "method", "make"),
+    [
+        (layers.Tanh, "forward", lambda kind: kind(4)),
+        (layers.BackpropTruncation, "__call__", lambda kind: kind(4)),
+        (layers.LstmNonlinearity, "forward", lambda kind: kind(2, rngs=nnx.Rngs(0))),
+    ],
+)
+def test_a_subclass_s_own_map_runs_in_a_loop(base, method, make):
+    def halved(self, *arguments, **options):
+        return getattr(base, method)(self, *arguments, **options) / 2
+
+    layer, g = make(type("Halved", (base,), {method: halved})), nnkit.Builder()
+    affine = layers.Affine(7, layer.in_features, rngs=nnx.Rngs(0))
+    g.layer(layer, g.layer(affine, g.append(g.input("x", 3), g.past("h"))), name="h", tags="output")
+    x, expected = noise(0, 2, 3, 3), [np.zeros((2, 4), np.float32)]
+    for frame in x.swapaxes(0, 1):
+        expected.append(layer(affine(np.hstack([frame, expected[-1]]))))
+    assert_close(g.build()(x, [3, 3]).outputs["h"], np.stack(expected[1:], axis=1))
