@@ -4,6 +4,7 @@ Every reader calls `note_input`, and every writer `open_atomically`. That is how
 runs inside `protecting_inputs`, never replaces a file that it reads.
 """
 
+import io
 import os
 import stat
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from uuid import uuid4
 
 from nnkit.errors import InputError
 
+MOST_STREAMED_TEXT_BYTES = 1 << 28
 # Names here, such as /dev/stdout, stand for an open stream even when they lead to a regular file.
 _STREAM_FOLDERS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
 _ACCESS_LIST = "system.posix_acl_access"
@@ -84,7 +86,14 @@ def check_output(path: Path) -> None:
 def read_text(path: Path) -> str:
     note_input(path)
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open("rb") as file:
+            content = file.read(-1 if path.is_file() else MOST_STREAMED_TEXT_BYTES)
+            if not path.is_file() and file.read(1):
+                raise InputError(
+                    f"{path}: gives more than {MOST_STREAMED_TEXT_BYTES:,} bytes, the limit for "
+                    "text from a pipe or a device; put it in a file."
+                )
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:

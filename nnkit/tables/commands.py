@@ -1,13 +1,17 @@
 """Shell commands in place of files. They run only when allowed, and a failure is an error."""
 
+import re
+import shlex
 import signal
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import pairwise
+from pathlib import Path
 from typing import IO
 
 from nnkit.errors import InputError
-from nnkit.files import writing
+from nnkit.files import check_output, inputs_are_protected, note_input, writing
 
 # A stage that feeds `head` ends this way, though nothing went wrong.
 _CLOSED_PIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
@@ -24,6 +28,8 @@ def open_command(name: str, *, write: bool = False, allowed: bool) -> Iterator[I
     if not allowed:
         raise CommandRefusedError(f"{name!r} is a command, which runs only with --allow-commands.")
     command = name.removeprefix("|") if write else name.removesuffix("|")
+    if inputs_are_protected():
+        _protect_files(command, write)
     try:
         # Without pipefail, a failure early in a pipeline looks like an empty table.
         process = subprocess.Popen(
@@ -50,6 +56,31 @@ def open_command(name: str, *, write: bool = False, allowed: bool) -> Iterator[I
         with suppress(OSError):
             pipe.close()
         process.wait()
+
+
+def named_files(command: str) -> list[str]:
+    """Each part of a command that may be a file's name, as in `--in=a.wav` or `ark:a`."""
+    return [name for word in _words(command) for name in (word, *re.split("[=:,]", word))]
+
+
+def _protect_files(command: str, write: bool) -> None:
+    """Only its text says what a command will touch."""
+    if write:
+        for word, target in pairwise(_words(command)):
+            if word == ">":
+                check_output(Path(target))
+    else:
+        for name in named_files(command):
+            note_input(name)
+
+
+def _words(command: str) -> list[str]:
+    try:
+        lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
+        lexer.whitespace_split = True
+        return list(lexer)
+    except ValueError:
+        return command.split()
 
 
 def _check_status(name: str, status: int) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nnkit.errors import InputError
-from nnkit.tables.scripts import EntryLoader, ScriptEntry, index_script
+from nnkit.tables.scripts import EntryLoader, ScriptEntry, index_script, note_targets
 from nnkit.tables.sequential import Entries, read_table
 from nnkit.tables.specifiers import parse_specifier
 from nnkit.tables.values import Kind
@@ -99,7 +99,9 @@ def open_lookup(
     archive, script, options = parse_specifier(rspecifier)
     if script is not None:
         loader = EntryLoader(kind, "p" in options, allow_commands, search)
-        yield _ScriptLookup(rspecifier, index_script(script, allow_commands), loader)
+        index = index_script(script, allow_commands)
+        note_targets(index.values(), search)
+        yield _ScriptLookup(rspecifier, index, loader)
         return
     with closing(read_table(rspecifier, kind, allow_commands=allow_commands)) as entries:
         yield _ArchiveLookup(rspecifier, entries, options)

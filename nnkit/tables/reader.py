@@ -1,6 +1,7 @@
 """Reading the tokens, numbers and arrays that Kaldi's files are made of, binary or text."""
 
 import codecs
+import os
 import re
 import struct
 from collections.abc import Callable, Iterator
@@ -12,10 +13,14 @@ import numpy as np
 
 from nnkit.errors import InputError
 from nnkit.tables import compression
+from nnkit.tables.ranges import select, split_range
 from nnkit.tables.source import Source, open_source
 
 BINARY_HEADER = b"\0B"
 MOST_TOKEN_BYTES = 4096
+# Python takes many times the bytes for these that a file does.
+MOST_LINE_BYTES = 1 << 25
+MOST_LIST_ITEMS = 1 << 22
 MOST_SHOWN = 40
 _WORD = re.compile(rb"\s*(\S*)")
 _CONTROL = re.compile(rb"[\x00-\x1f\x7f]")
@@ -24,6 +29,7 @@ _NOT_SPACE = re.compile(rb"\S")
 # Stopping at what no array holds finds a lost bracket without reading the rest of the file.
 _ARRAY_END = re.compile(rb"[\]\[<\0]")
 _MATRIX_FORMS = ("FM", "DM", *compression.FORMS)
+_VECTOR_FORMS = ("FV", "DV")
 _MATRIX_FORM = re.compile(f"({'|'.join(_MATRIX_FORMS)}) ".encode())
 _FLOAT_TYPES = {"F": "<f4", "D": "<f8"}
 T = TypeVar("T")
@@ -87,20 +93,20 @@ class TokenReader:
     def integers(self) -> list[int]:
         what = "a list of integers"
         if self.binary:
-            return self.source.array("<i4", (self.size(what),), what).tolist()
-        return self._parse_brackets(lambda text: list(map(parse_int32, text.split())), what)
+            return self.source.array("<i4", (self._items(what),), what).tolist()
+        return self._parse_list(parse_int32, what)
 
     def pairs(self) -> list[tuple[int, int]]:
         what = "a list of integer pairs"
         if self.binary:
-            return list(map(tuple, self.source.array("<i4", (self.size(what), 2), what).tolist()))
-        return self._parse_brackets(lambda text: list(map(_parse_pair, text.split())), what)
+            return list(map(tuple, self.source.array("<i4", (self._items(what), 2), what).tolist()))
+        return self._parse_list(_parse_pair, what)
 
     def vector(self) -> np.ndarray:
         """Float32, unless it is stored as binary doubles."""
         if not self.binary:
             return self._parse_brackets(_parse_vector, "a vector on one line")
-        dtype = _FLOAT_TYPES[self._form(("FV", "DV"), "a vector")[0]]
+        dtype = _FLOAT_TYPES[self._form(_VECTOR_FORMS, "a vector")[0]]
         size = self.size("a vector")
         return self.source.array(dtype, (size,), f"a vector of {size}")
 
@@ -138,7 +144,7 @@ class TokenReader:
         start = self.offset
         if not self.source.look(1):
             raise self.error("a line")
-        content = self.source.until(_LINE_END)
+        content = self.source.until(_LINE_END, MOST_LINE_BYTES)
         if not self.source.accept(b"\n") and (ended or self.source.look(1)):
             raise self.error("the end of a line of text")
         try:
@@ -192,12 +198,21 @@ class TokenReader:
         self.source.skip(count)
         return struct.unpack_from(layout, content, len(marker))
 
-    def _parse_brackets(self, parse: Callable[[bytes], T], what: str) -> T:
+    def _items(self, what: str) -> int:
+        start, size = self.offset, self.size(what)
+        if size > MOST_LIST_ITEMS:
+            raise self.error(f"{what} of at most {MOST_LIST_ITEMS:,}", f"one of {size:,}", start)
+        return size
+
+    def _parse_list(self, parse: Callable[[bytes], T], what: str) -> list[T]:
+        return self._parse_brackets(lambda text: [*map(parse, text.split())], what, MOST_LINE_BYTES)
+
+    def _parse_brackets(self, parse: Callable[[bytes], T], what: str, most: int | None = None) -> T:
         self.source.until(_NOT_SPACE)
         start = self.offset
         if not self.source.accept(b"["):
             raise self.error(f"[ to open {what}")
-        text = self.source.until(_ARRAY_END)
+        text = self.source.until(_ARRAY_END, most)
         if not self.source.accept(b"]"):
             raise self.error(f"] to close {what}")
         try:
@@ -212,11 +227,48 @@ class TokenReader:
             raise self.error(what, _describe(b"[" + text + b"]"), start) from None
 
 
+class _RangeReader(TokenReader):
+    """Gives a part of the one matrix or vector that a name with a range stands for."""
+
+    def __init__(self, source: Source, ranges: str):
+        super().__init__(source)
+        self.ranges = ranges
+
+    def matrix(self) -> np.ndarray:
+        return self._part(super().matrix())
+
+    def vector(self) -> np.ndarray:
+        return self._part(super().vector())
+
+    def token(self, expected: str = "a token") -> str:
+        if self.peek() not in (*_MATRIX_FORMS, *_VECTOR_FORMS):
+            raise self.error(f"a matrix or a vector to take [{self.ranges}] of")
+        return super().token(expected)
+
+    def _part(self, value: np.ndarray) -> np.ndarray:
+        try:
+            return select(value, self.ranges)
+        except InputError as error:
+            raise InputError(f"{self.name}: {error}") from error
+
+
 @contextmanager
 def open_input(name: str | Path, *, allow_commands: bool = False) -> Iterator[TokenReader]:
-    """Opens `path`, `path:offset`, `-` or `command |`, gzipped or not, and reads its header."""
+    """Opens one of Kaldi's files, gzipped or not, and reads its header.
+
+    Args:
+        name: A file, `file:offset`, `-` or `command |`. A matrix's or a vector's may end in a
+            range, as `feats.ark:12[3:5]` does. A `Path` is only ever a file.
+        allow_commands: Whether a command may be run.
+
+    Yields:
+        A reader of the file's tokens, numbers and arrays.
+    """
+    ranges = None
+    if isinstance(name, str) and not os.path.lexists(name):
+        name, ranges = split_range(name)
     with open_source(name, allow_commands=allow_commands) as source:
-        reader = TokenReader(source)
+        reader = TokenReader(source) if ranges is None else _RangeReader(source, ranges)
         reader.header()
         yield reader
 

@@ -3,25 +3,22 @@
 import itertools
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from nnkit.errors import InputError
+from nnkit.files import OutputIsInputError, inputs_are_protected, note_input
 from nnkit.tables.commands import CommandRefusedError
+from nnkit.tables.ranges import select, split_range
 from nnkit.tables.reader import TokenReader
-from nnkit.tables.source import Source, open_source
+from nnkit.tables.source import Source, locate, open_source, split_offset
 from nnkit.tables.values import Kind, read_value
 
 logger = logging.getLogger(__name__)
 
-# Like Kaldi, forgive a last row that was worked out from rounded times.
-MOST_ROWS_OVERSHOT = 3
-_WITH_RANGE = re.compile(r"(.+)\[([^\[\]]*)\]")
-_SPAN = re.compile(r"\s*([0-9]{1,10})\s*:\s*([0-9]{1,10})\s*")
+_SCRIPT_IN_COMMAND = re.compile(r"\bscp(?:,\w+)*:([^\s|;'\"]+)")
 
 
 class ScriptEntry(NamedTuple):
@@ -41,12 +38,13 @@ class EntryLoader(NamedTuple):
 
     def load(self, entry: ScriptEntry) -> Any:
         """The entry's value; `None` if it cannot be read and the table is permissive."""
-        ranged = _WITH_RANGE.fullmatch(entry.location)
-        name = ranged[1] if ranged else entry.location
+        name, ranges = split_range(entry.location)
         try:
             with self.open(name, allow_commands=self.allow_commands, search=self.search) as data:
                 value = read_value(TokenReader(data), self.kind)
-            return _select(value, ranged[2]) if ranged else value
+            return value if ranges is None else select(value, ranges)
+        except OutputIsInputError:
+            raise
         except InputError as error:
             message = f"{entry.place}: {entry.key}: {error}"
             if not self.permissive or isinstance(error, CommandRefusedError):
@@ -80,16 +78,31 @@ def index_script(name: str, allow_commands: bool) -> dict[str, ScriptEntry]:
     return entries
 
 
-def _select(value: Any, ranges: str) -> np.ndarray:
-    """The part that `first:last` or `first:last,first:last` names. The last is included."""
-    shape, parts, slices = np.shape(value), ranges.split(","), []
-    for part, size, overshoot in zip(parts, shape, (MOST_ROWS_OVERSHOT, 0), strict=False):
-        if part.strip() == ":":
-            slices.append(slice(None))
-        elif span := _SPAN.fullmatch(part):
-            first, last = int(span[1]), int(span[2])
-            if first < size and first <= last < size + overshoot:
-                slices.append(slice(first, last + 1))
-    if len(slices) != len(parts):
-        raise InputError(f"[{ranges}] is not a range within a value of shape {shape}.")
-    return value[tuple(slices)].copy()
+def note_table_inputs(name: str, is_script: bool, search: Sequence[Path] = ()) -> None:
+    """Notes the files of a table before any is read, so that no output gets there first.
+
+    A script that is not a regular file can be read only once, so its files are noted as they come.
+    """
+    if not inputs_are_protected() or name == "-":
+        return
+    if name.endswith("|"):
+        for script in _SCRIPT_IN_COMMAND.findall(name):
+            note_table_inputs(script, True, search)
+        return
+    note_input(path := Path(split_offset(name)[0]))
+    if is_script and path.is_file():
+        note_targets(_readable_entries(name), search)
+
+
+def note_targets(entries: Iterable[ScriptEntry], search: Sequence[Path]) -> None:
+    """What a script points into is an input, even if none of its entries there is asked for."""
+    last = None
+    for entry in entries if inputs_are_protected() else ():
+        if (name := split_offset(split_range(entry.location)[0])[0]) != last:
+            note_input(locate(Path(last := name), search))
+
+
+def _readable_entries(name: str) -> Iterator[ScriptEntry]:
+    """A fault is left for whoever reads the values, who gets those before it."""
+    with suppress(InputError):
+        yield from read_script(name, allow_commands=False)

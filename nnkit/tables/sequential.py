@@ -8,7 +8,7 @@ from typing import Any
 
 from nnkit.errors import InputError
 from nnkit.tables.reader import TokenReader
-from nnkit.tables.scripts import EntryLoader, read_script
+from nnkit.tables.scripts import EntryLoader, note_table_inputs, read_script
 from nnkit.tables.source import Reopener, open_source
 from nnkit.tables.specifiers import parse_specifier
 from nnkit.tables.values import Kind, read_value
@@ -33,8 +33,10 @@ def read_table(
     """
     archive, script, options = parse_specifier(rspecifier)
     if script is not None:
+        note_table_inputs(script, True, search)
         return _script_entries(script, EntryLoader(kind, "p" in options, allow_commands, search))
     assert archive is not None
+    note_table_inputs(archive, False)
     return _archive_entries(archive, kind, "p" in options, allow_commands)
 
 

@@ -9,17 +9,19 @@ import stat
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nnkit.errors import InputError
-from nnkit.files import note_input
+from nnkit.files import MOST_STREAMED_TEXT_BYTES, note_input
 from nnkit.tables.commands import open_command
 
 CHUNK_BYTES = 1 << 16
+# A plain file's size bounds what it can ask for, but a pipe's or a gzip file's does not.
+MOST_STREAMED_VALUES = 1 << 27
 _GZIP_MAGIC = b"\x1f\x8b"
 _WITH_OFFSET = re.compile(r"(.+):([0-9]{1,18})")
 _READ_ERRORS = (OSError, EOFError, zlib.error)
@@ -88,13 +90,23 @@ class Source:
             self.skip(len(prefix))
         return found
 
-    def until(self, stop: re.Pattern[bytes]) -> bytes:
-        """Consumes the bytes before the first that `stop` matches, or all that are left."""
-        parts = []
+    def until(self, stop: re.Pattern[bytes], most: int | None = None) -> bytes:
+        """Consumes the bytes before the first that `stop` matches, or all that are left.
+
+        Args:
+            most: How many they may be. By default only a stream has a limit.
+        """
+        parts, start = [], self.offset
+        most = most or (MOST_STREAMED_TEXT_BYTES if self._size is None else None)
         while True:
             found = stop.search(self._buffer, self._position)
             parts.append(self._buffer[self._position : found.start() if found else None])
             self.skip(len(parts[-1]))
+            if most and self.offset - start > most:
+                raise InputError(
+                    f"{self.name}: at byte {start}, a line or a value in text goes on for more "
+                    f"than the limit of {most:,} bytes; store it in binary."
+                )
             if found or not self._fill():
                 return b"".join(parts)
 
@@ -106,6 +118,12 @@ class Source:
             content = bytearray(self._buffer[self._position - count : self._position])
             return np.ndarray(shape, dtype, content)
         if self._size is None:
+            if math.prod(shape) > MOST_STREAMED_VALUES:
+                raise InputError(
+                    f"{self.name}: at byte {start}, {what} is over the limit of "
+                    f"{MOST_STREAMED_VALUES:,} values from a pipe or a gzip file. Unless that size "
+                    "is damage, read it from a plain file."
+                )
             content = bytearray()
             while len(content) < count and (part := self._take(count - len(content))):
                 content += part
@@ -200,10 +218,12 @@ def open_source(
             stream = stack.enter_context(open_command(str(name).strip(), allowed=allow_commands))
         elif name == "-":
             name, stream = "standard input", sys.stdin.buffer
+            with suppress(io.UnsupportedOperation, AttributeError):
+                note_input(stream.fileno())
         else:
-            if isinstance(name, str) and (parts := _WITH_OFFSET.fullmatch(name)):
-                name, offset = parts[1], int(parts[2])
-            name = _locate(Path(name), search)
+            if isinstance(name, str):
+                name, offset = split_offset(name)
+            name = locate(Path(name), search)
             stream = stack.enter_context(_open_file(name))
         size = _file_size(stream) if isinstance(name, Path) else None
         try:
@@ -223,7 +243,12 @@ def open_source(
             source.drain()
 
 
-def _locate(path: Path, search: Sequence[Path]) -> Path:
+def split_offset(name: str) -> tuple[str, int]:
+    parts = _WITH_OFFSET.fullmatch(name)
+    return (parts[1], int(parts[2])) if parts else (name, 0)
+
+
+def locate(path: Path, search: Sequence[Path]) -> Path:
     """`path` itself if it exists, else the first that does under a folder of `search`."""
     return next(filter(os.path.exists, (folder / path for folder in (Path(), *search))), path)
 

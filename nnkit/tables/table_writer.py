@@ -4,12 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from os.path import realpath
 from pathlib import Path
 from typing import Any
 
 from nnkit.errors import InputError
+from nnkit.files import check_output
 from nnkit.tables.compression import Form
+from nnkit.tables.ranges import split_range
 from nnkit.tables.scripts import ScriptEntry, index_script
+from nnkit.tables.source import split_offset
 from nnkit.tables.specifiers import parse_specifier
 from nnkit.tables.values import Kind, write_value
 from nnkit.tables.writer import TokenWriter, is_file_name, open_writer
@@ -97,14 +101,28 @@ def open_table(
     if archive is None:
         assert script is not None
         entries = index_script(script, allow_commands)
+        for entry in entries.values():
+            _check_destination(entry)
         yield _ScatteringWriter(wspecifier, store, entries, open_file, skip="p" in options)
         return
     if script is not None and (not is_file_name(archive) or archive.endswith(".gz")):
         raise InputError(f"{wspecifier}: a script can point only into an uncompressed file.")
-    if script is not None and Path(script).absolute() == Path(archive).absolute():
+    if script is not None and realpath(script) == realpath(archive):
         raise InputError(f"{wspecifier}: the archive and the script are the same file.")
     with ExitStack() as stack:
         # The script is finished last, so that it never points into an archive that is not there.
         index = None if script is None else stack.enter_context(open_file(script))
         content = stack.enter_context(open_file(archive))
         yield _ArchiveWriter(wspecifier, store, content, index, flush="f" in options)
+
+
+def _check_destination(entry: ScriptEntry) -> None:
+    """All are checked first, since each file is replaced as soon as its value is there."""
+    if not is_file_name(name := entry.location):
+        return
+    if split_offset(split_range(name)[0])[0] != name:
+        raise InputError(
+            f"{entry.place}: {name} is a place inside a file, which cannot be written to. For a "
+            "new archive and script, use ark,scp:FILE,FILE."
+        )
+    check_output(Path(name))

@@ -73,7 +73,7 @@ def test_lines_between_tokens():
         (b"\0BFV \4\0\0\0\0", "matrix", "at byte 2, expected a matrix (FM, DM, CM, CM2, CM3)"),
         (b"\0BFV \4\xff\xff\xff\xff", "vector", "at byte 5, expected the size of a vector"),
         (HUGE, "matrix", "at byte 15, expected 18,446,744,056,529,682,436 bytes"),
-        (gzip.compress(HUGE, mtime=0), "matrix", "at byte 15, expected 18,446,744,056,529,682,436"),
+        (gzip.compress(HUGE, mtime=0), "matrix", "at byte 15, a 2147483647 x 2147483647 matrix"),
         (gzip.compress(b"1 2", mtime=0)[:-8] + bytes(8), "integer", "cannot be read after byte"),
     ],
 )
