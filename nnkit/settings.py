@@ -1,13 +1,19 @@
 """The base of every validated group of settings, in configs and in model files."""
 
+import dataclasses
 import difflib
 import reprlib
 from collections.abc import Iterator
-from typing import Any, Self
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin, get_type_hints
 
 import pydantic
 
 from nnkit.errors import InputError, raise_problems
+
+
+class NoneWord(str):
+    """YAML's `none`, without quotes. It is null where a setting may be, and otherwise a word."""
 
 
 class Settings(pydantic.BaseModel):
@@ -17,9 +23,11 @@ class Settings(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _empty_section(cls, values: Any) -> Any:
+    def _fill_nulls(cls, values: Any) -> Any:
         """A section whose lines are all commented out has its defaults."""
-        return {} if values is None else values
+        if values is None or isinstance(values, NoneWord):
+            return {}
+        return _with_nulls(values, {key: each.annotation for key, each in cls.model_fields.items()})
 
     @classmethod
     def parse(cls, values: Any, source: object) -> Self:
@@ -58,3 +66,34 @@ class Settings(pydantic.BaseModel):
         for name in path:
             section = section.model_fields[name].annotation
         return section
+
+
+def _with_nulls(values: Any, annotations: dict[str, Any]) -> Any:
+    if not isinstance(values, dict):
+        return values
+    return {key: _meant(value, annotations.get(key)) for key, value in values.items()}
+
+
+def _meant(value: Any, annotation: Any) -> Any:
+    """Only a `NoneWord` changes: to null, or to a list with nothing in it."""
+    if not isinstance(value, NoneWord | dict):
+        return value
+    choices = _choices(annotation)
+    if isinstance(value, dict):
+        groups = [each for each in choices if dataclasses.is_dataclass(each)]
+        return _with_nulls(value, get_type_hints(groups[0])) if groups else value
+    if value in choices:
+        return str(value)
+    if NoneType in choices:
+        return None
+    return [] if all(get_origin(each) in (list, tuple) for each in choices) else value
+
+
+def _choices(annotation: Any) -> list[Any]:
+    """The types of a union, and the values of its literals."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _choices(arguments[0])
+    if origin in (Union, UnionType, Literal):
+        return [choice for each in arguments for choice in _choices(each)]
+    return [annotation]
