@@ -1,6 +1,7 @@
 """The feature cache: shards that are named by what they were made from, so none is ever stale."""
 
 import hashlib
+import logging
 import os
 import shutil
 import tempfile
@@ -10,25 +11,25 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
-
-import numpy as np
 
 from nnkit.data.cmvn import CmvnConfig
 from nnkit.data.directory import Utterance
 from nnkit.data.features import FeatureConfig, Features
 from nnkit.data.loading import FeatureReader
 from nnkit.data.origins import Origin, audio_origin, table_origin
-from nnkit.data.shards import read_entries, write_shard
+from nnkit.data.shards import Shard, read_shard, write_shard
 from nnkit.data.store import FeatureStore
 from nnkit.data.stored import FeatureTable
 from nnkit.errors import InputError, raise_problems
 from nnkit.files import writing
 
+logger = logging.getLogger(__name__)
+
 # Raise it when the same input would give other features or another layout.
-VERSION = 1
+VERSION = 2
 USUAL_SHARD_UTTERANCES = 256
 MOST_SHARD_UTTERANCES = 1024
 MOST_SHARD_AUDIO_BYTES = 1 << 25
@@ -77,8 +78,8 @@ def cache_feature_table(
     return [each.key for each in utterances], cache_features(utterances, config, folder, **options)
 
 
-class _Shard(NamedTuple):
-    """`plausible` is false if a member is already known to be bad."""
+class _Plan(NamedTuple):
+    """What a shard will hold. `plausible` is false if a member is already known to be bad."""
 
     path: Path
     members: Sequence[Utterance]
@@ -129,14 +130,14 @@ def _cache(
         raise
 
 
-def _plan(utterances: Sequence[Utterance], reader: FeatureReader, folder: Path) -> Iterator[_Shard]:
+def _plan(utterances: Sequence[Utterance], reader: FeatureReader, folder: Path) -> Iterator[_Plan]:
     recipe = f"{VERSION} {reader.config.model_dump_json()}"
     start = 0
     for group in _groups(_origin(utterance, reader) for utterance in utterances):
         identities = [origin.identity for origin in group]
         name = hashlib.sha256(ascii((recipe, identities)).encode()).hexdigest()[:32]
         members = utterances[start : start + len(group)]
-        yield _Shard(folder / f"{name}.features", members, None not in identities)
+        yield _Plan(folder / f"{name}.features", members, None not in identities)
         start += len(group)
 
 
@@ -166,11 +167,15 @@ def _groups(origins: Iterable[Origin]) -> Iterator[list[Origin]]:
 class _Writer:
     folder: Path
     reader: FeatureReader
+    _checked: dict[Path, Shard] = field(default_factory=dict)
 
-    def complete(self, shards: Sequence[_Shard]) -> None:
-        """Writes those that are missing."""
+    def complete(self, shards: Sequence[_Plan]) -> None:
+        """Writes those that are missing or damaged."""
         if not (missing := self._missing(shards)):
             return
+        if damaged := [each.path for each in missing if each.plausible and each.path.exists()]:
+            more = f", as are {len(damaged) - 1} more shards" if damaged[1:] else ""
+            logger.warning(f"{damaged[0]}: is damaged{more}; the features are made again.")
         try:
             if not all(shard.plausible for shard in missing):
                 self._raise_faults([shard for shard in missing if not shard.plausible])
@@ -180,8 +185,8 @@ class _Writer:
             self._raise_faults(self._missing(missing))
             raise InputError(str(error)) from error
 
-    def collect(self, shards: Sequence[_Shard]) -> list[tuple[Path, np.ndarray]]:
-        """Each shard's entries. It also removes the drafts that a killed process left of them."""
+    def collect(self, shards: Sequence[_Plan]) -> list[Shard]:
+        """It also removes the drafts that a killed process left of these shards."""
         names = {shard.path.name for shard in shards}
         for draft in self.folder.glob(".*.partial"):
             if draft.name[1:].rsplit(".", 2)[0] in names:
@@ -189,21 +194,25 @@ class _Writer:
                     draft.unlink()
         found = []
         for shard in shards:
-            if (entries := self._entries(shard)) is None:
-                raise InputError(f"{shard.path}: was removed while features were being cached.")
-            found.append((shard.path, entries))
+            if (sound := self._read(shard)) is None:
+                raise InputError(f"{shard.path}: was changed while features were being cached.")
+            found.append(sound)
         return found
 
-    def _entries(self, shard: _Shard) -> np.ndarray | None:
-        return read_entries(shard.path, len(shard.members), self.reader.config.dimension)
+    def _read(self, shard: _Plan) -> Shard | None:
+        """A sound one is read through only once."""
+        path, dimension = shard.path, self.reader.config.dimension
+        if path not in self._checked and (sound := read_shard(path, len(shard.members), dimension)):
+            self._checked[path] = sound
+        return self._checked.get(path)
 
-    def _missing(self, shards: Sequence[_Shard]) -> list[_Shard]:
-        return [shard for shard in shards if not shard.plausible or self._entries(shard) is None]
+    def _missing(self, shards: Sequence[_Plan]) -> list[_Plan]:
+        return [shard for shard in shards if not shard.plausible or self._read(shard) is None]
 
-    def _raise_faults(self, shards: Sequence[_Shard]) -> None:
+    def _raise_faults(self, shards: Sequence[_Plan]) -> None:
         raise_problems(self.reader.problems(each for shard in shards for each in shard.members))
 
-    def _write_all(self, shards: Sequence[_Shard]) -> None:
+    def _write_all(self, shards: Sequence[_Plan]) -> None:
         stop = threading.Event()
         threads = 1 if self.reader.config.kind == "table" else os.cpu_count() or 1
         with ThreadPoolExecutor(min(threads, MOST_THREADS)) as pool:
@@ -213,7 +222,7 @@ class _Writer:
             finally:
                 stop.set()
 
-    def _write(self, shard: _Shard, stop: threading.Event) -> None:
+    def _write(self, shard: _Plan, stop: threading.Event) -> None:
         def blocks(utterance: Utterance) -> Iterator[Features]:
             try:
                 for block in self.reader.blocks(utterance):
@@ -227,7 +236,7 @@ class _Writer:
             write_shard(shard.path, map(blocks, shard.members))
         except InputError:
             # Another run may have finished this shard first, and removed our draft.
-            if self._entries(shard) is None:
+            if self._read(shard) is None:
                 raise
 
 

@@ -3,14 +3,13 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import overload
 
 import numpy as np
 from jaxtyping import Int
 
 from nnkit.data.features import Features
-from nnkit.data.shards import ENTRY_TYPE, FRAME_TYPE
+from nnkit.data.shards import ENTRY_TYPE, FRAME_TYPE, Shard, matches, stamp_of
 from nnkit.errors import InputError
 
 _PLACE_TYPE = np.dtype([("shard", "<i4"), ("first_frame", "<i8"), ("entry", ENTRY_TYPE)])
@@ -26,24 +25,22 @@ class FeatureStore(Sequence[Features]):
         dimension: The features in a frame.
     """
 
-    def __init__(self, paths: Sequence[Path], places: np.ndarray, dimension: int, owner: object):
+    def __init__(self, shards: Sequence[Shard], places: np.ndarray, dimension: int, owner: object):
         # The owner of a temporary folder removes it once no store refers to the owner.
-        self._paths, self._places, self._owner = paths, places, owner
+        self._shards, self._places, self._owner = shards, places, owner
         self.dimension = dimension
         self.lengths: Int[np.ndarray, " utterances"] = places["entry"]["length"].copy()
 
     @classmethod
-    def of_shards(
-        cls, shards: Sequence[tuple[Path, np.ndarray]], dimension: int, owner: object
-    ) -> "FeatureStore":
-        """Joins shards, each a file with its entries."""
-        places, start = np.empty(sum(len(entries) for _, entries in shards), _PLACE_TYPE), 0
-        for number, (_, entries) in enumerate(shards):
+    def of_shards(cls, shards: Sequence[Shard], dimension: int, owner: object) -> "FeatureStore":
+        """Joins shards, in order."""
+        places, start = np.empty(sum(len(shard.entries) for shard in shards), _PLACE_TYPE), 0
+        for number, (_, entries, _) in enumerate(shards):
             part = places[start : start + len(entries)]
             part["shard"], part["entry"] = number, entries
             part["first_frame"] = np.cumsum(entries["length"]) - entries["length"]
             start += len(entries)
-        return cls([path.absolute() for path, _ in shards], places, dimension, owner)
+        return cls(shards, places, dimension, owner)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -54,24 +51,29 @@ class FeatureStore(Sequence[Features]):
     def select(self, indices: Sequence[int] | Int[np.ndarray, " chosen"]) -> "FeatureStore":
         """A view of these utterances, in this order. Nothing is read."""
         chosen = np.asarray(indices) if len(indices) else np.empty(0, int)
-        return FeatureStore(self._paths, self._places[chosen], self.dimension, self._owner)
+        return FeatureStore(self._shards, self._places[chosen], self.dimension, self._owner)
 
     def read(self, index: int, start: int = 0, stop: int | None = None) -> Features:
         """`self[index][start:stop]`, without reading the other frames."""
         place = self._places[index]
         rows = range(place["entry"]["length"])[start:stop]
-        frames, path = np.empty((len(rows), self.dimension), FRAME_TYPE), self._paths[place[0]]
-        first = int(place["first_frame"]) + rows.start
+        frames = np.empty((len(rows), self.dimension), FRAME_TYPE)
+        path, _, stamp = self._shards[place["shard"]]
+        first, frame_bytes = int(place["first_frame"]), self.dimension * FRAME_TYPE.itemsize
         try:
             with path.open("rb") as file:
-                file.seek(first * self.dimension * FRAME_TYPE.itemsize)
-                found = file.readinto(frames.reshape(-1).view(np.uint8).data)
+                file.seek((first + rows.start) * frame_bytes)
+                sound = file.readinto(frames.reshape(-1).view(np.uint8).data) == frames.nbytes
+                # The digests have been checked, which holds for as long as the file is untouched.
+                if sound and stamp_of(file) != stamp:
+                    file.seek(first * frame_bytes)
+                    sound = matches(file, place["entry"], self.dimension)
         except OSError as error:
             raise InputError(
                 f"{path}: cached features cannot be read: {error.strerror}. Run again to make them."
             ) from error
-        if found != frames.nbytes:
-            raise InputError(f"{path}: cached features were cut short. Run again to make them.")
+        if not sound:
+            raise InputError(f"{path}: cached features are damaged. Run again to make them.")
         return frames
 
     def __len__(self) -> int:
