@@ -2,8 +2,8 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -17,6 +17,7 @@ from nnkit.data import FeatureConfig, Utterance
 from nnkit.data.features import Features
 from nnkit.data.loading import FeatureReader
 from nnkit.errors import InputError, NaNOutputError, raise_problems
+from nnkit.files import OutputIsInputError
 from nnkit.streaming import Stream
 from nnkit.transducer import Hypothesis
 from nnkit.transducer.recogniser import TransducerRecogniser
@@ -28,6 +29,8 @@ logger = logging.getLogger(__name__)
 # A window is sorted by length and decoded in batches. It ends at either limit.
 WINDOW_UTTERANCES = 1024
 WINDOW_FRAMES = 1 << 18
+# A wider frame counts as several.
+USUAL_DIMENSION = 128
 # Shorter utterances are faster in batches.
 STREAMED_FRAMES = 1 << 13
 WARNED_FRAMES = 1 << 16
@@ -55,19 +58,25 @@ def decode(
     channel: int | None = None,
     resample: bool = False,
     allow_commands: bool = False,
+    on_error: Callable[[Utterance, InputError], object] | None = None,
 ) -> Iterator[Transcript]:
     """Yields a transcript of each recording, in order, as `nnkit decode` prints them.
 
     Args:
+        recogniser: The model, with its features and tokens.
         recordings: Audio files, or the utterances of a data directory.
         beam: Use beam search, not greedy.
         length_normalise: Rank a transducer's n-best list by score per token.
         minimum_risk: Choose from that list by expected word error.
         channel: Which of a recording's channels to take, from 0, instead of the model's setting.
         resample: Convert audio at another rate than the model's.
+        allow_commands: Run the entries of wav.scp or feats.scp that are commands.
+        on_error: Is called with each recording that cannot be used, and the reason. That recording
+            is then skipped.
 
     Raises:
-        InputError: While iterating. It names the first bad recording, and those after it.
+        InputError: Without `on_error`, at the first bad recording, once all before it have been
+            yielded. It names that one, and the bad ones after it.
     """
     if isinstance(recordings, str | Path):
         raise ValueError(f"recordings is one path, expected a list: [{str(recordings)!r}].")
@@ -76,7 +85,8 @@ def decode(
     config = _with_conversions(recogniser.features, channel, resample)
     utterances = (_utterance(each, config) for each in recordings)
     reader = FeatureReader(config, allow_commands=allow_commands)
-    return _Decoder(recogniser, beam, length_normalise, minimum_risk).run(utterances, reader)
+    decoder = _Decoder(recogniser, beam, length_normalise, minimum_risk, on_error)
+    return decoder.run(utterances, reader)
 
 
 def _with_conversions(config: FeatureConfig, channel: int | None, resample: bool) -> FeatureConfig:
@@ -106,47 +116,64 @@ class _Decoder:
     beam: int | None
     length_normalise: bool
     minimum_risk: bool
+    on_error: Callable[[Utterance, InputError], object] | None
+    _window: list[tuple[Utterance, Features]] = field(default_factory=list)
+    _held: int = 0
 
     def run(self, utterances: Iterator[Utterance], reader: FeatureReader) -> Iterator[Transcript]:
         with reader:
-            try:
-                yield from self._transcripts(utterances, reader)
-            except InputError as error:
-                raise_problems([str(error), *reader.problems(utterances)])
+            for utterance in utterances:
+                # A fault of a whole table is not one recording's, to be skipped.
+                if reader.config.kind == "table":
+                    reader.table(utterance)
+                try:
+                    yield from self._add(utterance, reader.blocks(utterance))
+                except OutputIsInputError:
+                    raise
+                except InputError as error:
+                    if self.on_error is None:
+                        yield from self._flush()
+                        raise_problems([str(error), *reader.problems(utterances)])
+                    else:
+                        self.on_error(utterance, error)
+            yield from self._flush()
 
     @cached_property
     def _streams(self) -> bool:
         return self.recogniser.can_stream
 
-    def _transcripts(
-        self, utterances: Iterator[Utterance], reader: FeatureReader
-    ) -> Iterator[Transcript]:
-        window: list[tuple[Utterance, Features]] = []
-        held = 0
-        for utterance in utterances:
-            blocks = reader.blocks(utterance)
-            start, is_long = _take(blocks, STREAMED_FRAMES)
-            streamed = is_long and self._streams
-            if not streamed:
-                window.append((utterance, _whole(utterance, chain(start, blocks))))
-                held += len(window[-1][1])
-            if streamed or len(window) >= WINDOW_UTTERANCES or held >= WINDOW_FRAMES:
+    def _add(self, utterance: Utterance, blocks: Iterator[Features]) -> Iterator[Transcript]:
+        """Yields the transcripts that this utterance completes."""
+        start, is_long = _take(blocks, STREAMED_FRAMES)
+        if is_long and self._streams:
+            yield from self._flush()
+            yield self._streamed(utterance, chain(start, blocks))
+            return
+        frames = _whole(utterance, chain(start, blocks))
+        self._window.append((utterance, frames))
+        self._held += max(len(frames), frames.size // USUAL_DIMENSION)
+        if len(self._window) >= WINDOW_UTTERANCES or self._held >= WINDOW_FRAMES:
+            yield from self._flush()
+
+    def _flush(self) -> Iterator[Transcript]:
+        window, self._window, self._held = self._window, [], 0
+        failure = None
+        # Those before an utterance that gives NaN are still good.
+        while window:
+            try:
                 yield from self._batched(window)
-                window, held = [], 0
-            if streamed:
-                yield self._streamed(utterance, chain(start, blocks))
-        yield from self._batched(window)
+                break
+            except NaNOutputError as error:
+                index = int(error.utterance)
+                failure, window = NaNOutputError(window[index][0].key), window[:index]
+        if failure is not None:
+            raise failure
 
     def _batched(self, window: Sequence[tuple[Utterance, Features]]) -> Iterable[Transcript]:
-        if not window:
-            return ()
         recogniser, (utterances, features) = self.recogniser, zip(*window, strict=True)
-        try:
-            if isinstance(recogniser, Recogniser):
-                return map(Transcript, utterances, recogniser.transcribe(features, self.beam))
-            lists = recogniser.search(features, self.beam, length_normalise=self.length_normalise)
-        except NaNOutputError as error:
-            raise NaNOutputError(utterances[int(error.utterance)].key) from None
+        if isinstance(recogniser, Recogniser):
+            return map(Transcript, utterances, recogniser.transcribe(features, self.beam))
+        lists = recogniser.search(features, self.beam, length_normalise=self.length_normalise)
         words = [recogniser.choose(entries, self.minimum_risk) for entries in lists]
         return map(Transcript, utterances, words, lists)
 

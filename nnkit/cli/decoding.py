@@ -3,7 +3,7 @@
 import io
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,6 +15,7 @@ from nnkit.errors import InputError
 from nnkit.files import open_atomically, writing
 
 if TYPE_CHECKING:
+    from nnkit.data import Utterance, Vocabulary
     from nnkit.decoding import Transcript
     from nnkit.transducer.recogniser import TransducerRecogniser
 
@@ -26,7 +27,7 @@ MAX_BEAM = 1024
 def decode(
     model: Annotated[Path, typer.Argument(help="A model file.")],
     audio: Annotated[
-        list[Path] | None, typer.Argument(help="WAV or FLAC files, instead of --data.")
+        list[Path] | None, typer.Argument(help="Audio files, instead of --data.")
     ] = None,
     directory: Annotated[
         Path | None, typer.Option("--data", help="A Kaldi data directory.")
@@ -49,6 +50,9 @@ def decode(
     resample: Annotated[
         bool, typer.Option("--resample", help="Convert audio to the model's sample rate.")
     ] = False,
+    skip_bad: Annotated[
+        bool, typer.Option("--skip-bad", help="Name each recording that is unusable, and go on.")
+    ] = False,
     allow_commands: AllowCommands = False,
 ) -> None:
     """Print "key words" lines, and the word error rate if there are transcripts."""
@@ -56,8 +60,8 @@ def decode(
         raise InputError(
             "give either audio files or --data DIR" + (", not both." if audio else ".")
         )
-    for path in filter(Path.is_dir, audio or ()):
-        raise InputError(f"{path}: is a directory; pass a data directory with --data.")
+    if audio and len(audio) == 1 and audio[0].is_dir():
+        raise InputError(f"{audio[0]}: is a directory; pass a data directory with --data.")
     if beam is None and (mbr or length_normalise):
         raise InputError("--mbr and --length-normalise choose from an n-best list; pass --beam.")
     if nbest and nbest.is_file() and not _holds_lists(nbest):
@@ -66,7 +70,6 @@ def decode(
         )
 
     from nnkit import data, decoding, formats
-    from nnkit.scoring import WordErrors, word_errors
     from nnkit.transducer.recogniser import TransducerRecogniser
 
     recogniser = formats.load_recogniser(model)
@@ -81,7 +84,7 @@ def decode(
     # The lines are a Kaldi table, and tables are UTF-8 in any locale.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-    errors, unscored = WordErrors(0, 0, 0, 0), 0
+    tally = _Tally(recogniser.vocabulary)
     with _blaming(model), open_atomically(nbest) if nbest else nullcontext() as lists:
         for transcript in decoding.decode(
             recogniser,
@@ -92,19 +95,51 @@ def decode(
             channel=channel,
             resample=resample,
             allow_commands=allow_commands,
+            on_error=tally.skip if skip_bad else None,
         ):
             utterance, words, _ = transcript
             print(utterance.key, *words, flush=True)
             if lists and isinstance(recogniser, TransducerRecogniser):
                 with writing(nbest):
                     lists.write(_nbest_line(recogniser, transcript))
-            if utterance.words is None:
-                unscored += 1
-            else:
-                found = word_errors([recogniser.vocabulary.words(utterance.words)], [words])
-                errors = WordErrors(*map(sum, zip(errors, found, strict=True)))
-    if errors.words:
-        report(f"{errors}" + (f" ({unscored} without a transcript not scored)" if unscored else ""))
+            tally.score(utterance, words)
+        if tally.skipped == len(recordings):
+            raise InputError("no recording could be decoded.")
+    tally.report()
+
+
+class _Tally:
+    """The word errors so far. A skipped recording's words are deletions, so it never helps."""
+
+    def __init__(self, vocabulary: "Vocabulary"):
+        from nnkit.scoring import WordErrors
+
+        self.vocabulary, self.errors = vocabulary, WordErrors(0, 0, 0, 0)
+        self.scored = self.unscored = self.skipped = 0
+
+    def score(self, utterance: "Utterance", words: Sequence[str]) -> None:
+        from nnkit.scoring import word_errors
+
+        if utterance.words is None:
+            self.unscored += 1
+            return
+        found = word_errors([self.vocabulary.words(utterance.words)], [words])
+        self.errors = found._make(map(sum, zip(self.errors, found, strict=True)))
+        self.scored += 1
+
+    def skip(self, utterance: "Utterance", error: InputError) -> None:
+        report(f"nnkit: skipped: {error}")
+        self.skipped += 1
+        self.score(utterance, ())
+
+    def report(self) -> None:
+        if self.skipped:
+            effect = "; their words count as deleted" if self.scored else ""
+            total = self.scored + self.unscored
+            report(f"nnkit: skipped {self.skipped} of {total} recordings{effect}.")
+        if self.scored:
+            note = f" ({self.unscored} without a transcript not scored)" if self.unscored else ""
+            report(f"{self.errors}{note}")
 
 
 def _holds_lists(path: Path) -> bool:

@@ -1,19 +1,22 @@
 """Reading recordings on Kaldi's scale, whole or a block at a time."""
 
 import os
-import re
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import IO, BinaryIO, cast
+from typing import IO
 
+import av
 import numpy as np
 import soundfile
 import soxr
 from jaxtyping import Float
 
-from nnkit.data.wav_headers import with_open_length
+from nnkit.data.audio_files import CUT, AudioError, AudioFile, archive_entry, split_offset
+from nnkit.data.ffmpeg import FRAME_SYNC, PacketDecoder
+from nnkit.data.truncation import check_ogg, check_whole, has_open_length
 from nnkit.errors import InputError
+from nnkit.files import note_input
 
 Samples = Float[np.ndarray, " samples"]
 
@@ -23,19 +26,53 @@ INT16_SCALE = 32768
 MAX_OVERSHOOT_SECONDS = 0.5
 # What a header holds, at the least, when it was written to a pipe.
 UNKNOWN_FRAMES = 1 << 40
-UNKNOWN_WAV_BYTES = 0x7FFF0000
 SAMPLES_PER_BLOCK = 1 << 16
+LONGEST_OGG_PACKET = 8192
+MOST_UPSAMPLING = 64
+MOST_DOWNSAMPLING = 1024
+# Compressed silence can turn kilobytes into gigabytes. Speech at 6 kbit/s has 64 samples a byte.
+MOST_SAMPLES_PER_BYTE = 256
+ALWAYS_ALLOWED_SAMPLES = 1 << 27
 
 
-class _Recording(soundfile.SoundFile):
-    """soundfile seeks after every read of a seekable file, which disturbs the MP3 decoder."""
+class _Sound(soundfile.SoundFile):
+    """libsndfile's decoder, with the interface of `PacketDecoder`.
+
+    Attributes:
+        unseekable_frames: How many at the end can only be reached by reading up to them.
+    """
+
+    unseekable_frames = 0
 
     def seekable(self) -> bool:
+        """Or soundfile would seek after every read."""
         return False
 
-    def skip_towards(self, frame: int) -> int:
-        """Returns the position reached. Telephone codecs such as GSM cannot seek."""
-        return self.seek(frame) if frame and super().seekable() else 0
+    def blocks_of(
+        self, first: int, last: int, size: int
+    ) -> Iterator[Float[np.ndarray, "frames channels"]]:
+        """Yields frames `first` to `last`, up to `size` at a time, in the range -1 to 1."""
+        position = 0
+        if self.format in ("FLAC", "MP3") and last < self.frames:
+            # Its length is the header's, so only its last frame shows that it is whole.
+            self.seek(self.frames - 1)
+            self._take(1)
+            position = self.seek(first)
+        # Telephone codecs such as GSM cannot seek.
+        elif (target := min(first, self.frames - self.unseekable_frames)) > 0:
+            position = self.seek(target) if super().seekable() else 0
+        while position < last:
+            block = self._take(min(size, last - position))
+            yield block[max(first - position, 0) :]
+            position += len(block)
+
+    def _take(self, count: int) -> Float[np.ndarray, "frames channels"]:
+        if not len(block := self.read(count, "float32", always_2d=True)):
+            raise AudioError(CUT)
+        return block
+
+
+_Decoder = _Sound | PacketDecoder
 
 
 def read_audio(
@@ -50,8 +87,15 @@ def read_audio(
     """Reads a recording, or the part from `start` to `end` seconds, in the range of int16.
 
     Args:
+        path: An audio file, or `archive:offset` for a WAV file inside a Kaldi archive.
+        sample_rate: The rate of the result, in Hz.
+        start: Where the part starts, in seconds.
+        end: Where it ends, in seconds. By default it ends with the recording.
         channel: Which to take, counted from 0. Without it, the recording must be mono.
         resample: Convert another rate to `sample_rate`, instead of refusing it.
+
+    Returns:
+        The samples of one channel, as float32.
 
     Raises:
         InputError: The file is missing, unreadable, cut or empty, or its channels or rate differ.
@@ -72,47 +116,76 @@ def audio_blocks(
     """Like `read_audio`, in blocks, and for an open file too. Errors call it `name`."""
     try:
         with ExitStack() as stack:
-            audio = _open(file, name, stack)
-            _check_layout(name, audio, sample_rate, channel, resample)
-            blocks = _read(name, audio, *_sample_range(name, audio, start, end), channel or 0)
+            content = _content(file, stack)
+            audio = _decoder(content, file, stack)
+            _check_layout(audio, sample_rate, channel, resample)
+            first, last = _sample_range(audio, start, end)
+            _check_size(content, audio, last - first, sample_rate)
+            # Neither many channels nor a higher rate may make a block large.
+            growth = max(audio.channels // 8, sample_rate // audio.samplerate, 1)
+            blocks = audio.blocks_of(first, last, SAMPLES_PER_BLOCK // growth)
+            samples = (_scaled(block[:, channel or 0]) for block in blocks)
             if audio.samplerate != sample_rate:
-                blocks = _resampled(blocks, audio.samplerate, sample_rate)
-            yield from blocks
-    except soundfile.LibsndfileError as error:
+                samples = _resampled(samples, audio.samplerate, sample_rate)
+            yield from samples
+    except AudioError as error:
+        raise InputError(f"{name}: {error}") from error
+    except (soundfile.LibsndfileError, av.FFmpegError) as error:
+        cause = error.strerror if isinstance(error, av.FFmpegError) else error.error_string
         raise InputError(
-            f"{name}: cannot be read as audio: {error.error_string.rstrip('.')}. "
-            "Expected a whole WAV or FLAC file."
+            f"{name}: cannot be read as audio: {str(cause).rstrip('.')}. "
+            "It is truncated, damaged or of an unknown format; expected one such as WAV or FLAC."
         ) from error
     except OSError as error:
         raise InputError(f"{name}: {error.strerror}.") from error
 
 
-def _open(file: Path | IO[bytes], name: str | Path, stack: ExitStack) -> _Recording:
-    if isinstance(file, Path):
-        if not file.exists():
-            hint = "" if file.is_absolute() else f" (relative to {Path.cwd()})"
-            raise InputError(f"{name}: no such file{hint}.")
-        if not file.is_file():
-            raise InputError(f"{name}: is not a regular file; expected a WAV or FLAC file.")
-        if file.suffix.lower() == ".raw":
-            raise InputError(f"{name}: headerless audio is not supported; use WAV or FLAC.")
-        # The absolute path keeps a file named "-" from meaning standard input, and as bytes it
-        # need not be text in this locale.
-        source, file = os.fsencode(file.absolute()), stack.enter_context(file.open("rb"))
-    else:
-        source = file
-    repaired = with_open_length(file)
-    file.seek(0)
-    return stack.enter_context(_Recording(cast(BinaryIO, repaired or source), "r"))
+def _content(source: Path | IO[bytes], stack: ExitStack) -> AudioFile:
+    if not isinstance(source, Path):
+        return AudioFile(source)
+    path, offset = split_offset(source)
+    if not path.exists():
+        hint = "" if path.is_absolute() else f" (relative to {Path.cwd()})"
+        raise AudioError(f"no such file{hint}.")
+    if not path.is_file():
+        raise AudioError("is not a regular file; expected a WAV or FLAC file.")
+    if path.suffix.lower() == ".raw":
+        raise AudioError("headerless audio is not supported; use WAV or FLAC.")
+    note_input(path)
+    file = stack.enter_context(path.open("rb", buffering=0))
+    return AudioFile(file) if offset is None else archive_entry(file, offset)
 
 
-def _check_layout(
-    name: str | Path,
-    audio: _Recording,
-    sample_rate: int,
-    channel: int | None,
-    resample: bool,
-) -> None:
+def _decoder(content: AudioFile, source: Path | IO[bytes], stack: ExitStack) -> _Decoder:
+    """libsndfile's, unless it would guess the length or stop early. The file is checked first."""
+    file = content.without_tags()
+
+    def packets(mpeg: bool) -> PacketDecoder:
+        return stack.enter_context(closing(PacketDecoder(file, mpeg=mpeg)))
+
+    # FFmpeg cannot read MP3's "free format", whose bit rate is unstated but constant.
+    if (is_mpeg := file.at(0, 2) >= FRAME_SYNC) and file.at(2, 1) >= b"\x10":
+        return packets(mpeg=True)
+    try:
+        # libsndfile closes a descriptor if it cannot read the file.
+        sound = stack.enter_context(_Sound(os.dup(file.descriptor())))
+    except soundfile.LibsndfileError:
+        # An MP3 has no header of its own, and may have padding before its first frame.
+        if file is content and not str(source).lower().endswith(".mp3"):
+            raise
+        file = file.without_padding()
+        return packets(mpeg=True)
+    with file.keeping_position():
+        if has_open_length(file, sound):
+            return packets(mpeg=False)
+        check_whole(file, sound, piped=not isinstance(source, Path))
+        if sound.format == "OGG":
+            # libsndfile lands on the wrong sample when it seeks in the last page.
+            sound.unseekable_frames = check_ogg(file) + LONGEST_OGG_PACKET
+    return packets(mpeg=True) if sound.subtype.startswith("MPEG") and not is_mpeg else sound
+
+
+def _check_layout(audio: _Decoder, sample_rate: int, channel: int | None, resample: bool) -> None:
     faults, keys, options = [], [], []
     if audio.samplerate != sample_rate and not resample:
         faults.append(f"the sample rate is {audio.samplerate} Hz, expected {sample_rate} Hz")
@@ -126,48 +199,46 @@ def _check_layout(
         keys.append("features.channel: 0")
         options.append("--channel 0")
     if faults:
-        raise InputError(
-            f"{name}: {', and it '.join(faults)}. To train, set {' and '.join(keys)}; "
+        raise AudioError(
+            f"{', and it '.join(faults)}. To train, set {' and '.join(keys)}; "
             f"to decode, pass {' '.join(options)}."
         )
 
 
-def _sample_range(
-    name: str | Path, audio: _Recording, start: float, end: float | None
-) -> tuple[int, int]:
+def _sample_range(audio: _Decoder, start: float, end: float | None) -> tuple[int, int]:
     if audio.frames == 0:
-        raise InputError(f"{name}: has no samples.")
+        raise AudioError("has no samples.")
     if audio.frames >= UNKNOWN_FRAMES:
-        raise InputError(f"{name}: its header gives no length; encode it again, to a file.")
-    # libsndfile reads what there is of a cut WAV, and says so only in its log.
-    cut = re.search(r"^data : (\d+) \(should be (\d+)\)", audio.extra_info, re.MULTILINE)
-    if cut and int(cut[2]) + 1 < int(cut[1]) < UNKNOWN_WAV_BYTES:
-        raise InputError(f"{name}: is shorter than its header says; it may be truncated.")
+        raise AudioError("its header gives no length; encode it again, to a file.")
     rate: int = audio.samplerate
     duration: float = audio.frames / rate
     stop = duration if end is None else end
     if not 0 <= start < min(stop, duration) or stop > duration + MAX_OVERSHOOT_SECONDS:
-        raise InputError(
-            f"{name}: lasts {duration:g} s, so it has no part {start:g} to {stop:g} s."
-        )
+        raise AudioError(f"lasts {duration:g} s, so it has no part {start:g} to {stop:g} s.")
     return int(start * rate + 0.5), min(int(stop * rate + 0.5), audio.frames)
 
 
-def _read(
-    name: str | Path, audio: _Recording, first: int, last: int, channel: int
-) -> Iterator[Samples]:
-    position = audio.skip_towards(first)
-    while position < last:
-        block = audio.read(min(SAMPLES_PER_BLOCK, last - position), "float32", always_2d=True)
-        if not len(block):
-            break
-        samples = block[max(first - position, 0) :, channel]
-        if not np.isfinite(samples).all():
-            raise InputError(f"{name}: has samples that are NaN or infinite.")
-        position += len(block)
-        yield samples * INT16_SCALE
-    if position < last - MAX_OVERSHOOT_SECONDS * audio.samplerate:
-        raise InputError(f"{name}: is shorter than its header says; it may be truncated.")
+def _check_size(file: AudioFile, audio: _Decoder, frames: int, sample_rate: int) -> None:
+    ratio = sample_rate / audio.samplerate
+    if not 1 / MOST_DOWNSAMPLING <= ratio <= MOST_UPSAMPLING:
+        raise AudioError(
+            f"the sample rate is {audio.samplerate} Hz, too far from {sample_rate} Hz: the limit "
+            f"is {MOST_UPSAMPLING} times up or {MOST_DOWNSAMPLING:,} times down. Check its header."
+        )
+    samples = round(frames * max(ratio, 1))
+    if samples > max(ALWAYS_ALLOWED_SAMPLES, MOST_SAMPLES_PER_BYTE * file.size):
+        raise AudioError(
+            f"its {file.size:,} bytes would give {samples:,} samples, over the limit of "
+            f"{MOST_SAMPLES_PER_BYTE} a byte. Check its header, or read it in segments."
+        )
+
+
+def _scaled(samples: Samples) -> Samples:
+    with np.errstate(over="ignore"):
+        samples = samples * INT16_SCALE
+    if not np.isfinite(samples).all():
+        raise AudioError("has samples that are NaN or infinite.")
+    return samples
 
 
 def _resampled(blocks: Iterator[Samples], rate: int, new_rate: int) -> Iterator[Samples]:

@@ -3,9 +3,12 @@
 import logging
 import math
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
+from nnkit.data.audio_files import locate_audio
 from nnkit.data.listings import Entry, read_listing
+from nnkit.data.stored import _folders_above
 from nnkit.data.tokens import composed
 from nnkit.errors import InputError, raise_problems
 
@@ -17,7 +20,8 @@ class Utterance:
     """A recording, or the part of one from `start` to `end` seconds.
 
     Attributes:
-        path: The audio file; for a command or stored features, the table that lists them.
+        path: The audio file, or `archive:offset`. For a command or stored features, it is the table
+            that lists them.
         words: The transcript, in Unicode's composed form; `None` if the directory has none.
         command: What writes the audio, as wav.scp has it, with the final `|`.
         channel: The segment's own, counted from 0, which overrides the config's.
@@ -42,13 +46,18 @@ def read_data_directory(
 ) -> list[Utterance]:
     """Lists a directory's utterances in the order of `segments`, or else of `wav.scp`.
 
-    As in Kaldi, paths in `wav.scp` are relative to the working directory.
+    A relative path in `wav.scp` is tried in the working directory, as in Kaldi, then in `directory`
+    and each folder above it.
 
     Args:
         directory: Holds the tables.
-        transcribed: Require words for every utterance, and an utterance for every transcript.
+        transcribed: Require a transcript, which may be empty, for every utterance, and an utterance
+            for every transcript.
         stored_features: List the utterances of `feats.scp` instead.
         allow_commands: Accept entries that are commands. None is run here.
+
+    Returns:
+        The utterances. No recording has been opened.
 
     Raises:
         InputError: Names each line or key that is malformed, repeated or unmatched.
@@ -88,7 +97,8 @@ def read_data_directory(
             f"recording in {index}, and are left out."
         )
 
-    utterances = []
+    utterances, search = [], _folders_above(listing)
+    located = cache(lambda source: locate_audio(Path(source), search))
     for key, (place, value) in entries.items():
         try:
             segment = (key, 0.0, None, None) if segments is None else _parse_segment(value)
@@ -103,7 +113,7 @@ def read_data_directory(
         speaker = speakers[key].value if speakers and key in speakers else None
         source = recordings[recording].file_name
         command = source if source.endswith("|") and not stored_features else None
-        path = listing if command or stored_features else Path(source)
+        path = listing if command or stored_features else located(source)
         utterances.append(Utterance(key, path, start, end, words, speaker, command, channel))
     raise_problems(problems)
     return utterances
@@ -121,7 +131,7 @@ def _transcript_problems(
 ) -> list[str]:
     lacking = {composed(key): key for key in entries if key not in texts}
     problems = []
-    for key, (place, value) in texts.items():
+    for key, (place, _) in texts.items():
         if key not in entries and (twin := lacking.pop(composed(key), None)):
             problems.append(
                 f"{place}: the key is {key!a}, and in {index} it is {twin!a}; they look alike, "
@@ -129,8 +139,6 @@ def _transcript_problems(
             )
         elif key not in entries:
             problems.append(f"{place}: {key} has no recording in {index}.")
-        elif not value:
-            problems.append(f"{place}: {key} has no transcript after the key.")
     return [f"{path}: {key} has no transcript." for key in lacking.values()] + problems
 
 

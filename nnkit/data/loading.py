@@ -14,7 +14,7 @@ from nnkit.data.directory import Utterance
 from nnkit.data.features import FeatureConfig, Features, feature_blocks
 from nnkit.data.stored import FeatureTable
 from nnkit.errors import InputError, raise_problems
-from nnkit.files import writing
+from nnkit.files import OutputIsInputError, writing
 from nnkit.tables import open_command
 
 
@@ -38,7 +38,10 @@ class FeatureReader:
     def blocks(self, utterance: Utterance) -> Iterator[Features]:
         """Yields the utterance's frames in one block or more. Stored ones come whole."""
         if self.config.kind != "table":
-            yield from feature_blocks(self._samples(utterance), self.config)
+            for block in feature_blocks(self._samples(utterance), self.config):
+                if not np.isfinite(block).all():
+                    raise InputError(f"{utterance.key}: is so loud that its features overflow.")
+                yield block
             return
         yield self.table(utterance).read(utterance.key)
 
@@ -86,7 +89,7 @@ class FeatureReader:
                 config.resample,
             )
         except InputError as error:
-            if utterance.key == str(utterance.path):
+            if utterance.key == str(utterance.path) or isinstance(error, OutputIsInputError):
                 raise
             raise InputError(f"{utterance.key}: {error}") from error
 

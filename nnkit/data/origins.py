@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from nnkit.data.audio_files import split_offset
 from nnkit.data.directory import Utterance
 from nnkit.data.stored import FeatureTable
 from nnkit.errors import InputError
@@ -15,6 +16,7 @@ from nnkit.errors import InputError
 _OFFSET_AND_RANGE = re.compile(r"(:[0-9]+)?(\[[^\[\]]*\])?$")
 # Enough for a rough size: 16-bit samples at 16 kHz.
 _BYTES_PER_SECOND = 32000
+_MOST_SECONDS = 1e9
 
 
 class Origin(NamedTuple):
@@ -43,13 +45,16 @@ class _Stamp(NamedTuple):
 def audio_origin(utterance: Utterance, allow_commands: bool) -> Origin:
     key, command = utterance.key, utterance.command
     part = utterance.start, utterance.end, utterance.channel
-    size = 0 if utterance.end is None else int((utterance.end - part[0]) * _BYTES_PER_SECOND)
+    seconds = 0 if utterance.end is None else min(utterance.end - part[0], _MOST_SECONDS)
+    size = int(seconds * _BYTES_PER_SECOND)
     if command is not None:
         identity = repr((_command_identity(command), part)) if allow_commands else None
         return Origin(key, identity, size, command)
-    if (stamp := _stamp(str(utterance.path))) is None:
+    path, offset = split_offset(utterance.path)
+    if (stamp := _stamp(str(path))) is None:
         return Origin(key, None)
-    return Origin(key, repr((stamp, part)), size or stamp.size)
+    # An archive's size says nothing of one entry's.
+    return Origin(key, repr((stamp, offset, part)), size or (stamp.size if offset is None else 0))
 
 
 def table_origin(table: FeatureTable, key: str, allow_commands: bool) -> Origin:

@@ -49,6 +49,13 @@ class Corpus:
             self.features, chain([self.vocabulary.tokens], self.labels, transcripts)
         )
 
+    def has_loss(self, indices: Iterable[int]) -> list[bool]:
+        """For a batch's rows, whether the labels are the transcript's, even if it is empty."""
+        return [
+            index >= 0 and bool(self.labels[index] or not self.utterances[index].words)
+            for index in indices
+        ]
+
     def references(self, indices: Iterable[int]) -> list[tuple[str, ...]]:
         """The words of a batch's utterances; none for a row that only fills it."""
         transcripts = (self.utterances[index].words if index >= 0 else () for index in indices)
@@ -57,6 +64,8 @@ class Corpus:
     def __str__(self) -> str:
         speakers = {utterance.speaker for utterance in self.utterances} - {None}
         summary = f"{len(self.utterances):,} utterances, {lengths_of(self.features).sum():,} frames"
+        if empty := sum(utterance.words == () for utterance in self.utterances):
+            summary += f", {empty:,} empty transcripts"
         return f"{summary}, {len(speakers):,} speakers" if speakers else summary
 
 
@@ -89,6 +98,10 @@ def load_corpora(
     )
     training, validation = read(train), None if valid is None else read(valid)
     transcripts = [each.words or () for each in training]
+    if not any(transcripts):
+        raise InputError(
+            f"{Path(train) / 'text'}: every transcript is empty; expected 'key words'."
+        )
     if vocabulary is None:
         vocabulary = Vocabulary.build(transcripts, config.tokens)
     elif unknown := sorted(set().union(*map(vocabulary.unknown, transcripts))):
@@ -125,10 +138,11 @@ def _load(
     ]
     if unknown := sorted(set().union(*map(vocabulary.unknown, transcripts))):
         cause = f"have tokens that no training transcript has, such as {unknown[:5]}"
+        count = sum(bool(words and not ids) for words, ids in zip(transcripts, labels, strict=True))
         if not any(labels):
             raise InputError(f"{directory / 'text'}: all transcripts {cause}.")
         logger.warning(
-            f"{directory / 'text'}: {labels.count([])} transcripts {cause}. "
+            f"{directory / 'text'}: {count} transcripts {cause}. "
             "They count in the word error but not in the loss."
         )
     features = load(utterances)

@@ -116,11 +116,12 @@ class _RecogniserJob(Job):
         total, risks, references, hypotheses = 0.0, [], [], []
         for batch in trainer.team.agreed(Prefetched(batcher.makers())):
             scored, rows = self.criterion.score(trainer.infer, batch, corpus), batch.indices >= 0
-            total += float(scored.losses[batch.label_lengths > 0].sum())
+            total += float(scored.losses[corpus.has_loss(batch.indices)].sum())
             references += corpus.references(batch.indices[rows])
             hypotheses += map(corpus.vocabulary.decode, compress(scored.hypotheses, rows))
             risks += [] if scored.risks is None else scored.risks[rows].tolist()
-        loss, errors = total / sum(map(len, corpus.labels)), word_errors(references, hypotheses)
+        loss = total / max(sum(map(len, corpus.labels)), 1)
+        errors = word_errors(references, hypotheses)
         scores = Evaluation(loss, errors, fmean(risks) if risks else None)
         metrics = {"valid_loss": loss, "valid_wer": errors.rate}
         if scores.risk is not None:

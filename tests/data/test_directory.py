@@ -71,7 +71,6 @@ def test_decoding_needs_only_recordings(tmp_path, caplog):
         ({"text": None}, "text: No such file"),
         ({"wav.scp": "\n"}, "wav.scp: lists no utterances"),
         ({"text": "a one\n"}, "text: b has no transcript"),
-        ({"text": "a one\nb \n"}, "text:2: b has no transcript"),
         ({"text": "a one\nb two\nc three\n"}, "text:3: c has no recording"),
         ({"text": "a one\nb two\na three\n"}, "text:3: a is repeated; it is first at .*text:1"),
         ({"text": "a one\nb één\n".encode("latin-1")}, "text:2: not UTF-8"),

@@ -105,3 +105,43 @@ def test_tables_paths_and_output_are_utf_8_in_an_ascii_locale(run, model_files):
 
 def test_the_widest_beam_is_the_searches():
     assert cli.decoding.MAX_BEAM == ctc.search.MAX_BEAM == transducer.search.MAX_BEAM
+
+
+@pytest.fixture
+def with_bad(run, recognisers):
+    """A directory whose second and fourth recordings are bad. Returns the good ones' words."""
+    Path("cut.wav").write_bytes(Path("a.wav").read_bytes()[:-100])
+    Path("wav.scp").write_text("a a.wav\nb cut.wav\nc a.wav\nd missing.wav\n")
+    words = said(recognisers["ctc"], read_audio("a.wav", 8000))
+    Path("text").write_text(f"a {words}\nb twee twee\nc {words}\n", encoding="utf-8")
+    return words
+
+
+def test_the_recordings_before_a_bad_one_are_printed(run, model_files, with_bad):
+    status, output, report = run(model_files["ctc"], "--data", ".")
+    assert (status, output) == (1, f"a {with_bad}\n")
+    assert re.fullmatch(r"nnkit: error: b: .*truncated.\nnnkit: error: d: .*no such.*\n", report)
+    for bad in "cut.wav", ".":
+        assert run(model_files["ctc"], "a.wav", bad, "a.wav")[:2] == (1, f"a.wav {with_bad}\n")
+
+
+def test_skipped_recordings_are_named_and_their_words_are_deletions(run, model_files, with_bad):
+    status, output, report = run(model_files["ctc"], "--data", ".", "--skip-bad")
+    assert (status, output) == (0, f"a {with_bad}\nc {with_bad}\n")
+    cut, missing, summary, errors = report.splitlines()
+    assert cut.startswith("nnkit: skipped: b: cut.wav: is shorter")
+    assert missing.startswith("nnkit: skipped: d: missing.wav: no such file")
+    assert summary == "nnkit: skipped 2 of 4 recordings; their words count as deleted."
+    assert f"[ 2 / {2 * len(with_bad.split()) + 2}, 0 ins, 2 del, 0 sub ]" in errors
+
+
+def test_skipping_every_recording_is_a_failure(run, model_files, with_bad):
+    status, output, report = run(model_files["ctc"], "cut.wav", "missing.wav", "--skip-bad")
+    assert (status, output) == (1, "")
+    assert report.endswith("error: no recording could be decoded.\n")
+
+
+def test_what_is_said_of_an_empty_transcript_is_inserted(run, model_files, recognisers):
+    count = len(said(recognisers["ctc"], read_audio("a.wav", 8000)).split())
+    Path("wav.scp").write_text("a a.wav\n"), Path("text").write_text("a\n")
+    assert f"[ {count} / 0, {count} ins, 0 del" in run(model_files["ctc"], "--data", ".")[2]

@@ -3,12 +3,13 @@ import tracemalloc
 import jax
 import numpy as np
 import pytest
+import soundfile
 from flax import nnx
 
 from nnkit import decoding
 from nnkit.data import Utterance, load_features
 from nnkit.data.shapes import recurring_batches
-from nnkit.errors import InputError
+from nnkit.errors import InputError, NaNOutputError
 from tests.decoding import models
 
 
@@ -84,3 +85,33 @@ def test_nan_names_the_utterance(utterances, kind, index):
     nnx.update(recogniser.model, jax.tree.map(lambda weight: weight * np.nan, weights))
     with pytest.raises(ValueError, match=f"output for utterance u{index} is NaN"):
         list(decoding.decode(recogniser, [utterances[index]]))
+
+
+def test_a_long_recording_that_goes_bad_late_costs_no_other(recognisers, utterances):
+    expected = list(decoding.decode(recognisers["ctc"], utterances[:2] + utterances[3:]))
+    soundfile.write(utterances[2].path, np.r_[models.speech(2, 12), np.nan], 8000, "FLOAT")
+    transcripts = decoding.decode(recognisers["ctc"], utterances)
+    assert [next(transcripts), next(transcripts)] == expected[:2]
+    with pytest.raises(InputError, match=r"^u2: .*NaN"):
+        next(transcripts)
+    bad = []
+    rest = decoding.decode(
+        recognisers["ctc"], utterances, on_error=lambda each, _: bad.append(each)
+    )
+    assert (list(rest), bad) == (expected, utterances[2:3])
+
+
+def test_the_utterances_before_one_that_gives_nan_are_yielded(recognisers, utterances, monkeypatch):
+    def transcribe(_, features, beam):
+        """Fails on the shortest first, as sorted batches do."""
+        lengths = [len(each) for each in features]
+        for index in np.argsort(lengths):
+            if lengths[index] < 58:
+                raise NaNOutputError(index)
+        return [()] * len(features)
+
+    monkeypatch.setattr(type(recognisers["ctc"]), "transcribe", transcribe)
+    transcripts = decoding.decode(recognisers["ctc"], utterances[:2] + utterances[3:])
+    assert next(transcripts).utterance == utterances[0]
+    with pytest.raises(NaNOutputError, match="utterance u1 is NaN"):
+        next(transcripts)

@@ -91,7 +91,6 @@ def test_an_existing_model_is_not_overwritten(corpus, model, capsys):
             "extra: .*16000 Hz, expected 8000",
         ),
         (lambda d: add_utterance(d, np.zeros(500), "ai ai"), "extra has 4 frames, too few"),
-        (lambda d: add_utterance(d, np.zeros(9000), ""), "extra has no transcript"),
         (lambda d: (d / "wav.scp").unlink(), "wav.scp: No such file"),
     ],
 )

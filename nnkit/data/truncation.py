@@ -1,0 +1,110 @@
+"""Whether a file holds all of its recording. libsndfile reads what there is, without a word."""
+
+import struct
+import zlib
+
+import soundfile
+
+from nnkit.data.audio_files import (
+    CUT,
+    MOST_STRAY_BYTES,
+    TAGS,
+    AudioError,
+    AudioFile,
+    damaged,
+    remembered,
+)
+from nnkit.data.ffmpeg import stated_length
+
+# FFmpeg's names for those of libsndfile's formats whose lengths it reads.
+_DEMUXERS = {
+    "WAV": "wav",
+    "WAVEX": "wav",
+    "RF64": "wav",
+    "AIFF": "aiff",
+    "AU": "au",
+    "CAF": "caf",
+    "NIST": "nistsphere",
+}
+_UNCOMPRESSED = ("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW")
+# A program that writes to a pipe gives a size of about 2 or 4 GiB: sox's AIFF is the furthest off.
+_PLACEHOLDERS = (range(0x7EFF0000, 0x80010000), range(0xFFFF0000, 0x100010000))
+_OGG_PAGE = struct.Struct("<4sxBqII4xB")
+_FIRST_PAGE, _LAST_PAGE = 2, 4
+_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+
+
+def has_open_length(file: AudioFile, sound: soundfile.SoundFile) -> bool:
+    """Whether it is a WAV file that was written as a stream, and libsndfile would stop early."""
+    if sound.format not in ("WAV", "WAVEX") or (size := file.stated_size()) is None:
+        return False
+    # A header that knows the file's size was finished, so what follows its data is not audio.
+    return size != file.size and (not sound.frames or (size < file.size and _is_open(size, False)))
+
+
+def check_whole(file: AudioFile, sound: soundfile.SoundFile, piped: bool) -> None:
+    """Compares a file with its header. A command's output is `piped`, and may claim any size."""
+    size, demuxer = file.stated_size(), _DEMUXERS.get(sound.format)
+    if size is not None and _is_open(size, piped):
+        return
+    # Where a codec works in blocks, the two libraries count a part of one differently.
+    countable = size is None or sound.subtype.startswith(_UNCOMPRESSED)
+    if demuxer and countable and (stated := stated_length(file, demuxer)):
+        frames, audio_bytes = stated
+        if frames > sound.frames and (sound.format == "RF64" or not _is_open(audio_bytes, piped)):
+            raise AudioError(CUT)
+        if size is not None and audio_bytes < size:
+            _check_rest(file, size)
+    # The byte that pads a chunk to an even size is often left out.
+    elif size is not None and size > file.size + file.size % 2:
+        raise AudioError(CUT)
+
+
+def _is_open(size: int, piped: bool) -> bool:
+    if piped:
+        return size >= _PLACEHOLDERS[0].start
+    return size >= 1 << 62 or any(size in each for each in _PLACEHOLDERS)
+
+
+def _check_rest(file: AudioFile, end: int) -> None:
+    """Tags, chunks and padding may follow the stated end, but not more audio."""
+    rest = file.at(end, 1 << 20).strip(b"\0")
+    chunk = rest[:4].replace(b" ", b"").isalnum() and rest[:4] != file.at(0, 4)
+    if len(rest) > MOST_STRAY_BYTES and not chunk and not rest.startswith(TAGS):
+        raise AudioError(
+            f"has {file.size - end:,} bytes more than its header says; it is unfinished, or "
+            "several files joined. Write it again, or read it with 'sox --ignore-length'."
+        )
+
+
+@remembered
+def check_ogg(file: AudioFile) -> int:
+    """Ogg states no length, but numbers its pages and marks the last. Returns that one's frames."""
+    offset, pages, ended, times = 0, 0, False, (0, 0)
+    stream = None
+    while len(head := file.at(offset, _OGG_PAGE.size + 255)) >= _OGG_PAGE.size:
+        magic, flags, time, serial, number, parts = _OGG_PAGE.unpack_from(head)
+        size = _OGG_PAGE.size + parts + sum(head[_OGG_PAGE.size :][:parts])
+        if magic != b"OggS" or offset + size > file.size:
+            break
+        if ended and flags & _FIRST_PAGE:
+            raise AudioError("is several Ogg files joined; split it, or convert it to WAV or FLAC.")
+        if stream is None:
+            stream, pages = serial, number
+        if serial == stream:
+            # A decoder passes over a bad page, and so moves all the later audio forward.
+            if number != pages or not _matches_checksum(file.at(offset, size)):
+                raise damaged(file, offset)
+            pages, ended = pages + 1, bool(flags & _LAST_PAGE)
+            times = (times[1], time) if time > times[1] else times
+        offset += size
+    if not ended:
+        raise AudioError("lacks the page that ends an Ogg stream; it is truncated or damaged.")
+    return times[1] - times[0]
+
+
+def _matches_checksum(page: bytes) -> bool:
+    """Ogg's CRC is zlib's with the bits in the other order, and neither end inverted."""
+    content = (page[:22] + bytes(4) + page[26:]).translate(_REVERSED_BITS)
+    checksum = zlib.crc32(content, 0xFFFFFFFF) ^ 0xFFFFFFFF
+    return checksum.to_bytes(4, "big").translate(_REVERSED_BITS) == page[22:26]
