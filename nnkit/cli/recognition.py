@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from nnkit.cli.app import AllowCommands, app, naming, report
+from nnkit.cli.stopping import ending_at_once
 from nnkit.errors import InputError
 
 if TYPE_CHECKING:
@@ -62,7 +63,8 @@ def train(
             raise InputError("--devices is for one process; several use all of theirs.")
         if process is not None and processes and process >= processes:
             raise InputError(f"--process is {process}, expected 0 to {processes - 1}.")
-        team = training.Team.distributed(coordinator, processes, process)
+        with ending_at_once():
+            team = training.Team.distributed(coordinator, processes, process)
     else:
         team = training.Team(devices)
     with training.Run(out, settings, team) as run:
@@ -79,7 +81,7 @@ def train(
         if team.leads and importlib.util.find_spec("matplotlib") and run.metrics.exists():
             from nnkit import plots
 
-            plots.save(plots.curves(run.metrics), out / "curves.png")
+            plots.save(plots.curves(run.metrics), run.curves)
 
 
 @app.command()

@@ -3,8 +3,8 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from nnkit.files import remove_partial_files
@@ -39,12 +39,9 @@ def unwinding_on_signals() -> Iterator[None]:
             deadline.start()
             raise Stopped(number)
 
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = [each for each in _SIGNALS if is_main and signal.getsignal(each) == signal.SIG_DFL]
     try:
-        for number in numbers:
-            signal.signal(number, stop)
-        yield
+        with _handled(stop, lambda handler: handler == signal.SIG_DFL):
+            yield
     except Exception as error:
         # Compiled modules turn an error during their import into one of their own.
         if received:
@@ -52,5 +49,21 @@ def unwinding_on_signals() -> Iterator[None]:
         raise
     finally:
         deadline.cancel()
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
+
+
+def ending_at_once() -> AbstractContextManager[None]:
+    """For a long wait inside a library, where Python runs no handler, before any file is open."""
+    return _handled(signal.SIG_DFL, callable)
+
+
+@contextmanager
+def _handled(handler: Any, replaces: Callable[[Any], bool]) -> Iterator[None]:
+    numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else []
+    before = {each: old for each in numbers if replaces(old := signal.getsignal(each))}
+    try:
+        for number in before:
+            signal.signal(number, handler)
+        yield
+    finally:
+        for number, old in before.items():
+            signal.signal(number, old)

@@ -1,52 +1,58 @@
-"""The latest checkpoint of a run, written and read by Orbax."""
+"""A run's last two checkpoints, and going back to the newest that is sound."""
 
 import logging
 import os
 import re
-import sys
-from collections.abc import Callable, Iterator
+import shutil
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
 from nnkit.errors import InputError, raise_problems
+from nnkit.training.checkpoint_files import (
+    Content,
+    read_checkpoint,
+    restore_files,
+    write_checkpoint,
+)
+from nnkit.training.run import results_beside
 from nnkit.training.team import Team, is_key, map_as_numbers
+
+logger = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    """A new checkpoint replaces the last only once it is whole.
+    """A new checkpoint replaces the one before the last, and only once it is whole.
 
     Arrays are stored by their paths, as the host has them, so any devices can resume from them.
+    The run's best model and metrics are stored too, so that they go back with the weights.
     """
 
     def __init__(self, folder: Path, team: Team):
-        self._folder, self._team = folder, team
-        self._manager: Any = None
-        # The leader goes first, and clears away what a killed write left.
-        for leader in True, False:
-            with team.failing_together(), self._naming("cannot hold checkpoints"):
-                if team.leads == leader:
-                    self._manager = self._open()
+        self._folder, self._team, self._results = folder, team, results_beside(folder)
+        self._draft = folder / ".partial"
+        self._last: int | None = None
+        with team.failing_together(), self._naming("cannot hold checkpoints"):
+            if team.leads:
+                folder.mkdir(parents=True, exist_ok=True)
+                # What a killed write left.
+                for leftover in set(folder.iterdir()) - {folder / str(n) for n in self._steps()}:
+                    shutil.rmtree(leftover, ignore_errors=True)
 
     def save(self, step: int, arrays: Any, position: dict[str, Any]) -> None:
         with self._team.failing_together(), self._naming("a new checkpoint cannot be written"):
             if self._team.leads:
                 stored = {name: np.asarray(leaf) for name, leaf in _by_path(arrays).items()}
-                items = ocp.args.Composite(
-                    arrays=ocp.args.StandardSave(stored), position=ocp.args.JsonSave(position)
-                )
-                # It stays if the write fails, since the other arrays' writes end only later.
-                hook, sys.unraisablehook = (
-                    sys.unraisablehook,
-                    _ignoring_late_writes(sys.unraisablehook),
-                )
-                self._manager.save(step, args=items, force=True)
-                self._manager.wait_until_finished()
-                sys.unraisablehook = hook
+                write_checkpoint(self._draft, (stored, position), self._results, self._team.process)
+                # Those that were found damaged stay until now, in case the fault was a passing one.
+                for old in set(self._steps()) - {self._last}:
+                    shutil.rmtree(self._folder / str(old))
+                self._draft.rename(self._folder / str(step))
+        self._last = step
 
     def restore(self, like: Any, padded: str) -> tuple[Any, dict[str, Any]] | None:
         """Arrays in the structure of `like`, and the position; `None` if there is no checkpoint.
@@ -54,12 +60,10 @@ class Checkpoints:
         Args:
             padded: The part of `like` whose arrays are padded to suit the number of devices.
         """
-        with self._team.failing_together(), self._naming("the checkpoint is damaged"):
-            if (step := self._manager.latest_step()) is None:
-                return None
-            items = {"arrays": ocp.args.StandardRestore(), "position": ocp.args.JsonRestore()}
-            restored = self._manager.restore(step, args=ocp.args.Composite(**items))
-        stored, wanted = restored.arrays, _by_path(like)
+        if (content := self._newest_sound()) is None:
+            self._rewind_results()
+            return None
+        (stored, position), wanted = content, _by_path(like)
         raise_problems(
             [
                 f"{self._folder}: the checkpoint is of another model, with regard to {name}."
@@ -68,6 +72,7 @@ class Checkpoints:
                 or (np.shape(stored[name]) != wanted[name].shape and not name.startswith(padded))
             ]
         )
+        self._rewind_results()
         values = (stored.get(_name(path)) for path, _ in jax.tree.leaves_with_path(like))
 
         def filled(leaf: Any) -> Any:
@@ -77,34 +82,46 @@ class Checkpoints:
                 array[common] = np.asarray(value)[common]
             return jax.device_put(array)
 
-        return self._team.replicate(map_as_numbers(filled, like)), restored.position
+        return self._team.replicate(map_as_numbers(filled, like)), position
 
     def close(self) -> None:
-        self._manager.close()
+        if self._team.leads:
+            shutil.rmtree(self._draft, ignore_errors=True)
 
-    def _open(self) -> ocp.CheckpointManager:
-        """Each process is on its own, since it has every array whole."""
-        team = self._team
-        self._folder.mkdir(parents=True, exist_ok=True)
-        alone = ocp.options.MultiprocessingOptions(
-            primary_host=team.process,
-            active_processes={team.process},
-            barrier_sync_key_prefix=f"process{team.process}",
-        )
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=1,
-            create=False,
-            enable_async_checkpointing=False,
-            cleanup_tmp_directories=team.leads,
-            multiprocessing_options=alone,
-        )
-        return ocp.CheckpointManager(self._folder.absolute(), options=options)
+    def _newest_sound(self) -> Content | None:
+        """The leader says which there are, and each process has to be able to read the one."""
+        team, content, damaged = self._team, None, []
+        with team.failing_together(), self._naming("the checkpoints cannot be read"):
+            steps = self._steps() if team.leads else []
+        while (step := team.largest(steps.pop() if steps else -1)[0]) >= 0:
+            with team.failing_together(), self._naming("the checkpoint cannot be read"):
+                content = read_checkpoint(self._folder / str(step), team.process)
+            if not team.largest(content is None)[0]:
+                self._last = step
+                break
+            content = None
+            damaged.append(str(step))
+        if damaged and team.leads:
+            which = f"of step {damaged[0]} is" if len(damaged) == 1 else "and the one before it are"
+            place = "the start" if self._last is None else f"step {self._last}"
+            logger.warning(
+                f"{self._folder}: the checkpoint {which} damaged; going back to {place}."
+            )
+        return content
+
+    def _rewind_results(self) -> None:
+        with self._team.failing_together():
+            if self._team.leads and self._last is not None:
+                restore_files(self._folder / str(self._last), self._results)
+            elif self._team.leads:
+                best, _ = self._results
+                best.unlink(missing_ok=True)
+
+    def _steps(self) -> list[int]:
+        return sorted(int(each.name) for each in self._folder.iterdir() if each.name.isdecimal())
 
     @contextmanager
     def _naming(self, cause: str) -> Iterator[None]:
-        # Orbax's threads log a traceback for each error that they then raise here.
-        library = logging.getLogger("absl")
-        was_disabled, library.disabled = library.disabled, True
         try:
             yield
         except (OSError, ValueError, KeyError) as error:
@@ -112,18 +129,6 @@ class Checkpoints:
             detail = os.strerror(int(code[1])) if code else str(error).partition(" [")[0]
             detail = getattr(error, "strerror", None) or " ".join(detail.split())
             raise InputError(f"{self._folder}: {cause}: {detail}.") from error
-        finally:
-            library.disabled = was_disabled
-
-
-def _ignoring_late_writes(hook: Callable[..., Any]) -> Callable[..., None]:
-    """Orbax closes its event loop at the first failed write, and each later one complains."""
-
-    def filtered(report: Any) -> None:
-        if str(report.exc_value) != "Event loop is closed":
-            hook(report)
-
-    return filtered
 
 
 def _name(path: Any) -> str:

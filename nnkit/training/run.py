@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 import filelock
 
 from nnkit.errors import InputError
-from nnkit.files import write_atomically, writing
+from nnkit.files import check_output, write_atomically, writing
 from nnkit.settings import Settings
 from nnkit.training.sampling import same_signature
 from nnkit.training.team import Team
@@ -59,10 +59,15 @@ class Run:
 
     def __init__(self, directory: str | Path, config: Settings, team: Team | None = None):
         self.directory, self.team = Path(directory), team or Team()
-        self.model, self.best = (self.directory / f"{n}.safetensors" for n in ("model", "best"))
-        self.metrics, self._record = self.directory / "metrics.jsonl", self.directory / "run.json"
+        self.model, self.curves = (
+            self.directory / "model.safetensors",
+            self.directory / "curves.png",
+        )
+        self._record = self.directory / "run.json"
         self._resume = self.directory / "nnkit-resume"
         self.checkpoints, self.features = self._resume / "checkpoints", self._resume / "features"
+        self.best, self.metrics = results_beside(self.checkpoints)
+        self._outputs = self.model, self.best, self.metrics, self.curves, self._record
         self._config, self.was_finished = config, False
         self._exit: ExitStack | None = None
 
@@ -88,10 +93,14 @@ class Run:
             self.was_finished = self.model.exists()
             if not self.team.leads:
                 return
-            if (stored := self._stored()) and stored.status != "failed":
+            stored = self._stored()
+            if resumes := stored is not None and stored.status != "failed":
                 self._compare(stored.data, data, values=False)
                 if not same_signature(stored.start, start):
                     raise self._other("starting model was another")
+            for path in () if self.was_finished else self._outputs:
+                check_output(path)
+            if resumes:
                 return
             config = self._config.model_dump(mode="json")
             fields = {"config": config, "data": dict(data), "start": start, "status": "started"}
@@ -102,8 +111,11 @@ class Run:
         with self.team.failing_together():
             if self.team.leads:
                 self._set_status("finished")
-                shutil.rmtree(self._resume, ignore_errors=True)
-                for path in self.model, self.best:
+                for folder in self.checkpoints, self.features:
+                    shutil.rmtree(folder, ignore_errors=True)
+                with suppress(OSError):
+                    self._resume.rmdir()
+                for path in self._outputs:
                     for partial in self.directory.glob(f".{path.name}.*.partial"):
                         partial.unlink(missing_ok=True)
 
@@ -197,6 +209,12 @@ class Run:
         if isinstance(values, dict) and values.get("version", 0) != RECORD_VERSION:
             raise InputError(f"{self._record}: is not of format version {RECORD_VERSION}.")
         return _Record.parse(values, self._record)
+
+
+def results_beside(checkpoints: Path) -> tuple[Path, Path]:
+    """The best model and the metrics of the run that has this folder of checkpoints."""
+    directory = checkpoints.parent.parent
+    return directory / "best.safetensors", directory / "metrics.jsonl"
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

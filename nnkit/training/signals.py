@@ -1,4 +1,4 @@
-"""Lets Ctrl-C and SIGTERM wait for a checkpoint."""
+"""Lets Ctrl-C, SIGTERM and SIGHUP wait for a checkpoint."""
 
 import signal
 import threading
@@ -21,7 +21,11 @@ class HeldSignals:
         self._active = active and threading.current_thread() is threading.main_thread()
 
     def __enter__(self) -> Self:
-        for number in (signal.SIGINT, signal.SIGTERM) if self._active else ():
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        # Under nohup, training is meant to outlast its terminal.
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            numbers.append(signal.SIGHUP)
+        for number in numbers if self._active else ():
             self._handlers[number] = signal.signal(number, self._note)
         return self
 
