@@ -20,6 +20,7 @@ from jax.typing import ArrayLike
 from nnkit import layers
 from nnkit.errors import InputError
 from nnkit.functional import ClipOptions
+from nnkit.functional.host import placeholder
 from nnkit.layers.affine import MatrixOptions
 from nnkit.layers.arguments import arguments_of
 from nnkit.settings import Settings
@@ -106,9 +107,18 @@ def layer_arguments(
         children = {"components": made}
     arguments = checked_arguments(kind, values, source)
     return children | {
-        name: jnp.zeros(each.shape) if isinstance(each, Shape) else each
+        name: placeholder(each.shape) if isinstance(each, Shape) else each
         for name, each in arguments.items()
     }
+
+
+def check_widths(widths: Mapping[str, int]) -> None:
+    """Appending a node to itself doubles a width in a few bytes."""
+    for name, width in widths.items():
+        if width > MAX_SIZE:
+            raise ValueError(
+                f"Node {name!r} has {width:,} features, and the limit is {MAX_SIZE:,}."
+            )
 
 
 def encoded(value: Any) -> Any:

@@ -10,7 +10,14 @@ import pydantic
 from flax import nnx
 
 from nnkit.errors import InputError
-from nnkit.formats.arguments import Numbers, checked_arguments, layer_arguments, layer_kind
+from nnkit.formats.arguments import (
+    Numbers,
+    check_widths,
+    checked_arguments,
+    layer_arguments,
+    layer_kind,
+)
+from nnkit.functional.budget import rehearsed
 from nnkit.graph import Builder, Network
 from nnkit.graph.builder import Operand
 from nnkit.graph.ops import OPS
@@ -64,18 +71,24 @@ def read_network_config(
         seed: Of the weights; by default the file's.
 
     Raises:
-        InputError: Names the line or the node at fault.
+        InputError: Names the line or the node at fault, as when the model would be too large.
     """
     config = _Config.parse(read_yaml(Path(path)), path)
-    reader = _Reader(Builder(rngs=nnx.Rngs(config.seed if seed is None else seed)))
-    try:
+
+    def build() -> Network:
+        reader = _Reader(Builder(rngs=nnx.Rngs(config.seed if seed is None else seed)))
         for name, what in (custom or {}).items():
             reader.builder.component(name, what)
         for name, spec in config.components.items():
             reader.component(name, dict(spec))
         for name, spec in config.nodes.items():
             reader.node(name, spec, f"node {name!r}")
-        return reader.builder.build(subsampling=config.subsampling)
+        network = reader.builder.build(subsampling=config.subsampling)
+        check_widths(network.topology.widths)
+        return network
+
+    try:
+        return rehearsed(build)
     except (ValueError, RecursionError) as error:
         cause = "its nodes are nested too deeply." if isinstance(error, RecursionError) else error
         raise InputError(

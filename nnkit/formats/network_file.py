@@ -14,17 +14,26 @@ from flax import nnx
 
 from nnkit import layers
 from nnkit.errors import InputError
-from nnkit.formats.arguments import checked_arguments, encoded, layer_arguments, layer_kind
+from nnkit.formats.arguments import (
+    check_widths,
+    checked_arguments,
+    encoded,
+    layer_arguments,
+    layer_kind,
+)
 from nnkit.formats.container import NETWORK, Container, check_tensors, write_container
+from nnkit.functional.budget import limiting_unstored
 from nnkit.graph import Network
 from nnkit.graph.draft import Absent, Draft, Function
 from nnkit.graph.ops import OPS
 from nnkit.graph.topology import listed
-from nnkit.layers.arguments import construct
+from nnkit.layers.arguments import abstract_layer
 from nnkit.layers.preconditioners import Preconditioner
 from nnkit.modules import copy_of, modules_of_type
 from nnkit.optim import UpdateOptions
 from nnkit.settings import Settings
+
+_MOST_MISSING_TENSORS = 50_000
 
 
 class _Node(Settings):
@@ -171,7 +180,8 @@ def _arrays(name: str, slot: Any) -> dict[str, Any]:
 
 def _build(container: Container, description: _Description, custom: Any) -> Network:
     source, draft = str(container.path), Draft()
-    skeletons = _skeletons(container, description, custom)
+    with limiting_unstored():
+        skeletons = _skeletons(container, description, custom)
     slots = dict(pair for each in skeletons.items() for pair in _slots(*each))
     stored = {name: slot for name, slot in slots.items() if name not in description.ties}
     arrays = {name: _arrays(name, slot) for name, slot in stored.items()}
@@ -210,6 +220,7 @@ def _build(container: Container, description: _Description, custom: Any) -> Netw
     if odd := [name for name, width in widths.items() if topology.widths[name] != width]:
         found = topology.widths[odd[0]]
         raise ValueError(f"node {odd[0]!r} has width {found}, but was saved with {widths[odd[0]]}.")
+    check_widths(widths)
     return Network(topology, components, rngs=rngs, **settings)
 
 
@@ -224,7 +235,7 @@ def _skeletons(container: Container, description: _Description, custom: Any) -> 
         raise ValueError(f"has components of a user's own; load it with custom={{{kinds}}}.")
     if extra := [name for name in custom if name not in own]:
         raise ValueError(f"has no user's own component {listed(extra)}; it has [{listed(own)}].")
-    skeletons, known = {}, {}
+    skeletons, known, unclaimed = {}, {}, len(container.tensors) + len(description.ties)
     for each in components:
         if each.layer is None:
             given = custom[each.name]
@@ -239,6 +250,9 @@ def _skeletons(container: Container, description: _Description, custom: Any) -> 
         if (text := json.dumps(each.layer)) not in known:
             known[text] = _abstract_layer(each.layer, f"{source}: component {each.name!r}")
         skeletons[each.name] = known[text]
+        unclaimed -= len(jax.tree.leaves(known[text]))
+        if unclaimed < -_MOST_MISSING_TENSORS:
+            raise ValueError(f"lacks over {_MOST_MISSING_TENSORS:,} of its components' tensors.")
     return skeletons
 
 
@@ -255,12 +269,8 @@ def _absent(name: str, kind: str, container: Container, description: _Descriptio
 def _abstract_layer(spec: dict[str, Any], source: str) -> nnx.Module:
     spec = dict(spec)
     kind = layer_kind(spec.pop("type", None), source)
-
-    def make(kind: type, arguments: dict[str, Any]) -> nnx.Module:
-        return construct(kind, arguments, nnx.Rngs(0))
-
     try:
-        return nnx.eval_shape(lambda: make(kind, layer_arguments(kind, spec, source, make)))
+        return abstract_layer(kind, layer_arguments(kind, spec, source, abstract_layer))
     except InputError:
         raise
     except (ValueError, TypeError) as error:

@@ -1,6 +1,7 @@
 """Arrays that are made on the host. `jax.numpy` would compile a program for each new shape."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -19,8 +20,7 @@ SMALL = 1 << 16
 def filled(shape: int | tuple[int, ...], value: float, dtype: DTypeLike) -> Array:
     """`jnp.full`."""
     shape = shape if isinstance(shape, tuple) else (shape,)
-    # Under `eval_shape`, a large array must not be allocated.
-    if math.prod(shape) > SMALL and is_traced(jax.device_put(np.int32(0))):
+    if is_large_and_traced(shape):
         return jnp.full(shape, value, dtype)
     array = aligned_zeros(shape, jax.dtypes.canonicalize_dtype(dtype))
     if value:
@@ -36,9 +36,21 @@ def on_device(values: Any, dtype: DTypeLike | None = None) -> Array:
     if not isinstance(values, np.ndarray):
         return jnp.array(values, dtype)
     dtype = jax.dtypes.canonicalize_dtype(values.dtype if dtype is None else dtype)
+    if values.size > SMALL and not any(values.strides):
+        return filled(values.shape, values.flat[0], dtype)
     array = aligned_zeros(values.shape, dtype)
     array[...] = values
     return jax.device_put(array)
+
+
+def is_large_and_traced(shape: tuple[int, ...]) -> bool:
+    """Under `eval_shape`, such an array must not be allocated."""
+    return math.prod(shape) > SMALL and is_traced(jax.device_put(np.int32(0)))
+
+
+def placeholder(shape: Sequence[int]) -> np.ndarray:
+    """Zeros that take no memory, even once they are put `on_device` under `eval_shape`."""
+    return np.broadcast_to(np.float32(0), shape)
 
 
 def zero_key() -> PRNGKeyArray:

@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from nnkit.functional.affine_maps import blocks
 from nnkit.functional.checks import check_range, check_size
-from nnkit.functional.host import filled, on_device
+from nnkit.functional.host import filled, is_large_and_traced, on_device
 from nnkit.functional.intercept import Mask, Valid, intercept, sum_dtype, valid_rows
 from nnkit.functional.windows import Frames, Rows, spliced_affine
 
@@ -98,12 +98,9 @@ def init_fisher(dimension: int, options: FisherOptions, dtype: DTypeLike = jnp.f
     dtype = sum_dtype(jnp.result_type(dtype))
     check_size("dimension", dimension)
     rank = min(options.rank, dimension - 1)
-    basis, columns = np.zeros((rank, dimension), dtype), np.arange(dimension if rank else 0)
-    rows, entries = columns % max(rank, 1), np.where(columns < rank, 1.1, 1)
-    basis[rows, columns] = entries / np.sqrt(np.bincount(rows, entries**2))[rows]
     variances, floor = (filled(shape, LEAST_VARIANCE, dtype) for shape in (rank, ()))
     warm_ups, steps = (filled((), 0, jnp.int32) for _ in range(2))
-    return Fisher(on_device(basis), variances, floor, warm_ups, steps)
+    return Fisher(_interleaved_basis(rank, dimension, dtype), variances, floor, warm_ups, steps)
 
 
 def watch(fisher: Fisher, options: FisherOptions) -> Watch:
@@ -247,6 +244,18 @@ def warmed_up(fisher: Fisher, rows: Float[Array, "n dimension"], options: Fisher
         lambda each: summed(advance_fisher(*each, options)),
         summed(fisher),
     )[0]
+
+
+def _interleaved_basis(rank: int, dimension: int, dtype: DTypeLike) -> Array:
+    """Row `r` has every `rank`th column from `r` on, the first of them 1.1 times the others."""
+    if is_large_and_traced((rank, dimension)):
+        rows, columns = (lax.broadcasted_iota(int, (rank, dimension), axis) for axis in (0, 1))
+        entries = (jnp.where(columns < rank, 1.1, 1) * (columns % rank == rows)).astype(dtype)
+        return entries / jnp.linalg.norm(entries, axis=1, keepdims=True)
+    basis, columns = np.zeros((rank, dimension), dtype), np.arange(dimension if rank else 0)
+    rows, entries = columns % max(rank, 1), np.where(columns < rank, 1.1, 1)
+    basis[rows, columns] = entries / np.sqrt(np.bincount(rows, entries**2))[rows]
+    return on_device(basis)
 
 
 def _update(fisher: Fisher, sums: FisherSums, options: FisherOptions) -> Fisher:

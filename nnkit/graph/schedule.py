@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +13,7 @@ from nnkit.graph.spans import Span
 from nnkit.graph.topology import Node, Topology, below
 
 MAX_MODULUS = 10_000
+MAX_OVERHEAD_VALUES = 200_000_000
 
 
 class Schedule:
@@ -60,6 +61,7 @@ class Schedule:
         last = self.requested.last if self.drops_frames else lengths - 1.0
         self.extents = self._extents(Span(-float(self.left), last + self.right), self.blocks)
         self.spans, self.residues = self._needs()
+        self.check_overhead(self._overheads())
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:
@@ -73,6 +75,17 @@ class Schedule:
     @cached_property
     def positions(self) -> dict[str, int]:
         return {name: index for index, name in enumerate(self.topology.nodes)}
+
+    def check_overhead(self, frames: Mapping[str, int]) -> None:
+        """Refuses to keep too many `frames` of nodes, however short the sequences are."""
+        values = {name: count * self.topology.widths[name] for name, count in frames.items()}
+        if (total := sum(values.values())) > MAX_OVERHEAD_VALUES:
+            name = max(values, key=values.__getitem__)
+            raise ValueError(
+                f"Offsets, delays and strides need {total:,} values for each sequence, and the "
+                f"limit is {MAX_OVERHEAD_VALUES:,}. Node {name!r} alone needs {frames[name]:,} "
+                f"frames of {self.topology.widths[name]:,} features."
+            )
 
     def counted(self, name: str) -> Span:
         """The frames of a node that are of use."""
@@ -92,6 +105,21 @@ class Schedule:
 
     def _edges(self, names: Iterable[str]) -> Iterator[Edge]:
         return (edge for name in names for edge in edges(self._all[name]))
+
+    def _overheads(self) -> dict[str, int]:
+        """The frames of each node that a sequence of one frame takes, with its loop's past."""
+        frames = {}
+        for block in self.blocks:
+            span = self.spans[block.names[0]]
+            length = np.max(span.last - np.arange(self.modulus)) + 2 - span.first
+            length = int(length) if 0 < length < math.inf else 1
+            # A recurrence holds its input and its values for one frame of each lane.
+            sources = [edge.source for edge in self.outer_edges(block)] if block.stride else []
+            frames |= {name: max(frames[name], block.stride) for name in sources}
+            frames |= dict.fromkeys(block.names, max(length, block.stride))
+            delays = sorted((abs(e.read.shift), e.source) for e in self.delayed_edges(block))
+            frames |= {name: length + delay for delay, name in delays}
+        return {name: count for name, count in frames.items() if not self.nodes[name].op.timeless}
 
     def _context(self, roots: list[str]) -> tuple[int, int]:
         """The most that any root lacks at either end, whichever phase the input starts in."""

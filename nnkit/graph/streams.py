@@ -64,6 +64,7 @@ class Resumable(Layout):
     def __init__(self, schedule: Schedule, batch: int, time: int, lengths: Array | None):
         super().__init__(schedule, batch, time, lengths)
         self.lags = lags_for(schedule)
+        schedule.check_overhead({name: self._past(name) for name in schedule.nodes})
         self.added = jnp.full(batch, time, jnp.int32) if lengths is None else lengths
         self.advance = self.total = self.added
         self.histories: dict[str, Array] = {}
@@ -97,6 +98,13 @@ class Resumable(Layout):
             self.total, self.histories, self.recurrences, purpose_of(self.schedule)
         )
         return state.reset(self.total == 0)
+
+    def _past(self, name: str) -> int:
+        """About how many of a node's frames the state holds."""
+        op = self.schedule.nodes[name].op
+        if isinstance(op, Input) and not op.per_sequence:
+            return self._pending(name)
+        return 0 if op.timeless else self.lags.histories[name]
 
     def _kept(self, name: str) -> int:
         op = self.schedule.nodes[name].op

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from nnkit.functional.budget import is_rehearsal, reserve
 from nnkit.layers.activations import Activation
 from nnkit.layers.affine import Affine, BlockAffine, FixedAffine, RepeatedAffine
 from nnkit.layers.clipping import ClipGradient
@@ -58,7 +59,26 @@ def arguments_of(layer: nnx.Module) -> dict[str, Any]:
 
 
 def construct(kind: type, arguments: dict[str, Any], rngs: nnx.Rngs) -> nnx.Module:
-    """Calls `kind`, with `rngs` if it takes them."""
+    """Calls `kind`, with `rngs` if it takes them. In a rehearsal, its arrays are only counted."""
+    if not is_rehearsal() or issubclass(kind, Composite):
+        return _called(kind, arguments, rngs)
+    layer = abstract_layer(kind, arguments)
+    # A rule has reserved its own state.
+    reserve(*(each.size for each in jax.tree.leaves(nnx.state(layer, nnx.Not(RuleState)))))
+    return layer
+
+
+def abstract_layer(kind: type, arguments: dict[str, Any]) -> nnx.Module:
+    """A layer whose arrays have shapes and types, but no values."""
+    if issubclass(kind, Composite):
+        return _called(kind, arguments, None)
+    if kind is LSTM:
+        # Tracing the draws of a deep stack would take long.
+        arguments = arguments | {"init_scale": 0}
+    return nnx.eval_shape(lambda: _called(kind, arguments, nnx.Rngs(0)))
+
+
+def _called(kind: type, arguments: dict[str, Any], rngs: nnx.Rngs | None) -> nnx.Module:
     arguments = dict(arguments)
     children = arguments.pop("components") if issubclass(kind, Composite) else ()
     if "rngs" in inspect.signature(kind.__init__).parameters:

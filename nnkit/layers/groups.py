@@ -7,6 +7,7 @@ from jaxtyping import Array
 
 from nnkit.functional import activations
 from nnkit.functional.affine_maps import blocks
+from nnkit.functional.budget import reserve
 from nnkit.functional.checks import check_divides, check_permutation, check_range, check_size
 from nnkit.functional.intercept import Mask
 from nnkit.layers.component import Component
@@ -62,11 +63,12 @@ class SumGroup(Component):
     ):
         if sizes is None and in_features is not None and out_features is not None:
             check_divides("out_features", out_features, "in_features", in_features)
+            reserve(2 * out_features)
             sizes = [in_features // out_features] * out_features
         elif sizes is None or (in_features, out_features) != (None, None):
             raise ValueError("SumGroup takes either in_features and out_features, or sizes.")
         self.sizes = tuple(np.asarray(sizes).tolist())
-        for size in self.sizes:
+        for size in dict.fromkeys(self.sizes):
             check_size("A group's size", size)
         super().__init__(sum(self.sizes), len(self.sizes))
 

@@ -25,6 +25,9 @@ from nnkit.layers.preconditioners import (
     side_by_side,
 )
 
+# Each is a copy of the input in the compiled program.
+MOST_ATTENDED_FRAMES = 4096
+
 
 class WindowComponent(Component):
     """Takes `[batch, time, features]`. Subclasses define `window` and `on_frames`.
@@ -132,6 +135,9 @@ class TimeHeightConvolution(WindowComponent, MatrixComponent, Preconditioned):
         times = _checked_shifts("offsets", sorted({time for time, _ in self.offsets}))
         for _, height in self.offsets:
             check_range("A height offset's size", abs(height), 0, height_in + height_out)
+        # Any later output would see no input at all.
+        most = (2 * height_in + height_out) // max(height_out - 1, 1)
+        check_range("height_subsample", height_subsample if height_out > 1 else 1, 1, most)
         required = times if required_time_offsets is None else required_time_offsets
         self.required_time_offsets = _checked_shifts("required_time_offsets", required)
         if len(set(self.offsets)) < len(self.offsets) or set(required) - set(times):
@@ -142,8 +148,8 @@ class TimeHeightConvolution(WindowComponent, MatrixComponent, Preconditioned):
         settings = NaturalGradient.of(natural_gradient)
         self.preconditioner = settings and AffinePreconditioner([self.kernel[...]], True, settings)
 
-    @staticmethod
-    def default_natural_gradient(columns: int) -> NaturalGradient:
+    @classmethod
+    def default_natural_gradient(cls, columns: int) -> NaturalGradient:
         rank = min(80, columns // 2 + 1)
         return NaturalGradient(rank_in=rank, update_period=1, num_minibatches_history=4.0)
 
@@ -200,6 +206,7 @@ class RestrictedAttention(WindowComponent):
         check_range("left_required", self.left_required, 0, left)
         check_range("right_required", self.right_required, 0, right)
         check_range("The window's length", (left + right) * time_stride, 0, MAX_SHIFT)
+        check_range("left + right", left + right, 0, MOST_ATTENDED_FRAMES)
         self.output_context = output_context
         self.key_scale = key_features**-0.5 if key_scale is None else key_scale
         context = left + 1 + right

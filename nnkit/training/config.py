@@ -12,11 +12,17 @@ from nnkit.ctc.model import steps_needed
 from nnkit.data import FeatureConfig
 from nnkit.data.tokens import Unit
 from nnkit.encoder import ModelConfig
+from nnkit.errors import InputError
+from nnkit.functional import LSTMSpec
+from nnkit.functional.budget import check_values
 from nnkit.functional.sizes import ceil_div
 from nnkit.settings import Settings
 from nnkit.training.loop_config import LoopConfig, MaskConfig
 from nnkit.transducer.architecture import MOST_SYMBOLS, JointConfig, PredictorConfig
 from nnkit.transducer.search import MAX_BEAM, MAX_SYMBOLS
+
+# The learning rate of each is listed beforehand.
+MOST_UPDATES = 20_000_000
 
 
 class DataConfig(Settings):
@@ -67,6 +73,11 @@ class TrainingConfig(LoopConfig):
         return self
 
     def rates(self, updates: int) -> Float[np.ndarray, " updates"]:
+        if updates > MOST_UPDATES:
+            raise InputError(
+                f"training.epochs is {self.epochs:,}, which makes {updates:,} updates, and the "
+                f"limit is {MOST_UPDATES:,}."
+            )
         rising, peak, last = (
             int(self.warmup * updates),
             self.learning_rate,
@@ -94,6 +105,20 @@ class RecogniserConfig(Settings):
     model: ModelConfig = ModelConfig()
     augment: AugmentConfig = AugmentConfig()
     training: TrainingConfig = TrainingConfig()
+
+    @pydantic.model_validator(mode="after")
+    def _check_size(self) -> Self:
+        check_values(self._least_weights())
+        return self
+
+    def _encoder_spec(self) -> LSTMSpec:
+        sizes = self.model.model_dump(include={"layers", "projection", "bidirectional", "merge"})
+        in_features = self.features.dimension * self.model.stack_frames
+        return LSTMSpec(in_features, self.model.hidden_features, **sizes)
+
+    def _least_weights(self) -> int:
+        """Without those for each token, which the data decides."""
+        return self._encoder_spec().parameter_count
 
     def has_room(self, frames: int, labels: Sequence[int]) -> bool:
         """Whether the labels can be aligned with this many frames."""
@@ -151,3 +176,13 @@ class TransducerConfig(RecogniserConfig):
         if self.mbr.beam and self.loss.prune:
             raise ValueError("mbr uses exact likelihoods; leave out loss.prune.")
         return self
+
+    def _least_weights(self) -> int:
+        predictor, width = self.predictor, self.predictor.features
+        count = super()._least_weights()
+        count += (self._encoder_spec().out_features + width) * self.joint.features
+        count += (self.joint.rank or 0) * self.joint.features
+        if predictor.kind == "lstm":
+            spec = LSTMSpec(predictor.embedding_features or width, width, layers=predictor.layers)
+            count += spec.parameter_count
+        return count

@@ -1,5 +1,7 @@
 """A new network from an nnet3 config."""
 
+import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +15,13 @@ from nnkit.formats.nnet3.fields import Codec, Values
 from nnkit.formats.nnet3.lines import Line
 from nnkit.formats.nnet3.table import KINDS
 from nnkit.formats.nnet3.wiring import wire
+from nnkit.functional.budget import check_values, is_rehearsal, rehearsed
+from nnkit.functional.checks import check_range
+from nnkit.functional.host import placeholder
 from nnkit.graph import Network
 from nnkit.tables import open_input
 
-MAX_WEIGHTS = 1 << 28
-_WEIGHT_FACTORS = (
-    *("in_features", "out_features", "cell_features", "recurrent_features"),
-    *("filters_in", "filters_out"),
-)
+MOST_TAPS = 10_000
 
 
 def read_nnet3_config(path: str | Path, seed: int = 0) -> Network:
@@ -28,8 +29,12 @@ def read_nnet3_config(path: str | Path, seed: int = 0) -> Network:
 
     A file that the config names is sought in the working directory, and then beside the config.
     """
-    path, rngs = Path(path), nnx.Rngs(seed)
-    texts = (text.partition("#")[0].strip() for text in read_text(path).splitlines())
+    return rehearsed(partial(_build, Path(path), read_text(Path(path)), seed))
+
+
+def _build(path: Path, config: str, seed: int) -> Network:
+    rngs = nnx.Rngs(seed)
+    texts = (text.partition("#")[0].strip() for text in config.splitlines())
     lines = [Line(text, f"{path}:{number}") for number, text in enumerate(texts, start=1) if text]
     defining = [line for line in lines if line.kind == "component"]
     raise_problems(
@@ -39,7 +44,8 @@ def read_nnet3_config(path: str | Path, seed: int = 0) -> Network:
             if (name := line.values.get("type", "NoOpComponent")) not in KINDS
         ]
     )
-    maker, components = _Maker(path.parent, rngs, np.random.default_rng(seed)), {}
+    generator = _NoDraws() if is_rehearsal() else np.random.default_rng(seed)
+    maker, components = _Maker(path.parent, rngs, generator), {}
     for line in defining:
         if (name := line.take("name")) in components:
             raise line.error(f"there are two components named {name!r}.")
@@ -55,8 +61,13 @@ def read_nnet3_config(path: str | Path, seed: int = 0) -> Network:
     return network
 
 
+class _NoDraws:
+    def normal(self, size: tuple[int, ...]) -> np.ndarray:
+        return placeholder(size)
+
+
 class _Maker:
-    def __init__(self, directory: Path, rngs: nnx.Rngs, generator: np.random.Generator):
+    def __init__(self, directory: Path, rngs: nnx.Rngs, generator: np.random.Generator | _NoDraws):
         self.directory, self.rngs, self.generator = directory, rngs, generator
 
     def make(self, line: Line, nested: bool = False) -> Made:
@@ -76,9 +87,9 @@ class _Maker:
             values["components"] = [child.layer for child in children]
         if values.get("param_stddev", 0) < 0:
             del values["param_stddev"]
-        if np.prod([float(values.get(name, 1)) for name in _WEIGHT_FACTORS]) > MAX_WEIGHTS:
-            raise line.error(f"it would have more than {MAX_WEIGHTS:,} weights.")
         try:
+            if "filters_in" in values:
+                _check_convolution(values)
             return make_component(type_name, values, self.rngs)
         except KeyError as error:
             keys = (key for key, field in fields.items() if field.name == error.args[0])
@@ -96,3 +107,12 @@ class _Maker:
                 return codec.read(reader)
         except InputError as error:
             raise line.error(str(error)) from error
+
+
+def _check_convolution(values: Values) -> None:
+    """Its taps are listed, and a unit kernel is made, before the layer can count its weights."""
+    taps = len(values.get("offsets", ())) or math.prod(
+        len(values[name]) for name in ("time_offsets", "height_offsets")
+    )
+    check_range("The number of offsets", taps, 1, MOST_TAPS)
+    check_values(taps * values["filters_in"] * values["filters_out"])

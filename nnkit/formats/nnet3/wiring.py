@@ -6,6 +6,7 @@ from typing import Any
 from flax import nnx
 
 from nnkit.errors import InputError
+from nnkit.formats.arguments import check_widths
 from nnkit.formats.nnet3.components import Made
 from nnkit.formats.nnet3.descriptors import Descriptors
 from nnkit.formats.nnet3.fields import SIZE
@@ -47,6 +48,7 @@ def wire(
         descriptors.drop_unread()
         _mark_vectors(draft)
         topology, used = draft.finish()
+        check_widths(topology.widths)
         check_switches(topology)
     except InputError:
         raise
