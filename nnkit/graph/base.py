@@ -14,12 +14,13 @@ from nnkit.graph import ops
 from nnkit.graph.draft import Draft, Function
 from nnkit.graph.loops import Block, find_blocks
 from nnkit.graph.topology import Node, Topology, below, checked_tags, look_up, matching
+from nnkit.layers.module import Module
 from nnkit.modules import copy_of, modules_of_type
 
 Names = str | Iterable[str]
 
 
-class Graph(nnx.Module):
+class Graph(Module):
     """Nodes, and the components that they name. `nnkit.Builder` makes one.
 
     Attributes:
