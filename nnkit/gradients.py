@@ -1,19 +1,22 @@
 """Gradients with Kaldi's training rules: self-repair, clip counts and natural gradient."""
 
+import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from flax.errors import TraceContextError
 from jax import lax
 from jaxtyping import Array, Bool
 
 from nnkit.functional.natural_gradient import WARM_UP_PASSES
 from nnkit.functional.sequences import is_traced
+from nnkit.functional.sharding import checks_variance, manual_axes, mapped_axes
 from nnkit.layers.preconditioners import Preconditioned
 from nnkit.layers.rules import Rule, RuleState, choose
 from nnkit.modules import Snapshot, modules_of_type
@@ -25,38 +28,57 @@ MOST_PASSES = WARM_UP_PASSES + 1
 
 
 def value_and_grad(
-    loss_fn: Callable[..., Any], *, has_aux: bool = False, seed: int = 0
+    loss_fn: Callable[..., Any],
+    *,
+    has_aux: bool = False,
+    seed: int = 0,
+    axis_name: Hashable | None = None,
 ) -> Callable[..., tuple[Any, nnx.State, Stats]]:
     """Like `nnx.value_and_grad`, with every layer's training rules on.
 
         loss, grads, stats = nnkit.value_and_grad(loss_fn)(model, batch)
         optimiser.update(model, grads)
-        nnkit.apply_stats(model, stats)
 
-    Kaldi's clip thresholds and repair scales assume a loss that is summed over frames. A rule's
-    first minibatch is run up to four times, to start its statistics.
+    Each call moves the model's rules on by one minibatch, as it does dropout's keys. Kaldi's clip
+    thresholds and repair scales assume a loss that is summed over frames. A rule's first
+    minibatch is run up to four times, to start its statistics.
 
     Args:
         loss_fn: Takes the model first, and returns a scalar to minimise.
         has_aux: `loss_fn` returns `(loss, aux)`, and so that pair is the first result.
         seed: With each rule's count of steps, it decides the rule's random draws.
+        axis_name: The axis, or tuple of axes, of a surrounding `shard_map`, `pmap` or `vmap` that
+            the minibatch is split over. The gradients and the rules' sums are added up over it,
+            and the loss is not. Pass `()` if each shard trains a model of its own.
 
     Returns:
-        A function that gives the loss, the gradients of the model's `nnx.Param`s, and the stats.
+        A function that gives the loss, the gradients of the model's `nnx.Param`s, and the rules'
+        new state.
     """
 
     @functools.wraps(loss_fn)
     def evaluate(model: nnx.Module, *args: Any, **kwargs: Any) -> tuple[Any, nnx.State, Stats]:
-        call = _Call(loss_fn, has_aux, seed, model, (args, kwargs))
+        call = _Call(loss_fn, has_aux, seed, axis_name, model, (args, kwargs))
         result = call.run()
         call.keep(result.mutated)
+        # A model that a transform closes over cannot change here, so that is left to the caller.
+        with contextlib.suppress(TraceContextError):
+            apply_stats(model, result.stats)
         return call.value(result.arrays), result.grads, result.stats
 
     return evaluate
 
 
 def apply_stats(model: nnx.Module, stats: Stats) -> None:
-    """Moves the model's training rules on by the minibatch that `stats` came from."""
+    """Gives the model's training rules the state that `value_and_grad` returned.
+
+    The model that was differentiated has it already, so this is for another copy of it, such as
+    the one outside a `jax.jit`. Applying the same `stats` again changes nothing.
+
+    Args:
+        model: Has the same layers as the model that `stats` came from.
+        stats: The third result of a function from `value_and_grad`.
+    """
     rules = modules_of_type(model, Rule)
     if rules.keys() != stats.keys():
         odd = sorted(rules.keys() ^ stats.keys())
@@ -85,7 +107,13 @@ class _Call:
     """A call of the loss, taken apart so that it can be repeated on fresh copies."""
 
     def __init__(
-        self, loss_fn: Callable, has_aux: bool, seed: int, model: nnx.Module, arguments: Any
+        self,
+        loss_fn: Callable,
+        has_aux: bool,
+        seed: int,
+        axis_name: Hashable | None,
+        model: nnx.Module,
+        arguments: Any,
     ):
         if not isinstance(model, nnx.Module):
             raise ValueError(
@@ -93,6 +121,7 @@ class _Call:
             )
         self._loss_fn, self._has_aux, self._seed = loss_fn, has_aux, seed
         self._rules = modules_of_type(model, Rule)
+        self._axes = _checked_axes(axis_name, self._rules)
         self._leaves, self._structure = jax.tree.flatten(arguments, _is_stateful)
         others = {index: leaf for index, leaf in enumerate(self._leaves) if _is_stateful(leaf)}
         self._objects = model, others
@@ -146,6 +175,8 @@ class _Call:
 
         sinks = {name: tap.sink for name, tap in taps.items()}
         (grads, sums), (arrays, mutated) = jax.grad(loss, (0, 1), has_aux=True)(self._params, sinks)
+        if self._axes:
+            grads, sums = lax.psum((grads, sums), self._axes)
 
         gradient_model, _ = nnx.merge(self._graph, grads, self._rest, copy=True)
         _set_taps(gradient_model, stats, taps, sums)
@@ -163,6 +194,23 @@ class _Call:
 
         numbered = {name: (stats[name], np.int32(index)) for index, name in enumerate(self._rules)}
         return _for_each_rule(open_layers, self._rules, numbered)
+
+
+def _checked_axes(axis_name: Hashable | None, rules: dict[str, Rule]) -> tuple:
+    given = () if axis_name is None else axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    if any(map(checks_variance, manual_axes() if rules and axis_name is None else given)):
+        raise ValueError(
+            "nnkit.value_and_grad does not run under shard_map with check_vma=True. Pass "
+            "check_vma=False to shard_map, and the batch's axis_name to nnkit.value_and_grad."
+        )
+    active = [name for name, rule in rules.items() if rule.changes_gradient]
+    if active and axis_name is None and (axes := mapped_axes()):
+        raise ValueError(
+            f"Under a map over {axes}, the training rule {active[0]!r} would see only one shard's "
+            f"frames. Pass axis_name={axes[0]!r} to nnkit.value_and_grad, which then adds up the "
+            "gradients itself, or axis_name=() if each shard trains a model of its own."
+        )
+    return given
 
 
 def _for_each_rule(
@@ -193,6 +241,7 @@ def _for_each_rule(
 def _set_taps(model: nnx.Module, stats: Stats, taps: dict[str, Any], sinks: dict[str, Any]) -> None:
     for name, rule in modules_of_type(model, Rule).items():
         rule.state.set_value(stats[name])
+        rule.outer_axes = manual_axes()
         rule.tap = RuleState(taps[name]._replace(sink=sinks[name]))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
@@ -35,6 +36,25 @@ def sharded_by_compiler(function: Callable, x: Array, batch_axes: Any) -> Callab
         batch_axes,
     )
     return jax.sharding.auto_axes(function, axes=sharding.mesh.explicit_axes, out_sharding=results)
+
+
+def mapped_axes() -> list[Any]:
+    """The named axes, longer than 1, of any `shard_map`, `pmap` or `vmap` around this call."""
+    # Nothing else lists those of `vmap`, and JAX may withdraw this.
+    named = getattr(jax.extend.core, "unsafe_get_axis_names_DO_NOT_USE", list)()
+    return [name for name in dict.fromkeys([*manual_axes(), *named]) if jax.lax.axis_size(name) > 1]
+
+
+def manual_axes() -> tuple:
+    """Those of `shard_map` and `pmap` alone."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return tuple(name for name in mesh.manual_axes if mesh.shape[name] > 1)
+
+
+def checks_variance(axis: Any) -> bool:
+    """Whether `axis` is of a `shard_map` with `check_vma=True`."""
+    index = jax.lax.axis_index(axis)
+    return axis in manual_axes() and jax.typeof(index) != jax.typeof(jax.lax.psum(index, axis))
 
 
 def per_shard(function: Callable, shared: Any, *batched: Any) -> Any:

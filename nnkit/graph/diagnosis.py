@@ -18,6 +18,7 @@ from nnkit.graph.grids import Value
 from nnkit.graph.loops import Block
 from nnkit.graph.table import Table
 from nnkit.layers.component import masked
+from nnkit.layers.reminder import without_reminder
 from nnkit.modules import modules_of_type
 
 TIMED_RUNS = 5
@@ -163,7 +164,8 @@ def gradient_errors(
 ) -> dict[str, float]:
     """Compares slopes along one random direction for each array, which tests all its elements."""
     rng, errors, loss = np.random.default_rng(seed), {}, jax.jit(loss)
-    value, gradients = jax.jit(jax.value_and_grad(loss))(point)
+    with without_reminder():
+        value, gradients = jax.jit(jax.value_and_grad(loss))(point)
     # Rounding leaves this much in a difference quotient, however small the slope is.
     noise = 1e-10 * (abs(float(value)) + 1e-6) / step
     for name, array in point.items():

@@ -19,6 +19,7 @@ from nnkit.graph.ops import Input
 from nnkit.graph.schedule import MAX_MODULUS, Schedule, schedule_for
 from nnkit.graph.streams import NetworkState
 from nnkit.graph.topology import listed
+from nnkit.layers.reminder import remind_of_rules
 
 Inputs = Mapping[str, ArrayLike] | ArrayLike
 """Arrays by node, or the array of a network's one feature."""
@@ -59,6 +60,8 @@ class Runnable(Graph):
         result, changes = call.run(mode, flat.structure, flat.variables, feed)
         if changes is not None:
             nnx.update(flat.components, changes)
+        for frames in result.outputs.values():
+            remind_of_rules(self, frames)
         return result._replace(outputs={n: result.outputs[n] for n in mode.schedule.outputs})
 
     def loss(self, inputs: Inputs, lengths: Any = None, **options: Any) -> Float[Array, ""]:

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from nnkit.functional import natural_gradient
+from nnkit.functional.budget import reserve
 from nnkit.functional.intercept import Mask
 from nnkit.functional.natural_gradient import (
     AffineWatch,
@@ -19,6 +20,7 @@ from nnkit.functional.natural_gradient import (
     watch_vector,
 )
 from nnkit.layers.lapack import use_one_lapack_thread
+from nnkit.layers.module import Module
 from nnkit.layers.rules import Rule, RuleState
 
 
@@ -34,6 +36,7 @@ class Preconditioner(Rule):
     """One Fisher estimate."""
 
     def __init__(self, dimension: int, options: FisherOptions, dtype: DTypeLike):
+        reserve(min(options.rank, dimension) * dimension)
         super().__init__(natural_gradient.init_fisher(dimension, options, dtype))
         self.options = options
 
@@ -122,7 +125,7 @@ class NaturalGradient:
         return inputs, replace(inputs, rank=rank, alpha=alpha)
 
 
-class AffinePreconditioner(nnx.Module):
+class AffinePreconditioner(Module):
     """The estimates for an affine map's inputs and for its output derivatives."""
 
     def __init__(self, kernels: Sequence[Array], bias: bool, options: NaturalGradient):

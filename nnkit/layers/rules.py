@@ -13,6 +13,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from nnkit.functional.budget import reserve
 from nnkit.functional.clipping import ClipCounts, ClipOptions, clip_repair_strength
 from nnkit.functional.host import filled
 from nnkit.functional.intercept import Mask
@@ -23,6 +24,8 @@ from nnkit.functional.self_repair import (
     repair_strengths,
     repaired_activation,
 )
+from nnkit.functional.sharding import manual_axes
+from nnkit.layers.module import Module
 
 # Kaldi clears its sums for each training job, about this many frames. So they follow the model,
 # and stay far below 2**24, where float32 stops counting.
@@ -34,13 +37,16 @@ class RuleState(nnx.Variable):
     """A training rule's running state. It is not an `nnx.Param`, so no optimiser touches it."""
 
 
-class Rule(nnx.Module):
+class Rule(Module):
     """A state machine that takes one step per minibatch. Its methods are pure.
 
     Attributes:
         state: A named tuple with a scalar `steps`.
         tap: A named tuple from `open`, with a `sink`. After the backward pass, `sink` has the sums.
+        outer_axes: The manual mesh axes where the tap was set.
     """
+
+    outer_axes: tuple = ()
 
     def __init__(self, state: Any):
         self.state = RuleState(state)
@@ -49,6 +55,11 @@ class Rule(nnx.Module):
     @property
     def can_warm_up(self) -> bool:
         return False
+
+    @property
+    def changes_gradient(self) -> bool:
+        """Whether it does more than gather statistics."""
+        return self.can_warm_up
 
     def open(self, state: Any, key: PRNGKeyArray) -> Any:
         """Makes this minibatch's draws and decisions."""
@@ -66,7 +77,15 @@ class Rule(nnx.Module):
         raise NotImplementedError
 
     def opened(self) -> Any:
-        return None if self.tap is None else self.tap.get_value()
+        if self.tap is None:
+            return None
+        # Shards that hold the same rows would each add them, with a share of their derivative.
+        if self.changes_gradient and set(manual_axes()) - set(self.outer_axes):
+            raise ValueError(
+                "Training rules do not run under a shard_map or pmap inside the loss. Put the map "
+                "around nnkit.value_and_grad, with check_vma=False, and pass that its axis_name."
+            )
+        return self.tap.get_value()
 
     def per_layer(self, function: Callable) -> Callable:
         """Maps `function` over any leading axes that `nnx.vmap` gave a stack of layers."""
@@ -106,6 +125,7 @@ class SelfRepair(SumsRule):
     """An activation's statistics, and the repair that they call for."""
 
     def __init__(self, features: int, options: RepairOptions):
+        reserve(features, features, features)
         sums = ActivationSums.zeros(features)
         super().__init__(RepairState(sums, _zero(), _zero(), _zero(bool), _zero(jnp.int32)))
         self.options = options
@@ -179,6 +199,12 @@ class ClipCounter(SumsRule):
     def __init__(self, options: ClipOptions):
         super().__init__(ClipState(ClipCounts.zeros(), _zero(), _zero(jnp.int32)))
         self.options = options
+
+    @property
+    def changes_gradient(self) -> bool:
+        options = self.options
+        counts = options.by_norm and options.threshold > 0
+        return counts and options.repair_scale > 0 and options.repair_threshold < 1
 
     def open(self, state: ClipState, key: PRNGKeyArray) -> ClipTap:
         (fires,) = draw(key, REPAIR_PROBABILITY)

@@ -47,13 +47,12 @@ def test_self_repair(monkeypatch, layer, block, fires, stores):
     assert (summary["repaired_proportion"] > 0) == fires
 
 
-def test_the_draws_are_fair_and_independent():
+def test_the_draws_are_fair_and_independent_without_apply_stats():
     model = nnx.Sequential(*(L.ReLU(1, self_repair_scale=0.01) for _ in range(2)))
 
     @nnx.jit
     def step(model):
         _, _, stats = nnkit.value_and_grad(lambda model: model(-jnp.ones((1, 1))).sum())(model)
-        nnkit.apply_stats(model, stats)
         return jnp.array([[state.repaired, state.sums.frames] for state in stats.values()]).ravel()
 
     events = np.diff([step(model) for _ in range(600)], axis=0)

@@ -82,7 +82,7 @@ def test_the_rules_see_all_rows_once(monkeypatch, all_at_once, way, masked):
     assert_close(two_steps(WAYS[way], MASK if masked else None), expected, 1e-4)
 
 
-def test_eager_and_plain_jit_agree_and_leave_the_model_alone():
+def test_eager_and_plain_jit_agree_and_only_eager_moves_the_model():
     model = Chain(L.Linear(6, 5, rngs=nnx.Rngs(0)), L.Tanh(5, self_repair_scale=0.01))
     before = nnx.state(nnx.clone(model))
 
@@ -91,10 +91,14 @@ def test_eager_and_plain_jit_agree_and_leave_the_model_alone():
         return loss if loss > 0 else -loss
 
     traced = nnkit.value_and_grad(lambda model: jnp.abs(linear_loss(model, X, D_Y)))
-    expected = nnkit.value_and_grad(concrete_loss)(model)[:2]
+    eager = nnx.clone(model)
+    *expected, stats = nnkit.value_and_grad(concrete_loss)(eager)
     assert_close(jax.jit(traced)(model)[:2], expected, 1e-4)
     assert_close(jax.jit(lambda: traced(model))()[:2], expected, 1e-4)
     assert_close(nnx.state(model), before, 0)
+    nnkit.apply_stats(model, stats)
+    assert model.layers[1].repair.state.get_value().steps == 1
+    assert_close(nnx.state(eager), nnx.state(model), 0)
 
 
 def test_a_layer_that_is_first_used_later_warms_up_then():
