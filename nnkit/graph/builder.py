@@ -201,7 +201,8 @@ class Builder:
 
         Args:
             what: A module or function, which is shared if it has been used before; or a module's
-                class, which is made from `arguments` and the width of its input.
+                class, which is made from `arguments` and the width of its input. `build` tries
+                a user's own, and gives it whole sequences if it mixes frames.
             inputs: An nnkit layer takes one. A user's own gets each as an argument.
             arguments: Also `sequence=True`, for a user's `module(x, lengths)`; `stride`, for that
                 or an LSTM; and `out_features`, for a user's own in a loop that hides its width.

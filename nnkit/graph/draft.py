@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
+from nnkit.functional.budget import is_rehearsal
 from nnkit.functional.host import zero_key
 from nnkit.graph import ops
 from nnkit.graph.loops import find_blocks
+from nnkit.graph.mixing import is_users_own, verified_op
 from nnkit.graph.topology import Node, Topology, checked_tags, listed, look_up
 from nnkit.graph.widths import infer_widths
 from nnkit.layers import LSTM, Component, Vector
@@ -194,9 +196,10 @@ class Draft:
             return self._width(node, inputs)
 
         nodes = {name: self._linked(node) for name, node in self.nodes.items()}
-        find_blocks(nodes)
+        looped = {name for block in find_blocks(nodes) if block.direction for name in block.names}
         widths = infer_widths(nodes, width)
-        return Topology(map(self._settled, nodes.values()), widths), self.used_components()
+        verified = (self._verified(node, widths, name in looped) for name, node in nodes.items())
+        return Topology(map(self._settled, verified), widths), self.used_components()
 
     def _linked(self, node: Node) -> Node:
         least, most = node.op.arity
@@ -230,6 +233,19 @@ class Draft:
                 raise ValueError(f"{kind.__name__}: {error}.") from error
         _check_suits(node.op, component)
         return node.op.width(inputs, component)
+
+    def _verified(self, node: Node, widths: Mapping[str, int], in_loop: bool) -> Node:
+        """A user's module that turns out to mix frames gets whole sequences, or is refused."""
+        if not isinstance(node.op, ops.Layer | ops.Custom | ops.Recurrent) or is_rehearsal():
+            return node
+        module = self.components[node.op.component]
+        if isinstance(module, Absent | LSTM) or not is_users_own(module):
+            return node
+        try:
+            op = verified_op(node.op, module, [widths[name] for name in node.inputs], in_loop)
+        except ValueError as error:
+            raise ValueError(f"Node {node.name!r}: {error}") from None
+        return node._replace(op=op)
 
     def _settled(self, node: Node) -> Node:
         if isinstance(node.op, ops.Windowed):

@@ -13,7 +13,8 @@ from nnkit.functional.windows import Frames
 from nnkit.graph.grids import Grid, Value
 from nnkit.graph.layouts import Layout
 from nnkit.graph.loops import Block, Edge, edges
-from nnkit.graph.ops import Input, Recurrent, Site, Windowed
+from nnkit.graph.mixing import PADDING_ADVICE, is_training
+from nnkit.graph.ops import ComponentOp, Input, Recurrent, Site, Windowed
 from nnkit.graph.randomness import keyed
 from nnkit.graph.scans import LoopRun
 from nnkit.graph.sequence_layers import run_recurrent
@@ -58,6 +59,8 @@ class Execution:
 
     def run_block(self, block: Block) -> None:
         node = self.schedule.nodes[block.names[0]]
+        for name in block.names:
+            self._check_pooling(self.schedule.nodes[name])
         try:
             if node.op.timeless:
                 site = Site(-1, None, (), None, self.components.get(node.component or ""), None)
@@ -114,6 +117,16 @@ class Execution:
         if self.key is None or node.component is None:
             return None
         return jax.random.fold_in(self.key, self.schedule.positions[node.name])
+
+    def _check_pooling(self, node: Node) -> None:
+        if not (isinstance(node.op, ComponentOp) and node.op.pools_padding):
+            return
+        padded = self.layout.mask(node.name) is not None
+        if padded and is_training(self.components[node.op.component]):
+            raise ValueError(
+                f"Node {node.name!r} would count padding in its training statistics. "
+                f"{PADDING_ADVICE} After eval() it runs as it is."
+            )
 
     def _apply(self, node: Node) -> Value:
         grid, key = self.layout.grid(node.name), self.key_for(node)

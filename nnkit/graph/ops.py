@@ -16,7 +16,7 @@ from jaxtyping import Array, PRNGKeyArray
 from nnkit.functional.checks import check_size
 from nnkit.functional.intercept import Mask, sum_dtype
 from nnkit.functional.windows import MAX_SHIFT, Window
-from nnkit.graph.user_code import call_on_frames, first_result, traced_width
+from nnkit.graph.user_code import call_on_frames, call_on_sequences, traced_width
 from nnkit.layers import GMMLogLikelihood
 from nnkit.layers.component import Place, masked
 from nnkit.layers.dropout import RandomComponent
@@ -122,7 +122,14 @@ class Constant(Op):
 
 @dataclass(frozen=True)
 class ComponentOp(Op):
+    """Applies a component.
+
+    Attributes:
+        pools_padding: In training mode, the user's module counts padding in its statistics.
+    """
+
     component: str
+    pools_padding: bool = field(default=False, kw_only=True, metadata={"derived": True})
 
 
 @dataclass(frozen=True)
@@ -245,10 +252,17 @@ class Recurrent(ComponentOp):
 
     Attributes:
         causal: It is a forward-only LSTM, whose state can be carried.
+        by_name: The module was found to mix frames, so it gets only the arguments that it names.
     """
 
     stride: int = 1
     causal: bool = False
+    by_name: bool = False
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """`by_name` is left out unless it is set, so that nnkit 0.4 still reads an LSTM's file."""
+        return {n: value for n, value in super().arguments.items() if value or n != "by_name"}
 
     def read(self, index: int) -> Window:
         return Window(required=None, inside=True)
@@ -259,9 +273,11 @@ class Recurrent(ComponentOp):
             return spec.out_features
         if inputs[0] is None:
             return getattr(component, "out_features", None)
-        return traced_width(
-            lambda module, x: first_result(module(x, jnp.array([3, 2]))), component, inputs, None
-        )
+
+        def call(module: Any, x: Array) -> Array:
+            return call_on_sequences(module, x, jnp.array([3, 2]), self.by_name)
+
+        return traced_width(call, component, inputs, None)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from nnkit.graph.ops import Recurrent
 from nnkit.graph.randomness import keyed
 from nnkit.graph.streams import Resumable
 from nnkit.graph.topology import Node
-from nnkit.graph.user_code import first_result
+from nnkit.graph.user_code import call_on_sequences
 from nnkit.layers import LSTM
 from nnkit.layers.component import masked
 
@@ -30,7 +30,7 @@ def run_recurrent(execution: "Execution", node: Node, op: Recurrent) -> Value:
 
     def call(x: Array, lengths: Array) -> Array:
         if not isinstance(module, LSTM):
-            return first_result(module(x, lengths))
+            return call_on_sequences(module, x, lengths, op.by_name)
         if not isinstance(layout, Resumable):
             return module(x, lengths, key=key)[0]
         zeros = jax.tree.map(by_stream, module.initial_state(len(x), x.dtype))

@@ -11,16 +11,22 @@ from jax import lax
 from jaxtyping import Array
 
 from nnkit.functional.intercept import Mask
+from nnkit.functional.sequences import frame_mask
 from nnkit.modules import copy_of, modules_of_type
 
-# Their `mask` picks features within a frame, not frames.
-_FRAME_NORMS = nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm
+# Their `mask` picks features, not frames.
+_FEATURE_NORMS = nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm
+# Ours, and Flax's.
+_LENGTH_PARAMETERS = "lengths", "seq_lengths"
+_TRIAL_ROWS = 2, 3
 
 
 def call_on_frames(module: Any, inputs: list[Array], mask: Mask) -> Any:
     """Padding becomes copies of a real frame, since zeros can give a NaN gradient."""
-    if mask is None:
+    parameter = None if isinstance(module, _FEATURE_NORMS) else _parameters(module).get("mask")
+    if mask is None and (parameter is None or parameter.default is not parameter.empty):
         return module(*inputs)
+    mask = jnp.ones(inputs[0].shape[:-1], bool) if mask is None else mask
     any_valid, first = mask.any(), mask.argmax()
 
     def filled(x: Array) -> Array:
@@ -30,7 +36,7 @@ def call_on_frames(module: Any, inputs: list[Array], mask: Mask) -> Any:
     statistics = [
         (each, each.get_value()) for each in modules_of_type(module, nnx.BatchStat).values()
     ]
-    options = {"mask": (mask | ~any_valid)[..., None]} if takes_mask(module) else {}
+    options = {} if parameter is None else {"mask": _fitted(mask | ~any_valid, module, inputs)}
     y = module(*map(filled, inputs), **options)
     for variable, old in statistics:
         if variable.get_value() is not old:
@@ -38,26 +44,70 @@ def call_on_frames(module: Any, inputs: list[Array], mask: Mask) -> Any:
     return y
 
 
-def first_result(result: Any) -> Array:
+def call_on_sequences(module: Any, x: Array, lengths: Array, by_name: bool) -> Array:
+    """Gives it the lengths or the mask that it names. `x` is zero on padding.
+
+    Args:
+        by_name: Otherwise a second positional parameter gets the lengths, unless it is `mask`.
+    """
+    parameters, options = _parameters(module), {}
+    second = next(iter([*parameters.values()][1:]), None)
+    positional = second is not None and second.kind < second.KEYWORD_ONLY and second.name != "mask"
+    positional = positional and not by_name and not isinstance(module, nnx.MultiHeadAttention)
+    if not positional:
+        options = {name: lengths for name in _LENGTH_PARAMETERS if name in parameters}
+    if "mask" in parameters and not isinstance(module, nnx.LayerNorm | nnx.RMSNorm):
+        # Where each sequence has its own means, one of no frames would be NaN.
+        per_sequence = not modules_of_type(module, nnx.BatchStat)
+        mask = frame_mask(jnp.maximum(lengths, per_sequence | ~lengths.any()), x.shape[1])
+        options["mask"] = _fitted(mask, module, [x], positional, list(options))
+    result = module(x, *[lengths] * positional, **options)
     return result[0] if isinstance(result, tuple) else result
 
 
 def traced_width(call: Any, module: Any, inputs: Sequence[int], declared: int | None) -> int:
     """The width that user code gives, found without running it."""
-    frames = [jax.ShapeDtypeStruct((2, 3, width), jnp.float32) for width in inputs]
+    frames = [jax.ShapeDtypeStruct((*_TRIAL_ROWS, width), jnp.float32) for width in inputs]
     try:
         shape = jax.eval_shape(lambda *xs: call(copy_of(module, buffers=False), *xs), *frames).shape
     except Exception as error:
         raise ValueError(f"fails on frames: {type(error).__name__}: {error}") from error
-    if len(shape) != 3 or shape[:2] != (2, 3) or declared not in (None, shape[2]):
+    if len(shape) != 3 or shape[:2] != _TRIAL_ROWS or declared not in (None, shape[2]):
         expected = f"(2, 3, {declared or 'features'})"
         raise ValueError(f"gives shape {shape} for 2 sequences of 3 frames, expected {expected}.")
     return shape[2]
 
 
-def takes_mask(module: Any) -> bool:
+def _parameters(module: Any) -> dict[str, inspect.Parameter]:
     try:
-        parameters = inspect.signature(getattr(module, "function", module)).parameters
+        return dict(inspect.signature(getattr(module, "function", module)).parameters)
     except ValueError:
-        return False
-    return "mask" in parameters and not isinstance(module, _FRAME_NORMS)
+        return {}
+
+
+def _fitted(
+    mask: Array, module: Any, inputs: list[Array], positional: bool = False, named: Sequence = ()
+) -> Array:
+    """`[batch, time]`, unless the module can only take one of Flax's kinds of mask.
+
+    Args:
+        positional: It takes the lengths after its inputs, and likewise by the `named` keywords.
+    """
+    if isinstance(module, nnx.MultiHeadAttention):
+        return mask[..., None, None, :]
+    if isinstance(module, _FEATURE_NORMS):
+        return jnp.broadcast_to(mask[..., None], inputs[0].shape)
+
+    def takes(shape: tuple[int, ...]) -> bool:
+        def call(trial: Any, *xs: Array) -> Array:
+            lengths = jnp.full(_TRIAL_ROWS[0], _TRIAL_ROWS[1])
+            options = dict.fromkeys(named, lengths) | {"mask": jnp.ones(shape, bool)}
+            result = trial(*xs, *[lengths] * positional, **options)
+            return result[0] if isinstance(result, tuple) else result
+
+        try:
+            return bool(traced_width(call, module, [x.shape[-1] for x in inputs], None))
+        except ValueError:
+            return False
+
+    return mask if takes(_TRIAL_ROWS) or not takes((*_TRIAL_ROWS, 1)) else mask[..., None]

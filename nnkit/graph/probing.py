@@ -1,0 +1,109 @@
+"""Tries a user's module on made-up inputs, even while its real weights are traced."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from nnkit.functional.sequences import is_traced
+from nnkit.layers.rules import RuleState
+from nnkit.modules import modules_of_type
+
+Finding = TypeVar("Finding")
+
+# Moves an input by well over its rounding, to show how far rounding could move an output.
+NUDGE = 1 + 1e-5
+
+
+class StandIn(NamedTuple):
+    """A module's structure with random weights, so that no layer of zeros hides a fault.
+
+    Attributes:
+        faithful: False if it has a made-up value for what may be a table of indices or a mask.
+    """
+
+    graph: nnx.GraphDef
+    state: nnx.State
+    faithful: bool
+
+    def module(self, seed: int = 0) -> Any:
+        """A new copy, with dropout off. `seed` starts its random streams."""
+        (module,) = copies = nnx.merge(self.graph, self.state, copy=True)
+        for each in modules_of_type(copies, nnx.Module).values():
+            if hasattr(each, "deterministic"):
+                each.deterministic = True
+        for each in modules_of_type(copies, nnx.RngKey).values():
+            each.set_value(jax.random.split(jax.random.key(seed), each.shape))
+        return module
+
+
+def probed(probe: Callable[..., Finding], module: Any, *settings: Any) -> Finding:
+    """`probe(stand_in, *settings)`, which is run once for each structure of module."""
+    graph, state = nnx.split((module,))
+    shapes = tuple((jnp.shape(leaf), jnp.result_type(leaf)) for leaf in jax.tree.leaves(state))
+    try:
+        findings = _findings(probe, graph, shapes, is_traced(state), settings)
+    except TypeError:  # It has an attribute that cannot be hashed.
+        findings = []
+    if not findings:
+        wide = jax.config.read("jax_enable_x64")
+
+        def run() -> Finding:
+            with jax.enable_x64(wide), jax.default_matmul_precision("highest"):
+                return probe(_stand_in(graph, state), *settings)
+
+        # JAX's traces and meshes belong to a thread, so a new one is outside them all.
+        with ThreadPoolExecutor(1) as pool:
+            findings.append(pool.submit(run).result())
+    return findings[0]
+
+
+def differs(found: Any, expected: Any, nudged: Any) -> bool:
+    """By more than rounding. `nudged` is `expected` from nudged inputs and other random numbers."""
+    rounding = max(1e-4, 4 * float(jnp.finfo(jnp.result_type(float, expected)).eps))
+    found, expected, nudged = (np.asarray(each, np.float64) for each in (found, expected, nudged))
+    known = np.isfinite(expected) & np.isfinite(nudged)
+    found, expected, nudged = found[known], expected[known], nudged[known]
+    scale, noise = (np.abs(each).max(initial=0) for each in (expected, nudged - expected))
+    return not (np.abs(found - expected) <= rounding * scale + 4 * noise).all()
+
+
+@lru_cache(maxsize=256)
+def _findings(*key: Any) -> list:
+    return []
+
+
+def _stand_in(graph: nnx.GraphDef, state: nnx.State) -> StandIn:
+    rng, guessed = np.random.default_rng(0), []
+
+    def array(name: str, holder: Any, leaf: Any) -> Any:
+        shape, dtype = jnp.shape(leaf), jnp.result_type(leaf)
+        floating = jnp.issubdtype(dtype, jnp.floating)
+        if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+            return jax.random.split(jax.random.key(0), shape)
+        if not (floating and isinstance(holder, nnx.Param | nnx.BatchStat)):
+            if not (is_traced(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)):
+                return leaf
+            square = len(shape) > 1 and shape[-1] == shape[-2]
+            if shape and (square or not floating) and not isinstance(holder, RuleState):
+                guessed.append(name)
+        if not floating:
+            values = np.zeros(shape)
+        elif len(shape) > 1:
+            values = rng.standard_normal(shape, np.float32) / math.sqrt(math.prod(shape[:-1]) or 1)
+        else:
+            # Any other vector may be a scale or a variance.
+            values = rng.uniform(*((-0.5, 0.5) if "bias" in name else (0.5, 1.5)), shape)
+        return jax.device_put(np.asarray(values, dtype))
+
+    def filled(path: Any, holder: Any) -> Any:
+        return jax.tree.map(lambda leaf: array(jax.tree_util.keystr(path), holder, leaf), holder)
+
+    state = jax.tree.map_with_path(filled, state, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    return StandIn(graph, state, not guessed)
