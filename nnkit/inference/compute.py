@@ -1,6 +1,7 @@
 """A network's output for each utterance."""
 
 import logging
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ class Blocks(NamedTuple):
 
     Attributes:
         shape: The shape of the whole matrix.
-        rows: Its rows, some at a time. They must all be read before the next utterance is.
+        rows: Its rows, some at a time.
     """
 
     shape: tuple[int, int]
@@ -93,7 +94,9 @@ def in_blocks(
 
     for first in done:
         key, length = first.label
-        yield key, Blocks((length, runner.width), rows(first))
+        yield key, Blocks((length, runner.width), unread := rows(first))
+        # Or what a caller leaves would be taken for the next utterance.
+        deque(unread, maxlen=0)
 
 
 def _joined(blocks: Blocks) -> Frames:
@@ -164,7 +167,7 @@ def compute_xvectors(
     def averaged(done: Iterator[Task]) -> Iterator[tuple[str, np.ndarray]]:
         mean, counted = np.zeros(runner.width), 0
         for task in done:
-            (key, weight, total), (block,) = task.label, task.output or ()
+            (key, weight, total), block = task.label, next(iter(task.output or ()))
             mean, counted = mean + weight / total * block[0], counted + weight
             if counted == total:
                 yield key, scored(key, mean.astype(np.float32), scores)

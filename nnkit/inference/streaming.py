@@ -16,7 +16,7 @@ STEP_FRAMES = 2048
 
 
 def streamed(
-    network: Network, name: str, frames: Frames, others: dict[str, np.ndarray], subsampling: int
+    network: Network, name: str, frames: Frames, others: dict[str, Any], subsampling: int
 ) -> Iterator[Frames]:
     """The network's one output in blocks. `frames` is the input `name`; `others` are vectors."""
     # Each step has room for the frames that an ending stream owes, which must not dominate it.

@@ -193,6 +193,12 @@ def test_no_softmax_gives_the_logits_of_the_chosen_node(softmax):
         assert_close(archive("out")["a"], expected)
 
 
+def test_a_config_as_windows_saves_it():
+    Path("my flags").write_bytes("\ufeff--acoustic-scale=2\r\n\r\n\t--apply-exp=true \t".encode())
+    compute("--config", "my flags", made(chain(3, "Tanh dim=3")), "ark:in", "ark:out")
+    assert_close(archive("out"), {key: np.exp(2 * np.tanh(x)) for key, x in DATA.items()})
+
+
 def test_a_spaced_value_and_options_after_the_names(caplog):
     model = made(chain(3, "Tanh dim=3"))
     compute(model, "ark:in", "--acoustic-scale", "-2", "--verbose", "1", "ark:out", "--no-softmax")
