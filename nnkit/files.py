@@ -4,6 +4,7 @@ Every reader calls `note_input`, and every writer `open_atomically`. That is how
 runs inside `protecting_inputs`, never replaces a file that it reads.
 """
 
+import functools
 import io
 import os
 import stat
@@ -77,9 +78,27 @@ def note_input(file: _Name) -> None:
         uses.check(inode)
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[None]:
+    """Refuses a file that is an input or read-only, and its use as an input inside the block."""
+    uses = _uses or _Uses()
+    if (inode := _inode(path)) is None:
+        yield
+        return
+    uses.outputs[inode] = path
+    try:
+        uses.check(inode)
+        # Renaming over it would need only the folder's permission.
+        if path.parent not in _STREAM_FOLDERS and not os.access(path, os.W_OK):
+            raise InputError(f"{path}: is read-only; remove it, or choose another name.")
+        yield
+    finally:
+        uses.outputs.pop(inode, None)
+
+
 def check_output(path: Path) -> None:
     """Raises now what writing `path` would raise later, for being an input or read-only."""
-    with _replacing(path):
+    with replacing(path):
         pass
 
 
@@ -114,7 +133,7 @@ def open_atomically(path: Path) -> Iterator[IO[bytes]]:
     The new file has the old one's permissions. A device or a FIFO cannot be replaced, so it is
     written in place.
     """
-    with _replacing(path), ExitStack() as stack:
+    with replacing(path), ExitStack() as stack:
         with writing(path):
             in_place = path.parent in _STREAM_FOLDERS or (path.exists() and not path.is_file())
             target = Path(os.path.realpath(path))
@@ -123,11 +142,8 @@ def open_atomically(path: Path) -> Iterator[IO[bytes]]:
             _partials.add(partial)
             # Whoever opens a file keeps their access, so it is private until it is like the old.
             mode = 0o600 if (replaces := not in_place and target.exists()) else 0o666
-            file = (
-                path.open("ab")
-                if in_place
-                else open(partial, "xb", opener=lambda *args: os.open(*args, mode))  # noqa: SIM115
-            )
+            opener = functools.partial(os.open, mode=mode)
+            file = path.open("ab") if in_place else open(partial, "xb", opener=opener)  # noqa: SIM115
             stack.callback(_close_quietly, file)
             if replaces and os.name == "posix":
                 _copy_permissions(target, file.fileno())
@@ -155,23 +171,6 @@ def writing(name: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"{name}: cannot be written: {error.strerror}.") from error
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[None]:
-    uses = _uses or _Uses()
-    if (inode := _inode(path)) is None:
-        yield
-        return
-    uses.outputs[inode] = path
-    try:
-        uses.check(inode)
-        # Renaming over it would need only the folder's permission.
-        if path.parent not in _STREAM_FOLDERS and not os.access(path, os.W_OK):
-            raise InputError(f"{path}: is read-only; remove it, or choose another name.")
-        yield
-    finally:
-        uses.outputs.pop(inode, None)
 
 
 def _inode(file: _Name) -> _Inode | None:

@@ -24,10 +24,17 @@ class Settings(pydantic.BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _fill_nulls(cls, values: Any) -> Any:
-        """A section whose lines are all commented out has its defaults."""
-        if values is None or isinstance(values, NoneWord):
+        """A section whose lines are all commented out has its defaults, as has one that is none."""
+        if _is_none(values):
             return {}
-        return _with_nulls(values, {key: each.annotation for key, each in cls.model_fields.items()})
+        if not isinstance(values, dict):
+            return values
+        fields = cls.model_fields
+        empty = {key: each.default for key, each in fields.items() if each.default in ("", ())}
+        given = {
+            key: empty[key] if key in empty and _is_none(v) else v for key, v in values.items()
+        }
+        return _with_nulls(given, {key: each.annotation for key, each in fields.items()})
 
     @classmethod
     def parse(cls, values: Any, source: object) -> Self:
@@ -68,25 +75,25 @@ class Settings(pydantic.BaseModel):
         return section
 
 
-def _with_nulls(values: Any, annotations: dict[str, Any]) -> Any:
-    if not isinstance(values, dict):
-        return values
+def _is_none(value: Any) -> bool:
+    return value is None or isinstance(value, NoneWord)
+
+
+def _with_nulls(values: dict[str, Any], annotations: dict[str, Any]) -> dict[str, Any]:
     return {key: _meant(value, annotations.get(key)) for key, value in values.items()}
 
 
 def _meant(value: Any, annotation: Any) -> Any:
-    """Only a `NoneWord` changes: to null, or to a list with nothing in it."""
+    """A dataclass is a section too, but has no validator of its own to do this."""
     if not isinstance(value, NoneWord | dict):
         return value
     choices = _choices(annotation)
+    sections = [*filter(dataclasses.is_dataclass, choices)]
     if isinstance(value, dict):
-        groups = [each for each in choices if dataclasses.is_dataclass(each)]
-        return _with_nulls(value, get_type_hints(groups[0])) if groups else value
-    if value in choices:
-        return str(value)
-    if NoneType in choices:
+        return _with_nulls(value, get_type_hints(sections[0])) if sections else value
+    if NoneType in choices and value not in choices:
         return None
-    return [] if all(get_origin(each) in (list, tuple) for each in choices) else value
+    return {} if sections == choices else value
 
 
 def _choices(annotation: Any) -> list[Any]:

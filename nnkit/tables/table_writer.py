@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nnkit.errors import InputError
-from nnkit.files import check_output
+from nnkit.files import replacing
 from nnkit.tables.compression import Form
 from nnkit.tables.ranges import split_range
 from nnkit.tables.scripts import ScriptEntry, index_script
@@ -101,9 +101,12 @@ def open_table(
     if archive is None:
         assert script is not None
         entries = index_script(script, allow_commands)
-        for entry in entries.values():
-            _check_destination(entry)
-        yield _ScatteringWriter(wspecifier, store, entries, open_file, skip="p" in options)
+        with ExitStack() as stack:
+            # All are claimed first, since each is replaced as soon as its value is there.
+            for entry in entries.values():
+                if is_file_name(entry.location):
+                    stack.enter_context(replacing(_destination(entry)))
+            yield _ScatteringWriter(wspecifier, store, entries, open_file, skip="p" in options)
         return
     if script is not None and (not is_file_name(archive) or archive.endswith(".gz")):
         raise InputError(f"{wspecifier}: a script can point only into an uncompressed file.")
@@ -116,13 +119,11 @@ def open_table(
         yield _ArchiveWriter(wspecifier, store, content, index, flush="f" in options)
 
 
-def _check_destination(entry: ScriptEntry) -> None:
-    """All are checked first, since each file is replaced as soon as its value is there."""
-    if not is_file_name(name := entry.location):
-        return
+def _destination(entry: ScriptEntry) -> Path:
+    name = entry.location
     if split_offset(split_range(name)[0])[0] != name:
         raise InputError(
             f"{entry.place}: {name} is a place inside a file, which cannot be written to. For a "
             "new archive and script, use ark,scp:FILE,FILE."
         )
-    check_output(Path(name))
+    return Path(name)

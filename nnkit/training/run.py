@@ -93,14 +93,12 @@ class Run:
             self.was_finished = self.model.exists()
             if not self.team.leads:
                 return
-            stored = self._stored()
-            if resumes := stored is not None and stored.status != "failed":
+            for path in () if self.was_finished else self._outputs:
+                check_output(path)
+            if (stored := self._stored()) and stored.status != "failed":
                 self._compare(stored.data, data, values=False)
                 if not same_signature(stored.start, start):
                     raise self._other("starting model was another")
-            for path in () if self.was_finished else self._outputs:
-                check_output(path)
-            if resumes:
                 return
             config = self._config.model_dump(mode="json")
             fields = {"config": config, "data": dict(data), "start": start, "status": "started"}

@@ -103,6 +103,37 @@ def test_a_rerun_makes_only_what_is_missing_or_cut(utterances, folder):
     assert {name for name, *_ in files(folder) - before} == {removed.name, cut.name}
 
 
+def flip(path, place):
+    content = bytearray(path.read_bytes())
+    content[place] ^= 0x10
+    path.write_bytes(content)
+
+
+def test_a_flipped_bit_anywhere_is_made_again_with_one_warning(utterances, folder, caplog):
+    expected = load_features(utterances, CONFIG)
+    fingerprint = cache_features(utterances, CONFIG, folder).fingerprint
+    shard = max(folder.iterdir(), key=lambda path: path.stat().st_size)
+    # Among the frames, and then in each entry's length and digest.
+    for place in *np.random.default_rng(0).integers(0, shard.stat().st_size, 5), -48, -30, -17, -1:
+        flip(shard, place)
+        before = files(folder)
+        caplog.clear()
+        assert_same(store := cache_features(utterances, CONFIG, folder), expected)
+        assert store.fingerprint == fingerprint
+        assert {name for name, *_ in files(folder) - before} == {shard.name}
+        assert caplog.messages == [f"{shard}: is damaged; the features are made again."]
+
+
+def test_a_shard_that_changes_while_in_use_is_checked_again(utterances, folder):
+    store = cache_features(utterances[1:2], CONFIG, folder)
+    expected, (shard,) = store[0], folder.iterdir()
+    Path(shutil.copy(shard, folder / "copy")).replace(shard)
+    np.testing.assert_array_equal(store.read(0, 2, 4), expected[2:4])
+    flip(shard, 0)
+    with pytest.raises(InputError, match="cached features are damaged"):
+        store.read(0, 2, 4)
+
+
 def test_changed_input_is_never_served_stale(utterances, folder):
     first = cache_features(utterances, CONFIG, folder)
     expected, path = list(first), utterances[3].path

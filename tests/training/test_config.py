@@ -31,6 +31,39 @@ def test_numbers_mean_what_they_look_like(tmp_path):
     assert (settings.learning_rate, settings.epochs, settings.batch_size) == (0.001, 10, 1024)
 
 
+@pytest.mark.parametrize("word", ["none", "None", "null"])
+def test_none_is_what_the_manual_means_by_it(tmp_path, word):
+    text = "model: {projection: X}\ndata: {valid: X}\naugment: X\ntraining: {revert: X}"
+    assert read(tmp_path, text.replace("X", word)) == Config()
+    read(tmp_path, "model: {projection: 4}\ndata: {valid: dev}")
+    overrides = f"model.projection={word}", f"data.valid={word}"
+    assert read_config(tmp_path / "c.yaml", overrides) == Config()
+
+
+def test_none_is_an_empty_list_and_in_quotes_a_name(tmp_path):
+    text = "task: hybrid\nmodel: {init: 'none', freeze: none}\ntraining: {dropout: none}"
+    config = read(tmp_path, text)
+    assert config.model.init.name == "none"
+    assert not config.training.dropout
+    assert not config.model.freeze
+
+
+def test_none_is_null_in_a_layers_arguments_and_a_name_in_the_wiring(tmp_path):
+    (tmp_path / "net.yaml").write_text(
+        "nodes:\n  none: {type: input, features: 3}\n"
+        "  y: {type: LSTM, inputs: none, hidden_features: 2, projection: none, tags: output,"
+        " update: none, natural_gradient: {rank_in: none}}"
+    )
+    network = nnkit.formats.read_definition(tmp_path / "net.yaml")
+    assert (network.width("none"), network.width("y")) == (3, 2)
+
+
+def doubling(form):
+    return "a0: &a0 {x: 1}\n" + "".join(
+        f"a{n + 1}: &a{n + 1} {form.format(n)}\n" for n in range(60)
+    )
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -52,6 +85,11 @@ def test_numbers_mean_what_they_look_like(tmp_path):
         ("features: {high_frequency: 9000}", "within 0 to 8000 Hz"),
         ("features: {mel_bins: 300}", "leaves some filters empty"),
         ("#" * (2 << 20), "larger than"),
+        (doubling("[*a{0}, *a{0}]") + "task: *a60", "used too often.*larger than 1048576 bytes"),
+        (doubling("{{<<: [*a{0}, *a{0}]}}"), "used too often"),
+        (f"seed: &a {'x' * 9999}\ntask: [{'*a,' * 9999}]", "used too often"),
+        ("task: &a [*a]", "nested too deeply"),
+        ("model: {layers: none}", "model.layers is 'none'.*integer"),
     ],
     ids=lambda value: value[:30],
 )

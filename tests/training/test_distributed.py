@@ -13,8 +13,9 @@ from nnkit import InputError, training, transducer
 from nnkit.data import Batcher
 from nnkit.data.batching import Share
 from tests.helpers import assert_close, noise
-from tests.training.runs import finish, launch, make_task, metrics, tensors
+from tests.training.runs import finish, fit, launch, make_task, metrics, tensors
 from tests.training.test_cli import run
+from tests.training.test_resuming import Crash, flip, stored_task
 
 
 def launch_pair(*arguments):
@@ -60,6 +61,18 @@ def test_processes_stop_together_and_one_device_can_go_on(tmp_path):
         assert "whose seed was 0, not 1" in finish(process, 1)
     assert "resuming" in finish(launch(config, "--out", tmp_path / "out"))
     assert_alike(tmp_path / "out", tmp_path / "one")
+
+
+@pytest.mark.slow
+def test_processes_go_back_to_the_same_checkpoint(tmp_path):
+    config, out = stored_task(tmp_path), tmp_path / "out"
+    fit(config, tmp_path / "one")
+    with pytest.raises(ZeroDivisionError):
+        fit(config, out, Crash(7))
+    flip(out / "nnkit-resume/checkpoints/6/position/metadata")
+    reports = [*map(finish, launch_pair(config, "--out", out))]
+    assert ["going back to step 5" in report for report in reports] == [True, False]
+    assert_alike(out, tmp_path / "one")
 
 
 @pytest.mark.slow

@@ -1,4 +1,5 @@
 import json
+import os
 import resource
 import shutil
 import signal
@@ -10,6 +11,8 @@ import pytest
 
 import nnkit
 from nnkit import InputError, training
+from nnkit.training.checkpoints import Checkpoints
+from nnkit.training.signals import HeldSignals
 from tests.helpers import assert_close, noise
 from tests.training.runs import finish, fit, launch, make_task, metrics, tensors
 from tests.training.test_cli import run
@@ -147,12 +150,108 @@ def test_a_finished_run_gives_its_model_and_is_never_trained_over(stopped):
         fit(config, out)
 
 
-def test_a_damaged_checkpoint_or_a_newer_record_is_named(stopped):
+def test_a_damaged_version_1_checkpoint_gives_way_to_the_start(stopped, caplog):
     config, out = stopped
     for path in out.rglob("manifest.ocdbt"):
         path.write_bytes(b"cut")
-    with pytest.raises(InputError, match="checkpoints: the checkpoint is damaged"):
-        fit(config, out)
+    with pytest.raises(ZeroDivisionError):
+        fit(config, out, crash := Crash(1))
+    assert crash.resumed == 0
+    assert "step 4 is damaged; going back to the start." in caplog.text
+    assert not (out / "best.safetensors").exists()
+    assert not metrics(out)
+
+
+def test_a_run_whose_last_checkpoint_is_damaged_ends_as_an_unbroken_one(tmp_path):
+    config, out = stored_task(tmp_path), tmp_path / "out"
+    fit(config, tmp_path / "whole")
+    with pytest.raises(ZeroDivisionError):
+        fit(config, out, Crash(7))
+    flip(out / "nnkit-resume/checkpoints/6/position/metadata")
+    (out / "metrics.jsonl").write_text('{"kind": "st')
+    fit(config, out, crash := Crash(-1))
+    assert crash.resumed == 5
+    assert_same_runs(out, tmp_path / "whole")
+
+
+def flip(path):
+    content = bytearray(path.read_bytes() or b"\0")
+    content[len(content) // 2] ^= 0x10
+    path.write_bytes(content)
+
+
+def cut(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """A run with the checkpoints of steps 1 to 3. Only the last two had a best model."""
+    run = training.Run(tmp_path / "out", training.Config())
+    checkpoints = Checkpoints(run.checkpoints, run.team)
+    for step in 1, 2, 3:
+        run.log({"kind": "step", "step": step})
+        if step > 1:
+            run.best.write_text(f"best {step}")
+        checkpoints.save(step, {"w": noise(step, 9)}, {"step": step})
+    return run
+
+
+def restored_step(run, checkpoints=None):
+    checkpoints = checkpoints or Checkpoints(run.checkpoints, run.team)
+    arrays, position = checkpoints.restore({"w": noise(0, 9)}, padded="carry")
+    assert_close(arrays["w"], noise(step := position["step"], 9), 0)
+    assert run.best.read_text() == f"best {step}"
+    assert [line["step"] for line in metrics(run.directory)] == [*range(1, step + 1)]
+    return step
+
+
+@pytest.mark.parametrize("damage", [flip, cut, Path.unlink])
+def test_damage_to_any_file_of_a_checkpoint_is_found(saved, caplog, damage):
+    assert sorted(each.name for each in saved.checkpoints.iterdir()) == ["2", "3"]
+    paths = [path for path in (saved.checkpoints / "3").rglob("*") if path.is_file()]
+    assert len(paths) > 5
+    for path in paths:
+        content = path.read_bytes()
+        damage(path)
+        caplog.clear()
+        if content:
+            assert restored_step(saved) == 2, path
+            message = "the checkpoint of step 3 is damaged; going back to step 2."
+            assert caplog.messages == [f"{saved.checkpoints}: {message}"]
+        path.write_bytes(content)
+    assert restored_step(saved) == 3
+
+
+def test_the_next_checkpoint_replaces_the_damaged_one_and_not_the_sound(saved):
+    flip(saved.checkpoints / "3/digests.json")
+    checkpoints = Checkpoints(saved.checkpoints, saved.team)
+    assert restored_step(saved, checkpoints) == 2
+    checkpoints.save(4, {"w": noise(4, 9)}, {})
+    assert sorted(each.name for each in saved.checkpoints.iterdir()) == ["2", "4"]
+
+
+def test_with_both_damaged_a_run_starts_again(saved, caplog):
+    for step in 2, 3:
+        cut(saved.checkpoints / f"{step}/position/metadata")
+    assert Checkpoints(saved.checkpoints, saved.team).restore({}, padded="carry") is None
+    assert caplog.messages[0].endswith("the one before it are damaged; going back to the start.")
+    assert not saved.best.exists()
+
+
+@pytest.mark.parametrize(("before", "held"), [(signal.SIG_DFL, signal.SIGHUP), (signal.SIG_IGN, 0)])
+def test_a_hangup_waits_for_a_checkpoint_unless_under_nohup(before, held):
+    original = signal.signal(signal.SIGHUP, before)
+    try:
+        with HeldSignals(True) as signals:
+            signal.raise_signal(signal.SIGHUP)
+        assert signals.received == held
+    finally:
+        signal.signal(signal.SIGHUP, original)
+
+
+def test_a_newer_record_is_named(stopped):
+    config, out = stopped
     (out / "run.json").write_text(json.dumps({"version": 2}))
     with pytest.raises(InputError, match=r"run\.json: is not of format version 1"):
         fit(config, out)
