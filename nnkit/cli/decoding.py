@@ -109,7 +109,7 @@ def decode(
 
 
 class _Tally:
-    """The word errors so far. A skipped recording's words are deletions, so it never helps."""
+    """The word errors so far. A skipped recording's words count as deleted."""
 
     def __init__(self, vocabulary: "Vocabulary"):
         from nnkit.scoring import WordErrors

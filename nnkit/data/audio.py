@@ -1,22 +1,20 @@
 """Reading recordings on Kaldi's scale, whole or a block at a time."""
 
-import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
-import av
 import numpy as np
-import soundfile
 import soxr
 from jaxtyping import Float
 
-from nnkit.data.audio_files import CUT, AudioError, AudioFile, archive_entry, split_offset
-from nnkit.data.ffmpeg import FRAME_SYNC, PacketDecoder
-from nnkit.data.truncation import check_ogg, check_whole, has_open_length
+from nnkit.data.audio_files import AudioError, AudioFile, archive_entry, split_entry
 from nnkit.errors import InputError
 from nnkit.files import note_input
+
+if TYPE_CHECKING:
+    from nnkit.data.decoders import Decoder
 
 Samples = Float[np.ndarray, " samples"]
 
@@ -27,52 +25,11 @@ MAX_OVERSHOOT_SECONDS = 0.5
 # What a header holds, at the least, when it was written to a pipe.
 UNKNOWN_FRAMES = 1 << 40
 SAMPLES_PER_BLOCK = 1 << 16
-LONGEST_OGG_PACKET = 8192
 MOST_UPSAMPLING = 64
 MOST_DOWNSAMPLING = 1024
 # Compressed silence can turn kilobytes into gigabytes. Speech at 6 kbit/s has 64 samples a byte.
 MOST_SAMPLES_PER_BYTE = 256
 ALWAYS_ALLOWED_SAMPLES = 1 << 27
-
-
-class _Sound(soundfile.SoundFile):
-    """libsndfile's decoder, with the interface of `PacketDecoder`.
-
-    Attributes:
-        unseekable_frames: How many at the end can only be reached by reading up to them.
-    """
-
-    unseekable_frames = 0
-
-    def seekable(self) -> bool:
-        """Or soundfile would seek after every read."""
-        return False
-
-    def blocks_of(
-        self, first: int, last: int, size: int
-    ) -> Iterator[Float[np.ndarray, "frames channels"]]:
-        """Yields frames `first` to `last`, up to `size` at a time, in the range -1 to 1."""
-        position = 0
-        if self.format in ("FLAC", "MP3") and last < self.frames:
-            # Its length is the header's, so only its last frame shows that it is whole.
-            self.seek(self.frames - 1)
-            self._take(1)
-            position = self.seek(first)
-        # Telephone codecs such as GSM cannot seek.
-        elif (target := min(first, self.frames - self.unseekable_frames)) > 0:
-            position = self.seek(target) if super().seekable() else 0
-        while position < last:
-            block = self._take(min(size, last - position))
-            yield block[max(first - position, 0) :]
-            position += len(block)
-
-    def _take(self, count: int) -> Float[np.ndarray, "frames channels"]:
-        if not len(block := self.read(count, "float32", always_2d=True)):
-            raise AudioError(CUT)
-        return block
-
-
-_Decoder = _Sound | PacketDecoder
 
 
 def read_audio(
@@ -114,10 +71,13 @@ def audio_blocks(
     resample: bool,
 ) -> Iterator[Samples]:
     """Like `read_audio`, in blocks, and for an open file too. Errors call it `name`."""
+    # FFmpeg takes 17 MB, which a program that only loads a model can do without.
+    from nnkit.data.decoders import open_decoder
+
     try:
         with ExitStack() as stack:
             content = _content(file, stack)
-            audio = _decoder(content, file, stack)
+            audio = stack.enter_context(open_decoder(content, file))
             _check_layout(audio, sample_rate, channel, resample)
             first, last = _sample_range(audio, start, end)
             _check_size(content, audio, last - first, sample_rate)
@@ -130,12 +90,6 @@ def audio_blocks(
             yield from samples
     except AudioError as error:
         raise InputError(f"{name}: {error}") from error
-    except (soundfile.LibsndfileError, av.FFmpegError) as error:
-        cause = error.strerror if isinstance(error, av.FFmpegError) else error.error_string
-        raise InputError(
-            f"{name}: cannot be read as audio: {str(cause).rstrip('.')}. "
-            "It is truncated, damaged or of an unknown format; expected one such as WAV or FLAC."
-        ) from error
     except OSError as error:
         raise InputError(f"{name}: {error.strerror}.") from error
 
@@ -143,7 +97,7 @@ def audio_blocks(
 def _content(source: Path | IO[bytes], stack: ExitStack) -> AudioFile:
     if not isinstance(source, Path):
         return AudioFile(source)
-    path, offset = split_offset(source)
+    path, offset = split_entry(source)
     if not path.exists():
         hint = "" if path.is_absolute() else f" (relative to {Path.cwd()})"
         raise AudioError(f"no such file{hint}.")
@@ -156,36 +110,7 @@ def _content(source: Path | IO[bytes], stack: ExitStack) -> AudioFile:
     return AudioFile(file) if offset is None else archive_entry(file, offset)
 
 
-def _decoder(content: AudioFile, source: Path | IO[bytes], stack: ExitStack) -> _Decoder:
-    """libsndfile's, unless it would guess the length or stop early. The file is checked first."""
-    file = content.without_tags()
-
-    def packets(mpeg: bool) -> PacketDecoder:
-        return stack.enter_context(closing(PacketDecoder(file, mpeg=mpeg)))
-
-    # FFmpeg cannot read MP3's "free format", whose bit rate is unstated but constant.
-    if (is_mpeg := file.at(0, 2) >= FRAME_SYNC) and file.at(2, 1) >= b"\x10":
-        return packets(mpeg=True)
-    try:
-        # libsndfile closes a descriptor if it cannot read the file.
-        sound = stack.enter_context(_Sound(os.dup(file.descriptor())))
-    except soundfile.LibsndfileError:
-        # An MP3 has no header of its own, and may have padding before its first frame.
-        if file is content and not str(source).lower().endswith(".mp3"):
-            raise
-        file = file.without_padding()
-        return packets(mpeg=True)
-    with file.keeping_position():
-        if has_open_length(file, sound):
-            return packets(mpeg=False)
-        check_whole(file, sound, piped=not isinstance(source, Path))
-        if sound.format == "OGG":
-            # libsndfile lands on the wrong sample when it seeks in the last page.
-            sound.unseekable_frames = check_ogg(file) + LONGEST_OGG_PACKET
-    return packets(mpeg=True) if sound.subtype.startswith("MPEG") and not is_mpeg else sound
-
-
-def _check_layout(audio: _Decoder, sample_rate: int, channel: int | None, resample: bool) -> None:
+def _check_layout(audio: "Decoder", sample_rate: int, channel: int | None, resample: bool) -> None:
     faults, keys, options = [], [], []
     if audio.samplerate != sample_rate and not resample:
         faults.append(f"the sample rate is {audio.samplerate} Hz, expected {sample_rate} Hz")
@@ -205,7 +130,7 @@ def _check_layout(audio: _Decoder, sample_rate: int, channel: int | None, resamp
         )
 
 
-def _sample_range(audio: _Decoder, start: float, end: float | None) -> tuple[int, int]:
+def _sample_range(audio: "Decoder", start: float, end: float | None) -> tuple[int, int]:
     if audio.frames == 0:
         raise AudioError("has no samples.")
     if audio.frames >= UNKNOWN_FRAMES:
@@ -218,7 +143,7 @@ def _sample_range(audio: _Decoder, start: float, end: float | None) -> tuple[int
     return int(start * rate + 0.5), min(int(stop * rate + 0.5), audio.frames)
 
 
-def _check_size(file: AudioFile, audio: _Decoder, frames: int, sample_rate: int) -> None:
+def _check_size(file: AudioFile, audio: "Decoder", frames: int, sample_rate: int) -> None:
     ratio = sample_rate / audio.samplerate
     if not 1 / MOST_DOWNSAMPLING <= ratio <= MOST_UPSAMPLING:
         raise AudioError(

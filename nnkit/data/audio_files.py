@@ -8,7 +8,7 @@ from functools import lru_cache, wraps
 from pathlib import Path
 from typing import IO, TypeVar
 
-from nnkit.tables.source import _WITH_OFFSET, locate
+from nnkit.tables.source import locate, split_offset
 
 T = TypeVar("T")
 
@@ -109,19 +109,20 @@ def remembered(scan: Callable[[AudioFile], T]) -> Callable[[AudioFile], T]:
     return wraps(scan)(lambda file: (scan if file.size < REMEMBERED_BYTES else cached)(file))
 
 
-def split_offset(path: Path) -> tuple[Path, int | None]:
+def split_entry(path: Path) -> tuple[Path, int | None]:
     """The archive and the offset of `archive:offset`, unless a file has that very name."""
-    parts = _WITH_OFFSET.fullmatch(str(path))
-    if parts is None or os.path.exists(path):  # noqa: PTH110, since a name may be too long
+    archive, offset = split_offset(str(path))
+    # Unlike `Path.exists`, this takes a name that is too long.
+    if archive == str(path) or os.path.exists(path):  # noqa: PTH110
         return path, None
-    return Path(parts[1]), int(parts[2])
+    return Path(archive), offset
 
 
 def locate_audio(path: Path, search: Sequence[Path]) -> Path:
-    """`path`, or `archive:offset`, under the first folder of `search` that has it, if it must."""
+    """Tries a file, or `archive:offset`, in the working directory, and then under `search`."""
     if path.is_absolute():
         return path
-    archive, offset = split_offset(found := locate(path, search))
+    archive, offset = split_entry(found := locate(path, search))
     return found if offset is None else Path(f"{locate(archive, search)}:{offset}")
 
 

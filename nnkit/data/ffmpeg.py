@@ -6,11 +6,12 @@ It is always told the format, so it never takes a file's content for a playlist.
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import av
 import numpy as np
 from av.container import InputContainer
+from av.error import FFmpegError
 from jaxtyping import Float
 
 from nnkit.data.audio_files import (
@@ -59,7 +60,7 @@ def stated_length(file: AudioFile, demuxer: str) -> tuple[int, int] | None:
             # A CAF file's length is in `frames`, unless it is compressed.
             frames = min(_samples(stream, stream.duration), stream.frames or ENDLESS_BYTES)
             size = frames * (codec.bit_rate or 0) // (8 * codec.sample_rate)
-    except (av.FFmpegError, AudioError):
+    except (FFmpegError, AudioError):
         return None
     return (frames, size) if max(frames, size) < ENDLESS_BYTES >> 5 else None
 
@@ -117,8 +118,8 @@ class PacketDecoder:
             return np.zeros((count, self.channels), np.float32)
         content = self._file.at(offsets[packet], offsets[packet + 1] - offsets[packet])
         try:
-            frames = self._codec.decode(av.Packet(content))
-        except av.FFmpegError:
+            frames = cast(list[av.AudioFrame], self._codec.decode(av.Packet(content)))
+        except FFmpegError:
             raise damaged(self._file, offsets[packet]) from None
         layout = self.samplerate, self.channels
         if any((frame.sample_rate, frame.layout.nb_channels) != layout for frame in frames):

@@ -1,19 +1,19 @@
 """What an utterance's features are made from, found without reading it."""
 
 import os
-import re
-import shlex
 import stat
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from nnkit.data.audio_files import split_offset
+from nnkit.data.audio_files import split_entry
 from nnkit.data.directory import Utterance
 from nnkit.data.stored import FeatureTable
 from nnkit.errors import InputError
+from nnkit.tables.commands import named_files
+from nnkit.tables.ranges import split_range
+from nnkit.tables.source import split_offset
 
-_OFFSET_AND_RANGE = re.compile(r"(:[0-9]+)?(\[[^\[\]]*\])?$")
 # Enough for a rough size: 16-bit samples at 16 kHz.
 _BYTES_PER_SECOND = 32000
 _MOST_SECONDS = 1e9
@@ -50,7 +50,7 @@ def audio_origin(utterance: Utterance, allow_commands: bool) -> Origin:
     if command is not None:
         identity = repr((_command_identity(command), part)) if allow_commands else None
         return Origin(key, identity, size, command)
-    path, offset = split_offset(utterance.path)
+    path, offset = split_entry(utterance.path)
     if (stamp := _stamp(str(path))) is None:
         return Origin(key, None)
     # An archive's size says nothing of one entry's.
@@ -62,7 +62,7 @@ def table_origin(table: FeatureTable, key: str, allow_commands: bool) -> Origin:
         location, statistics = table.entries[key].location, table.statistics(key)
     except (KeyError, InputError):
         return Origin(key, None)
-    name = _OFFSET_AND_RANGE.sub("", location, count=1)
+    name, _ = split_offset(split_range(location)[0])
     if name.rstrip().endswith("|"):
         source = _command_identity(name) if allow_commands else None
     else:
@@ -73,14 +73,8 @@ def table_origin(table: FeatureTable, key: str, allow_commands: bool) -> Origin:
 
 def _command_identity(command: str) -> tuple[object, ...]:
     """The command, with the state of the files that it names, as in `--in=a.wav` or `ark:a`."""
-    try:
-        lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
-        lexer.whitespace_split = True
-        words = list(lexer)
-    except ValueError:
-        words = command.split()
-    names = [name for word in words for name in (word, *re.split("[=:,]", word))]
-    return command, str(Path.cwd()), [stamp for name in names if (stamp := _stamp(name))]
+    stamps = [stamp for name in named_files(command) if (stamp := _stamp(name))]
+    return command, str(Path.cwd()), stamps
 
 
 def _stamp(name: str, search: Sequence[Path] = ()) -> _Stamp | None:
