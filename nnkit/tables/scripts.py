@@ -90,7 +90,8 @@ def note_table_inputs(name: str, is_script: bool, search: Sequence[Path] = ()) -
             note_table_inputs(script, True, search)
         return
     note_input(path := Path(split_offset(name)[0]))
-    if is_script and path.is_file():
+    # On macOS, each opening of such a name goes on from where the last stopped.
+    if is_script and path.is_file() and not name.startswith(("/dev/stdin", "/dev/fd/")):
         note_targets(_readable_entries(name), search)
 
 
