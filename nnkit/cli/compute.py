@@ -112,7 +112,9 @@ def compute(
     import jax
 
     from nnkit import inference, tables
+    from nnkit.inference.compute import in_blocks
     from nnkit.inference.pieces import KALDI_FRAMES_PER_CHUNK
+    from nnkit.inference.runner import Runner
 
     with ExitStack() as stack:
         if use_gpu == UseGpu.NO:
@@ -160,8 +162,9 @@ def compute(
                     options["min_chunk_size"] = max(min_chunk_size, 0)
                 outputs = inference.compute_xvectors(network, utterances(), **options)
             else:
+                chunking = inference.Chunking()
                 if chunked:
-                    options["chunking"] = inference.Chunking(
+                    chunking = inference.Chunking(
                         frames_per_chunk=frames_per_chunk or KALDI_FRAMES_PER_CHUNK,
                         extra_left=extra_left_context or 0,
                         extra_right=extra_right_context or 0,
@@ -170,8 +173,8 @@ def compute(
                         batch=batch or _any_given(batch_tuning),
                         exact_final_context=bool(ensure_exact_final_context),
                     )
-                options["subsampling"] = frame_subsampling_factor
-                outputs = inference.compute(network, utterances(), **options)
+                runner = Runner(network, subsampling=frame_subsampling_factor, **options)
+                outputs = in_blocks(runner, utterances(), chunking)
 
         kind, count = "vector" if xvector else "matrix", 0
         with tables.open_table(wspecifier, kind, allow_commands=allow_commands) as table:

@@ -3,7 +3,6 @@
 import logging
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -17,23 +16,12 @@ from nnkit.inference.normalisation import Cmvn
 from nnkit.inference.pieces import MOST_ADDED_FRAMES, Chunking, Frames, xvector_chunks
 from nnkit.inference.runner import Runner, Utterance
 from nnkit.inference.scores import Scores, scored
+from nnkit.tables.writer import Blocks
 
 logger = logging.getLogger(__name__)
 
 WHOLE, UNCHANGED = Chunking(), Scores()
 Utterances = Iterable[Utterance | tuple[str, Frames]]
-
-
-class Blocks(NamedTuple):
-    """An utterance's output, which is computed as it is read.
-
-    Attributes:
-        shape: The shape of the whole matrix.
-        rows: Its rows, some at a time.
-    """
-
-    shape: tuple[int, int]
-    rows: Iterator[Frames]
 
 
 def compute(

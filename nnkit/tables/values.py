@@ -6,7 +6,7 @@ import numpy as np
 
 from nnkit.tables.compression import Form
 from nnkit.tables.reader import TokenReader, parse_int32
-from nnkit.tables.writer import TokenWriter
+from nnkit.tables.writer import Blocks, TokenWriter
 
 Kind = Literal["matrix", "vector", "integers", "token"]
 # Unlike a model's list of integers, a table's repeats the width before every item.
@@ -25,6 +25,11 @@ def write_value(writer: TokenWriter, kind: Kind, value: Any, compress: bool | Fo
         writer.text("\n")
         return
     writer.header()
+    if isinstance(value, Blocks):
+        if kind != "matrix" or compress:
+            raise ValueError("blocks can be written only as an uncompressed matrix.")
+        writer.matrix(value)
+        return
     array = np.asarray(value)
     if kind == "integers":
         _write_integers(writer, array)

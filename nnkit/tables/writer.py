@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,6 +20,18 @@ from nnkit.tables.reader import BINARY_HEADER
 # The gzip program's default; Python's, 9, is far slower and gains little.
 _GZIP_LEVEL = 6
 _TOKEN = re.compile(r"[^\x00-\x20\x7f]+")
+
+
+class Blocks(NamedTuple):
+    """A matrix that comes some rows at a time, so that it is written without ever being whole.
+
+    Attributes:
+        shape: The shape of the whole matrix.
+        rows: Its rows, as matrices, in order.
+    """
+
+    shape: tuple[int, int]
+    rows: Iterable[np.ndarray]
 
 
 class TokenWriter:
@@ -57,22 +69,35 @@ class TokenWriter:
     def vector(self, values: ArrayLike, double: bool = False) -> None:
         array = _floats(values, 1, double)
         if self.binary:
-            self._binary_array("DV" if double else "FV", array)
+            self._binary_start("DV" if double else "FV", array.shape)
+            self._binary_values(array)
         else:
             self.raw(b" [ " + _format(array) + b"]\n")
 
-    def matrix(self, values: ArrayLike, double: bool = False) -> None:
-        array = _floats(values, 2, double)
-        if not array.size:
-            # Kaldi has no matrix with only one size of zero.
-            array = array.reshape(0, 0)
+    def matrix(self, values: ArrayLike | Blocks, double: bool = False) -> None:
+        if not isinstance(values, Blocks):
+            array = _floats(values, 2, double)
+            values = Blocks((array.shape[0], array.shape[1]), [array])
+        # Kaldi has no matrix with only one size of zero.
+        (length, width), filled = values.shape, all(values.shape)
         if self.binary:
-            self._binary_array("DM" if double else "FM", array)
-            return
-        self.raw(b" [" if array.size else b" [ ")
-        for row in array:
-            self.raw(b"\n  " + _format(row))
-        self.raw(b"]\n")
+            self._binary_start("DM" if double else "FM", values.shape if filled else (0, 0))
+        else:
+            self.raw(b" [" if filled else b" [ ")
+        for block in values.rows if filled else ():
+            array = _floats(block, 2, double)
+            length -= len(array)
+            if array.shape[1] != width:
+                raise ValueError(f"a block has {array.shape[1]} columns, expected {width}.")
+            if self.binary:
+                self._binary_values(array)
+            else:
+                for row in array:
+                    self.raw(b"\n  " + _format(row))
+        if filled and length:
+            raise ValueError(f"the blocks do not add up to the shape {values.shape}.")
+        if not self.binary:
+            self.raw(b"]\n")
 
     def compressed(self, values: ArrayLike, form: compression.Form | None = None) -> None:
         """A matrix in a lossy form, by default the one Kaldi would choose. Text stays exact."""
@@ -100,10 +125,12 @@ class TokenWriter:
         with writing(self.name):
             self._stream.flush()
 
-    def _binary_array(self, form: str, array: np.ndarray) -> None:
+    def _binary_start(self, form: str, shape: Iterable[int]) -> None:
         self.token(form)
-        for size in array.shape:
+        for size in shape:
             self.integer(size)
+
+    def _binary_values(self, array: np.ndarray) -> None:
         self.raw(array.reshape(-1).view(np.uint8).data)
 
     def _integer_list(self, items: list[tuple[int, ...]]) -> None:

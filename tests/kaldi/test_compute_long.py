@@ -1,5 +1,7 @@
 """A long utterance is computed a bounded part at a time, with the same result."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from flax import nnx
@@ -10,7 +12,14 @@ from nnkit import layers as L
 from nnkit.inference import batches, runner, streaming
 from tests.graph.examples import around
 from tests.helpers import assert_close, noise
-from tests.kaldi.helpers import assert_kaldi_agrees, chain, features
+from tests.kaldi.helpers import (
+    archive,
+    assert_kaldi_agrees,
+    chain,
+    compute,
+    features,
+    write_archive,
+)
 
 pytestmark = pytest.mark.compile_quickly
 HOUR = 360_000
@@ -102,3 +111,24 @@ def test_chunks_are_cut_only_as_they_are_needed(monkeypatch):
     with pytest.raises(nnkit.InputError, match="output for utterance hour"):
         next(inference.compute(around(lambda x: 1 / x), [("hour", frames)], chunking=chunking))
     assert 0 < len(cut) * 10_000 <= 2 * batches.MOST_READ_AHEAD_FRAMES
+
+
+@pytest.mark.parametrize("form", ["ark", "ark,t"])
+def test_blocks_are_written_as_one_matrix(steps, tmp_path, form):
+    nnkit.save(around(L.Tanh), tmp_path / "model")
+    data = features(3, 50, 7, 41)
+    compute(tmp_path / "model", write_archive(tmp_path / "in", data), f"{form}:{tmp_path}/out")
+    assert_close(archive(tmp_path / "out"), {key: np.tanh(x) for key, x in data.items()})
+    assert len(steps) == 4 + 3
+
+
+def test_the_command_never_holds_a_long_output(tmp_path):
+    (tmp_path / "config").write_text(chain(3, "Affine input-dim=3 output-dim=500"))
+    nnkit.save(formats.read_definition(tmp_path / "config"), tmp_path / "model")
+    table = write_archive(tmp_path / "in", features(3, HOUR))
+    tracemalloc.start()
+    try:
+        compute(tmp_path / "model", table, "ark:/dev/null")
+        assert tracemalloc.get_traced_memory()[1] < HOUR * 500 * 4 / 10
+    finally:
+        tracemalloc.stop()
