@@ -27,17 +27,15 @@ _KINDS = {
 
 def is_container(path: Path) -> bool:
     """Safetensors starts with eight bytes of length, and then JSON."""
-    with path.open("rb") as file:
-        start = file.read(9)
-    return start[8:] == b"{" and not start.startswith((b"\0B<", b"\x1f\x8b\x08"))
+    start = _start_of(path)
+    return start[8:9] == b"{" and not start.startswith((b"\0B<", b"\x1f\x8b\x08"))
 
 
 def kind_of(path: Path) -> str | None:
     """In words, if it is a regular file of a kind that is mistaken for a model."""
-    if not path.is_file():
+    if not path.is_file() or is_container(path):
         return None
-    with path.open("rb") as file:
-        start = file.read(_START_BYTES)
+    start = _start_of(path)
     return next((kind for form, kind in _KINDS.items() if re.match(form, start, re.DOTALL)), None)
 
 
@@ -48,3 +46,11 @@ def refuse_other_kinds(path: Path) -> None:
         raise InputError(f"{path}: is {kind}, with no weights; `nnkit init` makes a model of it.")
     if kind not in (None, KALDI_MODEL):
         raise InputError(f"{path}: is {kind}, expected a neural network's model file.")
+
+
+def _start_of(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(_START_BYTES)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from error

@@ -14,6 +14,8 @@ from nnkit.functional.checks import check_range, check_size
 from nnkit.functional.host import filled, on_device
 from nnkit.functional.intercept import Mask
 from nnkit.functional.lstm.cell import LSTMState
+from nnkit.layers.module import Module
+from nnkit.layers.reminder import remind_of_rules
 from nnkit.optim import UpdateOptions
 
 PLAIN_UPDATE = UpdateOptions()
@@ -36,7 +38,7 @@ class Place(NamedTuple):
         return cls(later[-1] if later else np.zeros_like(sequences), sequences)
 
 
-class Component(nnx.Module):
+class Component(Module):
     """A map of each frame on its own. Subclasses define `forward`.
 
     Attributes:
@@ -72,7 +74,9 @@ class Component(nnx.Module):
                 gives zeros, and reaches no statistic or gradient.
         """
         x, mask = self.checked(x, mask)
-        return masked(self.forward(masked(x, mask), mask), mask)
+        y = masked(self.forward(masked(x, mask), mask), mask)
+        remind_of_rules(self, y)
+        return y
 
     def forward(
         self, x: Float[Array, "*rows in_features"], mask: Mask
@@ -111,7 +115,9 @@ class Component(nnx.Module):
 def _through_call(inherited: Callable[..., Array]) -> Callable[..., Array]:
     def on_columns(self: Component, x: Array, mask: Mask, place: Any) -> Array:
         # Only a parent's `forward` passes no place, and it wants the parent's own map.
-        return (inherited if place is None else Component.on_columns)(self, x, mask, place)
+        if place is None:
+            return inherited(self, x, mask, place)
+        return Component.on_columns(self, x, mask, place)
 
     return on_columns
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from nnkit.functional.sequences import zero_padding
+from nnkit.graph.probing import NUDGE, StandIn, differs, probed
 from nnkit.transducer.encoder_calls import (
     Arguments,
     Call,
@@ -19,7 +20,6 @@ from nnkit.transducer.encoder_calls import (
     named_arguments,
     other_arguments,
 )
-from nnkit.transducer.probing import NUDGE, StandIn, differs, probed
 
 # Most strides divide it.
 PROBE_FRAMES = 48
@@ -157,7 +157,7 @@ class _Trial:
         # A batch as long as another axis would let a mask broadcast the wrong way.
         batch = next(size for size in range(3, 9) if size not in (time, self.long))
         shorter = min(2 * self.short // 3 | 1, time), self.short // 2
-        return np.resize(np.int32([time, *shorter]), batch)
+        return np.resize(np.array([time, *shorter], np.int32), batch)
 
     def _run(
         self, call: Call, lengths: np.ndarray, time: int, scale: Any = 1, seed: int = 0

@@ -228,7 +228,8 @@ class Transducer(nnx.Module):
 
     def _source(self, sides: _Sides, repeats: int = 1) -> Source:
         """Each utterance's frames serve `repeats` transcripts in a row."""
-        joint, (encoded, predicted, *targets) = self.joint, sides
+        joint, encoded, predicted = self.joint, sides.encoded, sides.predicted
+        targets = sides.labels, sides.steps, sides.label_lengths
         if has_own_call(joint):
             logits = checked_logits(joint, _repeated(encoded, repeats), predicted)
             return Logits.checked(logits, *targets, self.blank)

@@ -15,9 +15,11 @@ from nnkit.data.features import Features
 from nnkit.data.shapes import recurring_batches
 from nnkit.data.tokens import BLANK
 from nnkit.errors import NaNOutputError
+from nnkit.graph import Network
 from nnkit.layers.structure import overrides
 from nnkit.modules import copy_of
 from nnkit.streaming import CHUNK_FRAMES, can_stream
+from nnkit.transducer.encoder_probe import PROBE_FRAMES
 from nnkit.transducer.hypotheses import Hypotheses, Hypothesis
 from nnkit.transducer.model import Transducer
 from nnkit.transducer.risk import select_minimum_risk
@@ -48,7 +50,20 @@ class TransducerRecogniser:
     @property
     def step_seconds(self) -> float:
         """The length of one of the encoder's frames. Stored features are taken to be 10 ms."""
-        return self.features.frame_shift_ms / 1000 * getattr(self.model.encoder, "subsampling", 1)
+        return self.features.frame_shift_ms / 1000 * self._subsampling()
+
+    def _subsampling(self) -> int:
+        if isinstance(self.model.encoder, Network) and self._encodes_plainly:
+            return self.model.encoder.subsampling
+        model = copy_of(self.model, buffers=False)
+        model.eval()
+        batches = (np.zeros((1, n * PROBE_FRAMES, self.features.dimension), "f") for n in (1, 2))
+        short, long = (model.encode(each)[0].shape[1] for each in batches)
+        return round(PROBE_FRAMES / (long - short))
+
+    @property
+    def _encodes_plainly(self) -> bool:
+        return not overrides(self.model, Transducer, "encode")
 
     def transcribe(
         self,
@@ -97,7 +112,7 @@ class TransducerRecogniser:
     @property
     def can_stream(self) -> bool:
         """Whether the encoder is a `Network` that does not need whole utterances."""
-        return not overrides(self.model, Transducer, "encode") and can_stream(self.model.encoder)
+        return self._encodes_plainly and can_stream(self.model.encoder)
 
     def stream(
         self,

@@ -8,7 +8,9 @@ from flax import nnx
 
 import nnkit
 from nnkit import layers, transducer
+from nnkit.data import FeatureConfig, Vocabulary
 from nnkit.transducer import Joint, StatelessPredictor, Transducer
+from nnkit.transducer.recogniser import TransducerRecogniser
 from tests.helpers import assert_close, noise, pad
 from tests.transducer.reference import (
     alignments,
@@ -135,6 +137,12 @@ def test_the_check_changes_no_state_and_can_be_turned_off():
     leaky = encoder_with(WRONG["no mask"][0])
     encoded, _ = model_with(leaky, check_modules=False).encode(FEATURES[0][None])
     assert_close(encoded, leaky(FEATURES[0][None]), 0)
+
+
+def test_a_recogniser_knows_how_long_its_own_encoder_s_steps_are():
+    vocabulary = Vocabulary(unit="words", tokens=("a", "b"))
+    model = model_with(encoder_with(RIGHT["required"]))
+    assert TransducerRecogniser(FeatureConfig(mel_bins=3), vocabulary, model).step_seconds == 0.02
 
 
 def test_a_stored_causal_mask_needs_no_lengths():
