@@ -130,9 +130,10 @@ def compute(
 
         vectors = lookup(ivectors, "vector") or lookup(online_ivectors, "matrix")
         speakers = lookup(utt2spk, "token")
+        features = tables.read_table(rspecifier, allow_commands=allow_commands)
 
         def utterances() -> Iterator[inference.Utterance]:
-            for key, frames in tables.read_table(rspecifier, allow_commands=allow_commands):
+            for key, frames in features:
                 found = vectors and vectors[speakers[key] if speakers and ivectors else key]
                 yield inference.Utterance(key, frames, found, max(online_ivector_period, 1))
 

@@ -11,7 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from nnkit.errors import InputError, raise_problems
-from nnkit.files import write_atomically
+from nnkit.files import note_input, write_atomically
 
 FORMAT_VERSION = 1
 KINDS = CTC, NETWORK, TRANSDUCER = "ctc", "network", "transducer"
@@ -46,6 +46,7 @@ def read_kind(path: Path) -> str:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, str, dict[str, Any]]]:
+    note_input(path)
     if not path.is_file():
         cause = "is a directory; name the model file in it" if path.is_dir() else "no such file"
         raise InputError(f"{path}: {cause}.")
