@@ -23,7 +23,7 @@ def describe_op(graph: Graph, name: str) -> str:
     if isinstance(op, ops.Delay) and op.shift:
         fill = f", fill {op.fill:g}" if op.fill else ""
         return f"{'Past' if op.shift < 0 else 'Future'}({abs(op.shift)}{fill})"
-    hidden = "component", "features", "out_features", "causal", "window", "pools_padding"
+    hidden = "component", "features", "out_features", "causal", "window", "pools_padding", "by_name"
     shown = [
         f"{field.name}={value:g}" if isinstance(value, float) else f"{field.name}={value}"
         for field in fields(op)

@@ -30,7 +30,7 @@ PADDING_ADVICE = (
     "It has to take `lengths`, or a boolean [batch, time] `mask`, keep padding out of attention, "
     "recurrences and statistics, and set it to zero before each convolution. Pass mask[..., None] "
     "to nnx.BatchNorm and mask[:, None, None, :] to nnx.MultiHeadAttention, or give each such "
-    "layer a node of its own."
+    "layer a node of its own. With sequence=True, any second parameter gets the lengths."
 )
 _MIXES = "mixes frames, or depends on their positions"
 
@@ -70,19 +70,22 @@ def is_training(module: Any) -> bool:
 def _judge(
     stand_in: StandIn, op: ops.ComponentOp, widths: tuple[int, ...], in_loop: bool
 ) -> _Verdict:
+    trial = _Trial(stand_in, op, widths)
     try:
-        time = min(LEAST_FRAMES + 2 * _Trial(stand_in, op, widths).widest_window(), MOST_FRAMES)
-    except Exception:  # As when a function has closed over a traced value.
+        window = trial.widest_window()
+    except Exception:  # It cannot run here, as when it has closed over a traced value or a mesh.
         return _Verdict(op)
     # A module may have a longest sequence.
-    for frames in (time, 3):
+    failures = []
+    for time in (min(LEAST_FRAMES + 2 * window, MOST_FRAMES), trial.time):
         try:
-            verdict = _verdict(_Trial(stand_in, op, widths, frames), in_loop)
-        except Exception:
+            verdict = _verdict(trial._replace(time=time), in_loop)
+        except Exception as error:
+            failures.append(f"{type(error).__name__}: {error}")
             continue
         # A made-up table of indices may be the only cause of a fault.
         return verdict if stand_in.faithful or not verdict.fault else _Verdict(op)
-    return _Verdict(op)
+    return _Verdict(op, f"runs only on some shapes of batch ({failures[0]}). {PADDING_ADVICE}")
 
 
 def _verdict(trial: "_Trial", in_loop: bool) -> _Verdict:
@@ -130,9 +133,10 @@ class _Trial(NamedTuple):
 
     def widest_window(self) -> int:
         """A dilated convolution would find nothing but zeros around a short sequence."""
-        return max(
-            _window_sizes(_run.trace(*self._arguments(self._draw(0))).jaxpr.jaxpr), default=0
-        )
+        # On the shape that gave the node its width, so it fails only if it cannot be tried at all.
+        arguments = self._arguments([x[:2] for x in self._draw(0)])
+        np.asarray(_run(*arguments)[0])
+        return max(_window_sizes(_run.trace(*arguments).jaxpr.jaxpr), default=0)
 
     def gathers_statistics(self) -> bool:
         return bool(_run.eval_shape(*self._arguments(self._draw(0)))[1])
@@ -170,7 +174,7 @@ class _Trial(NamedTuple):
     @property
     def lengths(self) -> np.ndarray:
         """The longest is even and `time` is odd, which moves the windows of a strided layer."""
-        return np.int32([8, 5, 2] if self.time > 8 else [2, 1, 2])
+        return np.array([8, 5, 2] if self.time > 8 else [2, 1, 2], np.int32)
 
     def _draw(self, seed: int) -> list[np.ndarray]:
         """Even seeds give positive values, which suit logarithms and can be cast to indices."""

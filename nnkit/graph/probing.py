@@ -38,6 +38,11 @@ class StandIn(NamedTuple):
         for each in modules_of_type(copies, nnx.Module).values():
             if hasattr(each, "deterministic"):
                 each.deterministic = True
+            # A call may override that.
+            if isinstance(each, nnx.Dropout):
+                each.rate = 0.0
+            elif isinstance(each, nnx.MultiHeadAttention):
+                each.dropout_rate = 0.0
         for each in modules_of_type(copies, nnx.RngKey).values():
             each.set_value(jax.random.split(jax.random.key(seed), each.shape))
         return module

@@ -18,6 +18,8 @@ from nnkit.modules import copy_of, modules_of_type
 _FEATURE_NORMS = nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm
 # Ours, and Flax's.
 _LENGTH_PARAMETERS = "lengths", "seq_lengths"
+# The others are the second parameters of Flax's layers.
+_NEVER_LENGTHS = "mask", "inputs_k", "out_sharding", "use_running_average"
 _TRIAL_ROWS = 2, 3
 
 
@@ -52,8 +54,8 @@ def call_on_sequences(module: Any, x: Array, lengths: Array, by_name: bool) -> A
     """
     parameters, options = _parameters(module), {}
     second = next(iter([*parameters.values()][1:]), None)
-    positional = second is not None and second.kind < second.KEYWORD_ONLY and second.name != "mask"
-    positional = positional and not by_name and not isinstance(module, nnx.MultiHeadAttention)
+    positional = second is not None and second.kind < second.KEYWORD_ONLY and not by_name
+    positional = positional and [*parameters][1] not in _NEVER_LENGTHS
     if not positional:
         options = {name: lengths for name in _LENGTH_PARAMETERS if name in parameters}
     if "mask" in parameters and not isinstance(module, nnx.LayerNorm | nnx.RMSNorm):

@@ -38,6 +38,9 @@ from nnkit.layers.preconditioners import (
 from nnkit.layers.rules import RuleState
 from nnkit.layers.windows import Tdnn, TimeHeightConvolution
 
+# The values that an LSTM's cell counts as, for its objects and the time that they take to make.
+_CELL_OVERHEAD = 90_000
+
 
 def arguments_of(layer: nnx.Module) -> dict[str, Any]:
     """`Composite`'s children are under `components`, and the rest are keyword arguments."""
@@ -60,11 +63,14 @@ def arguments_of(layer: nnx.Module) -> dict[str, Any]:
 
 def construct(kind: type, arguments: dict[str, Any], rngs: nnx.Rngs) -> nnx.Module:
     """Calls `kind`, with `rngs` if it takes them. In a rehearsal, its arrays are only counted."""
-    if not is_rehearsal() or issubclass(kind, Composite):
-        return _called(kind, arguments, rngs)
-    layer = abstract_layer(kind, arguments)
+    if is_rehearsal() and not issubclass(kind, Composite):
+        layer = abstract_layer(kind, arguments)
+        counted = jax.tree.leaves(nnx.state(layer, nnx.Not(RuleState)))
+    else:
+        layer = _called(kind, arguments, rngs)
+        counted = [each for each in vars(layer).values() if isinstance(each, nnx.BatchStat)]
     # A rule has reserved its own state.
-    reserve(*(each.size for each in jax.tree.leaves(nnx.state(layer, nnx.Not(RuleState)))))
+    reserve(*(each.size for each in counted))
     return layer
 
 
@@ -73,6 +79,8 @@ def abstract_layer(kind: type, arguments: dict[str, Any]) -> nnx.Module:
     if issubclass(kind, Composite):
         return _called(kind, arguments, None)
     if kind is LSTM:
+        cells = arguments.get("layers", 1) * (1 + arguments.get("bidirectional", False))
+        reserve(cells * _CELL_OVERHEAD)
         # Tracing the draws of a deep stack would take long.
         arguments = arguments | {"init_scale": 0}
     return nnx.eval_shape(lambda: _called(kind, arguments, nnx.Rngs(0)))

@@ -63,7 +63,8 @@ class SumGroup(Component):
     ):
         if sizes is None and in_features is not None and out_features is not None:
             check_divides("out_features", out_features, "in_features", in_features)
-            reserve(2 * out_features)
+            # Flax makes objects for each entry of `sizes`, whenever it splits the layer.
+            reserve(1000 * out_features)
             sizes = [in_features // out_features] * out_features
         elif sizes is None or (in_features, out_features) != (None, None):
             raise ValueError("SumGroup takes either in_features and out_features, or sizes.")

@@ -57,6 +57,7 @@ DEFINITIONS = {
         10**5,
         "type: Composite, components: [{type: Affine, in_features: 100000, out_features: 100000}]",
     ),
+    "groups": nnet3_chain(4 * 10**6, f"SumGroupComponent {dims(4 * 10**6)}"),
     "doubling": yaml_chain(1) + DOUBLING,
     "tdnn": nnet3_chain(8000, f"TdnnComponent {dims(8000)} time-offsets={numbers(200)}"),
     "many nnet3": nnet3_chain(8000, *[f"NaturalGradientAffineComponent {dims(8000)}"] * 20),
@@ -134,12 +135,13 @@ def test_a_header_that_promises_a_huge_layer(tmp_path, layer):
     assert "limit is" in (message := refusal(load)) or "is missing" in message
 
 
-def test_a_kaldi_model_whose_settings_ask_for_more_than_it_holds(tmp_path, monkeypatch):
-    net = around(L.Tanh).insert("x", "wide", L.Linear, out_features=3)
+@pytest.mark.parametrize("layer", [L.Tanh(3), L.BatchNorm(3), L.Linear.from_matrix(np.eye(3))])
+def test_a_kaldi_model_whose_settings_ask_for_more_than_it_holds(tmp_path, monkeypatch, layer):
+    net = around(layer)
     nnkit.formats.save_kaldi(net, path := tmp_path / "model")
     nnkit.load(path)
-    monkeypatch.setattr(budget, "MAX_UNSTORED_VALUES", 10_000)
-    assert "the limit is 10,000" in refusal(nnkit.load, path)
+    monkeypatch.setattr(budget, "MAX_UNSTORED_VALUES", 5000)
+    assert "the limit is 5,000" in refusal(nnkit.load, path)
 
 
 def far(g, x):

@@ -134,6 +134,24 @@ def test_a_module_that_no_call_makes_right_is_refused(make, message, sequence):
         around(Heedless(make()) if sequence else make(), sequence=sequence)
 
 
+def test_a_mask_that_only_happens_to_broadcast_is_refused():
+    attention = nnx.MultiHeadAttention(2, 3, 4, decode=False, rngs=RNGS)
+    with pytest.raises(ValueError, match=r"mask\[:, None, None, :\]"):
+        around(lambda x, mask: attention(x, mask=mask))
+
+
+def test_flaxs_own_layers_can_be_marked_as_sequence_layers():
+    module = conv(padding="CAUSAL")
+    assert_close(valid(out(around(module, sequence=True))), valid(module(X)))
+
+
+def test_a_function_may_close_over_a_traced_value():
+    def total(gain):
+        return around(lambda x: gain * x)(X, LENGTHS).total("y")
+
+    assert_close(jax.jit(total)(2.0), 2 * valid(X).sum())
+
+
 def test_mixing_is_refused_in_a_loop_a_composite_or_with_two_inputs():
     g, x = builder()
     g["y"] = g.layer(conv(), x + g.past("y"))
