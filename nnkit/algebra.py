@@ -16,8 +16,10 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from nnkit.functional import Moments, moments
+from nnkit.functional.batch_norm import pool_statistics
 from nnkit.functional.checks import check_range
 from nnkit.functional.intercept import sum_dtype
+from nnkit.layers import BatchNorm
 from nnkit.layers.preconditioners import Preconditioner
 from nnkit.layers.rules import Rule, SumsRule
 from nnkit.modules import copy_of, modules_of_type
@@ -28,17 +30,46 @@ Model = TypeVar("Model")
 
 
 def scale(model: Model, factor: float) -> Model:
-    """Scales the parameters, and the sums behind self-repair. Zero clears even NaN."""
+    """Multiplies the parameters by a number, as Kaldi does.
+
+    The sums behind self-repair and batch norm are scaled with their counts, so their averages stay
+    as they are, but weigh more or less in a later `add`.
+
+    Args:
+        model: A module or a pytree, which is not changed.
+        factor: The number. Zero clears even NaN.
+
+    Returns:
+        The scaled model.
+    """
 
     def scaled(leaf: Array) -> Array:
         return jnp.where(factor == 0, 0, factor * leaf)
 
-    return _combine(scaled, model)
+    result = _combine(scaled, model)
+    for norm in modules_of_type(result, BatchNorm).values():
+        norm.set_statistics(norm.statistics.scaled(factor))
+    return result
 
 
 def add(model: Model, other: Model, factor: float = 1.0) -> Model:
-    """`model + factor * other`, the sums behind self-repair included."""
-    return _combine(lambda left, right: left + factor * right, model, other)
+    """Adds a multiple of one model to another, with the sums behind self-repair and batch norm.
+
+    Args:
+        model: A module or a pytree, which is not changed.
+        other: One with the same parameters, or the gradients of `model`.
+        factor: What `other` is multiplied by.
+
+    Returns:
+        `model + factor * other`. Its batch statistics are those of both models' samples together.
+    """
+    result = _combine(lambda left, right: left + factor * right, model, other)
+    others = modules_of_type(other, BatchNorm)
+    for path, norm in modules_of_type(result, BatchNorm).items():
+        if path in others:
+            added = others[path].statistics.scaled(factor)
+            norm.set_statistics(pool_statistics(norm.statistics, added, 1))
+    return result
 
 
 def dot(model: Any, other: Any) -> Float[Array, ""]:
@@ -81,8 +112,19 @@ def freeze_natural_gradient(model: Model, frozen: bool = True) -> Model:
 
 
 def zero_stats(model: Model) -> Model:
-    """Clears the activation statistics and clip counts, but not the Fisher estimates."""
+    """Clears the activation statistics, clip counts and batch statistics, as Kaldi does.
+
+    Args:
+        model: A module, which is not changed.
+
+    Returns:
+        A copy without them. It keeps the Fisher estimates, and the statistics of a batch norm in
+        `test_mode`. Any other batch norm has to see training data again before it is evaluated.
+    """
     model = _copy(model)
+    for norm in modules_of_type(model, BatchNorm).values():
+        if not norm.test_mode:
+            norm.set_statistics(norm.statistics.scaled(0))
     for rule in modules_of_type(model, SumsRule).values():
         state = rule.state.get_value()
         rule.state.set_value(jax.tree.map(jnp.zeros_like, state)._replace(steps=state.steps))

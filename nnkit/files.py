@@ -135,7 +135,7 @@ def open_atomically(path: Path) -> Iterator[IO[bytes]]:
     """
     with replacing(path), ExitStack() as stack:
         with writing(path):
-            in_place = path.parent in _STREAM_FOLDERS or (path.exists() and not path.is_file())
+            in_place = is_stream(path)
             target = Path(os.path.realpath(path))
             partial = target.parent / f".{target.name}.{uuid4().hex}.partial"
             stack.callback(_remove_partial, partial)
@@ -156,6 +156,11 @@ def open_atomically(path: Path) -> Iterator[IO[bytes]]:
             if not in_place:
                 os.fsync(file.fileno())
                 partial.replace(target)
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it names a device, a pipe or an open descriptor, rather than a file in a folder."""
+    return path.parent in _STREAM_FOLDERS or (path.exists() and not path.is_file())
 
 
 def remove_partial_files() -> None:

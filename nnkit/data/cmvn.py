@@ -1,6 +1,7 @@
 """Mean and variance normalisation with stored statistics, as Kaldi's apply-cmvn does it."""
 
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 import pydantic
@@ -28,6 +29,16 @@ class CmvnConfig(Settings):
         if self.variances and not self.means:
             raise ValueError("variances can be normalised only with means; set means too.")
         return self
+
+
+NO_CMVN = CmvnConfig()
+
+
+def cmvn_of(metadata: Mapping[str, Any]) -> CmvnConfig | None:
+    """How the features of a model with this metadata were normalised in training, if they were."""
+    stored = metadata.get("cmvn") or metadata.get("recogniser", {}).get("features", {}).get("cmvn")
+    config = CmvnConfig.parse(stored or {}, "the metadata's cmvn")
+    return config if config.means else None
 
 
 def apply_cmvn(

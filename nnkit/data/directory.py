@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nnkit.data.audio_files import locate_audio
 from nnkit.data.listings import Entry, read_listing
-from nnkit.data.stored import _folders_above
+from nnkit.data.stored import folders_above
 from nnkit.data.tokens import composed
 from nnkit.errors import InputError, raise_problems
 
@@ -97,7 +97,7 @@ def read_data_directory(
             f"recording in {index}, and are left out."
         )
 
-    utterances, search = [], _folders_above(listing)
+    utterances, search = [], folders_above(listing)
     located = cache(lambda source: locate_audio(Path(source), search))
     for key, (place, value) in entries.items():
         try:

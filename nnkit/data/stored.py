@@ -1,5 +1,6 @@
 """The features and alignments that a Kaldi recipe has stored in a data directory."""
 
+import os
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
@@ -7,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from nnkit.data.cmvn import CmvnConfig, apply_cmvn
+from nnkit.data.cmvn import NO_CMVN, CmvnConfig, apply_cmvn
 from nnkit.data.listings import Entry, read_listing
 from nnkit.errors import InputError, raise_problems
 from nnkit.tables import Kind, read_table
 from nnkit.tables.scripts import EntryLoader, ScriptEntry
 
-_NO_CMVN = CmvnConfig()
+_TABLE_FORMS = "scp", "ark", "ark.gz"
 
 
 class FeatureTable:
@@ -25,7 +26,7 @@ class FeatureTable:
 
     def __init__(self, directory: str | Path, cmvn: CmvnConfig, allow_commands: bool):
         self.path, self.cmvn = Path(directory) / "feats.scp", cmvn
-        self.search, self._allow_commands = _folders_above(self.path), allow_commands
+        self.search, self._allow_commands = folders_above(self.path), allow_commands
         self.entries = _read_script(self.path)
         self._loader = EntryLoader("matrix", False, allow_commands, self.search)
 
@@ -81,10 +82,15 @@ class FeatureTable:
     @cached_property
     def _first(self) -> tuple[str, int]:
         """The first utterance with frames, and their dimension."""
+        faults = []
         for key, entry in self.entries.items():
-            if (frames := self._loader.load(entry)).size:
-                return key, frames.shape[1]
-        raise InputError(f"{self.path}: has no frames.")
+            try:
+                if (frames := self._loader.load(entry)).size:
+                    return key, frames.shape[1]
+            except InputError as error:
+                # Its own turn reports it, and a caller may then skip it.
+                faults = faults or [error]
+        raise faults[0] if faults else InputError(f"{self.path}: has no frames.")
 
     @cached_property
     def _cmvn_tables(self) -> tuple[Path, dict[str, np.ndarray], dict[str, str] | None]:
@@ -98,7 +104,7 @@ class FeatureTable:
 
 
 def read_feature_table(
-    directory: str | Path, cmvn: CmvnConfig = _NO_CMVN, *, allow_commands: bool = False
+    directory: str | Path, cmvn: CmvnConfig = NO_CMVN, *, allow_commands: bool = False
 ) -> dict[str, np.ndarray]:
     """Each utterance's float32 frames, in the order of the directory's feats.scp.
 
@@ -126,27 +132,56 @@ def read_feature_table(
 def read_alignments(
     directory: str | Path, *, allow_commands: bool = False
 ) -> dict[str, np.ndarray]:
-    """Each utterance's pdf ids, one a frame, from ali.scp, ali.ark or ali.ark.gz."""
-    path = _find_table(Path(directory), "ali", "ali-to-pdf")
-    alignments = _read_whole(path, "integers", allow_commands)
-    raise_problems(
-        [f"{path}: {key} has a negative id." for key, ids in alignments.items() if (ids < 0).any()]
-    )
+    """Reads a directory's alignments, with their ids as they are stored.
+
+    Args:
+        directory: It has pdf ids in ali.scp, ali.ark or ali.ark.gz, or else the transition ids
+            that Kaldi's aligners write to ali.1.gz, ali.2.gz and so on.
+        allow_commands: Whether ali.scp may name shell commands.
+
+    Returns:
+        Each utterance's ids, one for each frame.
+    """
+    directory, alignments = Path(directory), {}
+    paths = aligner_archives(directory) or [_find_table(directory, "ali", "aligner", "ali.1.gz")]
+    for path in paths:
+        table = _read_whole(path, "integers", allow_commands)
+        raise_problems(
+            [f"{path}: {key} has a negative id." for key, ids in table.items() if (ids < 0).any()]
+            + [f"{path}: {key} is in an earlier archive too." for key in table if key in alignments]
+        )
+        alignments |= table
     return alignments
 
 
-def _find_table(directory: Path, stem: str, maker: str) -> Path:
-    names = [f"{stem}.scp", f"{stem}.ark", f"{stem}.ark.gz"]
-    for name in names:
-        # A broken link is a table that is meant to be there.
-        if (directory / name).exists() or (directory / name).is_symlink():
-            return directory / name
-    raise InputError(f"{directory}: has none of {', '.join(names)}; Kaldi's {maker} makes one.")
+def aligner_archives(directory: Path) -> list[Path]:
+    """The files that an aligner's jobs wrote, unless the directory has one table instead."""
+    jobs = [path for path in directory.glob("ali.*.gz") if path.name.split(".")[1].isdecimal()]
+    return [] if _tables_of(directory, "ali") else sorted(jobs)
+
+
+def read_originals(directory: Path) -> dict[str, str]:
+    """The utterance that each perturbed one was made from, if there is an utt2uniq."""
+    path = directory / "utt2uniq"
+    pairs = _read_pairs(path, "key original") if os.path.lexists(path) else {}
+    return {key: entry.value for key, entry in pairs.items()}
+
+
+def _tables_of(directory: Path, stem: str) -> list[Path]:
+    # A broken link is a table that is meant to be there.
+    return [*filter(os.path.lexists, (directory / f"{stem}.{form}" for form in _TABLE_FORMS))]
+
+
+def _find_table(directory: Path, stem: str, maker: str, *others: str) -> Path:
+    if found := _tables_of(directory, stem):
+        return found[0]
+    names = ", ".join([*(f"{stem}.{form}" for form in _TABLE_FORMS), *others])
+    raise InputError(f"{directory}: has none of {names}; Kaldi's {maker} makes one.")
 
 
 def _read_whole(path: Path, kind: Kind, allow_commands: bool) -> dict[str, Any]:
     if path.suffix == ".scp":
-        loader = EntryLoader(kind, False, allow_commands, _folders_above(path))
+        loader = EntryLoader(kind, False, allow_commands, folders_above(path))
         return {key: loader.load(entry) for key, entry in _read_script(path).items()}
     table = {}
     for key, value in read_table(f"ark:{path}", kind, allow_commands=allow_commands):
@@ -171,6 +206,6 @@ def _read_pairs(path: Path, form: str) -> dict[str, Entry]:
     return entries
 
 
-def _folders_above(path: Path) -> list[Path]:
+def folders_above(path: Path) -> list[Path]:
     # A recipe's paths are relative to its own folder, which is somewhere above the data.
     return [*path.absolute().parents, *path.resolve().parents]

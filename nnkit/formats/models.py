@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from nnkit.errors import InputError
-from nnkit.files import read_text
+from nnkit.files import read_text, write_atomically
 from nnkit.formats import nnet1, nnet3
 from nnkit.formats.container import CTC, TRANSDUCER, read_container, read_kind
 from nnkit.formats.file_kinds import KALDI_MODEL, is_container, kind_of, refuse_other_kinds
 from nnkit.formats.network_config import read_network_config
 from nnkit.formats.network_file import network_from, save_network
+from nnkit.formats.recipe_files import files_to_write
 from nnkit.formats.recogniser_file import recogniser_from
 from nnkit.formats.transducer_file import transducer_from
 from nnkit.graph import Network
@@ -106,23 +107,34 @@ def save_kaldi(
 ) -> None:
     """Writes nnet1 if it came from that and still fits it, and otherwise nnet3, atomically.
 
+    Kaldi's scripts read a model's CMVN and subsampling from the files `cmvn_opts` and
+    `frame_subsampling_factor` beside it. Those are written too, if the model needs them.
+
     Args:
+        network: The network to write.
+        path: The file, or `-` for standard output.
+        binary: Whether to write Kaldi's binary form, or its text.
         raw: Leave out any transition model and priors.
 
     Raises:
+        InputError: One of those two files is there already, and says something else.
         ValueError: Names the nodes that Kaldi cannot express.
     """
-    was_nnet1 = network.metadata.get("kaldi", {}).get("format") == "nnet1"
+    kaldi = network.metadata.get("kaldi", {})
+    beside = files_to_write(network, path, "transition_model" in kaldi and not raw)
     with open_output("-" if path == "-" else Path(path), binary=binary) as writer:
-        if was_nnet1 and nnet1.is_expressible(network):
-            nnet1.write_nnet1(network, writer)
-            return
         try:
-            nnet3.write_nnet3(network, writer, raw=raw)
+            if kaldi.get("format") == "nnet1" and nnet1.is_expressible(network):
+                nnet1.write_nnet1(network, writer)
+            else:
+                nnet3.write_nnet3(network, writer, raw=raw)
         except InputError:
             raise
         except ValueError as error:
             raise ValueError(f"It cannot be written for Kaldi: {error}") from error
+        # Before the model takes its place, so that it is never there without them.
+        for file, text in beside.items():
+            write_atomically(file, text.encode())
 
 
 def _read_kaldi(reader: TokenReader) -> Network:

@@ -22,6 +22,7 @@ from nnkit.formats.arguments import (
     layer_kind,
 )
 from nnkit.formats.container import NETWORK, Container, check_tensors, write_container
+from nnkit.formats.migrations import move_settings_to_layers
 from nnkit.functional.budget import limiting_unstored
 from nnkit.graph import Network
 from nnkit.graph.draft import Absent, Draft, Function
@@ -215,6 +216,7 @@ def _build(container: Container, description: _Description, custom: Any) -> Netw
     rngs = nnx.RngStream(key, tag="dropout")
     rngs.count.set_value(jnp.uint32(stream.count))
     settings = description.model_dump(include={"subsampling", "custom_vjp", "metadata"})
+    move_settings_to_layers(draft, settings["metadata"])
     widths = {node.name: node.width for node in description.nodes}
     topology, components = draft.finish(widths)
     if odd := [name for name, width in widths.items() if topology.widths[name] != width]:

@@ -18,6 +18,14 @@ class BatchStatistics(NamedTuple):
     mean: Float[Array, " block"]
     variance: Float[Array, " block"]
 
+    def scaled(self, factor: ArrayLike) -> "BatchStatistics":
+        """Weights every sample by `factor`. At zero, the moments are a new layer's."""
+        mean, variance = (
+            jnp.where(factor == 0, 0, self.mean),
+            jnp.where(factor == 0, 1, self.variance),
+        )
+        return BatchStatistics(jnp.where(factor == 0, 0, factor * self.samples), mean, variance)
+
 
 def batch_statistics(x: Float[Array, "*rows width"], mask: Mask, block: int) -> BatchStatistics:
     """Each `block` of features in each valid row is a sample."""
@@ -35,7 +43,7 @@ def batch_statistics(x: Float[Array, "*rows width"], mask: Mask, block: int) -> 
 def pool_statistics(old: BatchStatistics, new: BatchStatistics, kept: ArrayLike) -> BatchStatistics:
     """The statistics of both sets of samples, those of `old` being weighted by `kept`."""
     count = old.samples * kept + new.samples
-    share = new.samples / jnp.where(count > 0, count, 1)
+    share = new.samples / jnp.where(count == 0, jnp.inf, count)
     step = new.mean - old.mean
     variance = (1 - share) * (old.variance + share * jnp.square(step)) + share * new.variance
     return BatchStatistics(count, old.mean + share * step, variance)

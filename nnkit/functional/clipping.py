@@ -61,6 +61,13 @@ def scale_gradient(x: Rows, scale: float) -> Rows:
     return intercept(lambda derivative, *_: (scale * derivative, None), x, None, None, None)
 
 
+def clip_elements(x: Rows, bound: float | None) -> Rows:
+    """Returns `x`, and bounds each element of its derivative, unless `bound` is `None`."""
+    if bound is None:
+        return x
+    return intercept(lambda each, *_: (jnp.clip(each, -bound, bound), None), x, None, None, None)
+
+
 def clip_gradient(
     x: Rows,
     options: ClipOptions,

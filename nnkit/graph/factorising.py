@@ -1,25 +1,27 @@
 """Replacing a weight matrix by two narrower ones, from its singular value decomposition."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.typing import ArrayLike
 
 from nnkit.functional.checks import check_size
+from nnkit.functional.host import on_device
 from nnkit.functional.sizes import round_up
-from nnkit.graph import ops
 from nnkit.graph.draft import Draft
 from nnkit.graph.table import Table
-from nnkit.layers import Affine, Linear
+from nnkit.layers import Affine, Linear, Tdnn
 from nnkit.layers.arguments import arguments_of
+from nnkit.layers.preconditioners import set_side_by_side
 
 
 class Factorised(NamedTuple):
     """What became of one matrix.
 
     Attributes:
-        rank: `None` if factorising would have saved nothing, so that it was left alone.
+        rank: `None` if it was left alone: factorising would have saved nothing, two layers share
+            it, or its layer is not of a kind that can be split.
         saved: In parameters.
         error: The Frobenius norm of the change, over that of the matrix.
     """
@@ -90,8 +92,10 @@ def factorise_component(
     draft: Draft, name: str, energy: float | None, rank: int | None, align: int
 ) -> Factorised:
     """Puts the first factor in a new node before each that applies the component."""
-    layer: Affine = draft.components[name]
+    layer = draft.components[name]
     rows, columns = layer.kernel.shape
+    if not isinstance(layer, Affine | Tdnn):
+        return Factorised(name, (rows, columns), None, 0, 0.0)
     second, first, error = svd_factors(
         f"Component {name!r}", layer.kernel[...], energy, rank, align
     )
@@ -105,10 +109,26 @@ def factorise_component(
         second = np.column_stack([second, np.asarray(layer.bias[...], np.float64)])
     options = arguments_of(layer) | {"update": replace(layer.update, orthonormal_constraint=0.0)}
     del options["in_features"], options["out_features"]
-    draft.components[name] = type(layer).from_matrix(second, **options)
-    narrowing = Linear.from_matrix(first, **options)
+    if isinstance(layer, Tdnn):
+        # The first factor reads the frames, so that the second is applied to only one.
+        narrowing = _tdnn(first, options | {"use_bias": False})
+        draft.components[name] = _tdnn(second, options | {"time_offsets": (0,)})
+    else:
+        narrowing = Linear.from_matrix(first, **options)
+        draft.components[name] = type(layer).from_matrix(second, **options)
     stored = draft.add_component(draft.unused(f"{name}.svd", draft.components), narrowing)
     for node in [node for node in draft.nodes.values() if node.component == name]:
-        narrow = draft.add(draft.unused(f"{node.name}.svd"), ops.Layer(stored), node.inputs)
+        narrow = draft.add(
+            draft.unused(f"{node.name}.svd"), draft.op_for(stored, stored), node.inputs
+        )
         draft.nodes[node.name] = node._replace(inputs=(narrow,))
     return Factorised(name, (rows, columns), rank, saved, error)
+
+
+def _tdnn(matrix: np.ndarray, options: dict[str, Any]) -> Tdnn:
+    """The matrix's last column is the bias, if there is one."""
+    biased, taps = options["use_bias"], len(options["time_offsets"])
+    zeros = {"param_stddev": 0.0} | ({"bias_stddev": 0.0} if biased else {})
+    layer = Tdnn((matrix.shape[1] - biased) // taps, len(matrix), rngs=None, **options | zeros)
+    set_side_by_side([layer.kernel], layer.bias, on_device(matrix, layer.kernel.dtype))
+    return layer

@@ -153,20 +153,27 @@ class Tunable(Runnable):
         rank: int | None = None,
         align: int = 1,
     ) -> tuple[Self, FactorisationReport]:
-        """Splits each matching affine node in two by SVD, where that saves parameters.
+        """Splits each matching affine or `Tdnn` node in two by SVD, where that saves parameters.
 
         A matching LSTM is first rewired by `expand_lstm`.
 
         Args:
+            pattern: The nodes to split; `*` stands for any text.
             energy: The share of the squared singular values to keep.
             rank: Or else how many of them.
             align: The rank is rounded up to a multiple of this.
+
+        Returns:
+            The new network, and a report of every trained matrix that matched, split or not.
         """
         check_truncation(energy, rank, align)
-        kinds = layers.Affine | layers.LSTM
-        matched = self._matched(
-            pattern, "affine or LSTM node", where=lambda n: isinstance(self._component(n), kinds)
+        kinds = layers.Affine | layers.Tdnn | layers.LSTM
+        self._matched(
+            pattern,
+            "affine, Tdnn or LSTM node",
+            where=lambda n: isinstance(self._component(n), kinds),
         )
+        matched = self.find(pattern, where=lambda node: node.component is not None)
         draft = self.draft()
         wire_lstm(draft, [name for name in matched if isinstance(self.layer(name), layers.LSTM)])
         names = [
@@ -176,7 +183,7 @@ class Tunable(Runnable):
         report = FactorisationReport(
             factorise_component(draft, name, energy, rank, align)
             for name in names
-            if isinstance(draft.components[name], layers.Affine)
+            if _has_matrix(draft.components[name])
         )
         return self.finished(draft if report.saved else self.draft()), report
 
@@ -208,6 +215,11 @@ class Tunable(Runnable):
             vector.set_value(jnp.asarray(values, vector.dtype))
             draft.nodes[name] = node._replace(op=replace(node.op, ready=True))
         return self.finished(draft)
+
+
+def _has_matrix(component: Any) -> bool:
+    kernel = getattr(component, "kernel", None)
+    return isinstance(kernel, nnx.Param) and kernel.ndim == 2
 
 
 def _waits(op: ops.Op, again: bool) -> bool:

@@ -19,15 +19,10 @@ Cmvn = str | Path | Normalise
 
 def stored_cmvn(network: Network) -> "CmvnConfig | None":
     """Returns how a network's features were normalised in training, or `None` if they were not."""
-    metadata = network.metadata
-    stored = metadata.get("cmvn") or metadata.get("recogniser", {}).get("features", {}).get("cmvn")
-    if not stored:
-        return None
     # Only now, since that package loads the audio libraries.
-    from nnkit.data import CmvnConfig
+    from nnkit.data.cmvn import cmvn_of
 
-    config = CmvnConfig.parse(stored, "the metadata's cmvn")
-    return config if config.means else None
+    return cmvn_of(network.metadata)
 
 
 def normaliser(network: Network, cmvn: Cmvn | None) -> Normalise:

@@ -1,6 +1,7 @@
 """Batch normalisation."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,7 @@ class BatchNorm(Component):
         block_features: Features this far apart pool their statistics, as in a convolution.
         time_constant: The samples after which its own statistics have decayed to 1/e.
         blend_time_constant: In training, its own statistics count as this many more samples.
+        test_mode: Always use its own statistics, and never change them, as in Kaldi.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class BatchNorm(Component):
         target_rms: float = 1.0,
         time_constant: float = 5000.0,
         blend_time_constant: float = 0.0,
+        test_mode: bool = False,
         param_dtype: DTypeLike = jnp.float32,
     ):
         super().__init__(features)
@@ -50,7 +53,7 @@ class BatchNorm(Component):
         check_range("target_rms", target_rms, 1e-30)
         self.epsilon, self.target_rms = epsilon, target_rms
         self.set_time_constants(time_constant, blend_time_constant)
-        self.use_running_average = False
+        self.test_mode, self.use_running_average = test_mode, False
         self.count = nnx.BatchStat(filled((), 0, jnp.promote_types(param_dtype, jnp.float32)))
         self.mean = nnx.BatchStat(filled(self.block_features, 0, self.count.dtype))
         self.variance = nnx.BatchStat(filled(self.block_features, 1, self.count.dtype))
@@ -64,9 +67,25 @@ class BatchNorm(Component):
             )
         self.time_constant, self.blend_time_constant = time_constant, blend_time_constant
 
+    @property
+    def statistics(self) -> BatchStatistics:
+        """Its own count of samples, mean and variance."""
+        return BatchStatistics(self.count[...], self.mean[...], self.variance[...])
+
+    def set_statistics(self, statistics: BatchStatistics) -> None:
+        """Replaces its own count of samples, mean and variance with `statistics`."""
+        for variable, value in zip((self.count, self.mean, self.variance), statistics, strict=True):
+            variable.set_value(value.astype(variable.dtype))
+
+    @property
+    def gathers_statistics(self) -> bool:
+        """Whether a call adds its frames to the statistics."""
+        return not (self.use_running_average or self.test_mode)
+
     def forward(self, x: Array, mask: Mask) -> Array:
-        used = own = BatchStatistics(self.count[...], self.mean[...], self.variance[...])
-        if not self.use_running_average:
+        # A difference of two models may have left a variance below zero.
+        used = own = self.statistics._replace(variance=jnp.maximum(self.variance[...], 0))
+        if self.gathers_statistics:
             batch = batch_statistics(x, mask, self.block_features)
             if self.blend_time_constant == 0:
                 used = batch
@@ -89,8 +108,4 @@ class BatchNorm(Component):
         pooled = pool_statistics(own, batch, jnp.exp(-batch.samples / self.time_constant))
         # One bad minibatch would otherwise spoil the statistics for good.
         finite = jnp.isfinite(pooled.variance).all()
-        kept = jax.tree.map(
-            lambda new, old: jnp.where(finite, new, old).astype(old.dtype), pooled, own
-        )
-        for variable, value in zip((self.count, self.mean, self.variance), kept, strict=True):
-            variable.set_value(value)
+        self.set_statistics(jax.tree.map(partial(jnp.where, finite), pooled, own))

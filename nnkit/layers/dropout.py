@@ -12,11 +12,20 @@ from nnkit.layers.component import Component, Place, checked_rngs, masked
 
 
 class RandomComponent(Component):
-    """Random until `eval()`. It draws on the `dropout` stream of `rngs`, or on a call's `key`."""
+    """Random until `eval()`. It draws on the `dropout` stream of `rngs`, or on a call's `key`.
 
-    def __init__(self, features: int, rngs: nnx.Rngs | None, out_features: int | None = None):
+    With `test_mode` it is never random, even in training, as in Kaldi.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        rngs: nnx.Rngs | None,
+        out_features: int | None = None,
+        test_mode: bool = False,
+    ):
         super().__init__(features, out_features)
-        self.deterministic = False
+        self.test_mode, self.deterministic = test_mode, False
         self.rngs = None if rngs is None else checked_rngs(rngs).dropout.fork()
 
     def __call__(
@@ -28,7 +37,7 @@ class RandomComponent(Component):
         place: Place | None = None,
     ) -> Array:
         x, mask = self.checked(x, mask)
-        if self.deterministic:
+        if self.deterministic or self.test_mode:
             key = None
         elif key is None and self.rngs is None:
             raise ValueError(f"{type(self).__name__} is training, but has no rngs and got no key.")
@@ -58,9 +67,10 @@ class Dropout(RandomComponent):
         proportion: float,
         *,
         per_frame: bool = False,
+        test_mode: bool = False,
         rngs: nnx.Rngs | None = None,
     ):
-        super().__init__(features, rngs)
+        super().__init__(features, rngs, test_mode=test_mode)
         check_range("proportion", proportion, 0, 1)
         self.proportion, self.per_frame = proportion, per_frame
 
@@ -103,9 +113,10 @@ class GeneralDropout(RandomComponent):
         continuous: bool = False,
         specaugment_max_proportion: float = 0.0,
         specaugment_max_regions: int = 1,
+        test_mode: bool = False,
         rngs: nnx.Rngs | None = None,
     ):
-        super().__init__(features, rngs)
+        super().__init__(features, rngs, test_mode=test_mode)
         self.block_features = features if block_features is None else block_features
         check_divides("block_features", self.block_features, "features", features)
         check_range("proportion", proportion, 0, 1, below=True)
@@ -142,9 +153,10 @@ class DropoutMask(RandomComponent):
         proportion: float = 0.5,
         *,
         continuous: bool = False,
+        test_mode: bool = False,
         rngs: nnx.Rngs | None = None,
     ):
-        super().__init__(in_features, rngs, out_features)
+        super().__init__(in_features, rngs, out_features, test_mode)
         check_range("proportion", proportion, 0, 1)
         self.proportion, self.continuous = proportion, continuous
 
@@ -166,9 +178,10 @@ class SpecAugmentTimeMask(RandomComponent):
         zeroed_proportion: float = 0.25,
         *,
         max_frames: int = 10,
+        test_mode: bool = False,
         rngs: nnx.Rngs | None = None,
     ):
-        super().__init__(features, rngs)
+        super().__init__(features, rngs, test_mode=test_mode)
         check_range("zeroed_proportion", zeroed_proportion, 0, 1, below=True)
         check_size("max_frames", max_frames)
         self.zeroed_proportion, self.max_frames = zeroed_proportion, max_frames

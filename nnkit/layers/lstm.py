@@ -21,13 +21,15 @@ from nnkit.functional.lstm.stack import check_dropout, with_dtype, zero_state
 from nnkit.functional.lstm.weights import Merge, blank_lstm
 from nnkit.functional.sequences import Lengths
 from nnkit.layers.component import PLAIN_UPDATE, checked_rngs
+from nnkit.layers.module import Module
 from nnkit.layers.preconditioners import AffinePreconditioner, NaturalGradient, Preconditioned
+from nnkit.layers.reminder import remind_of_rules
 from nnkit.optim import UpdateOptions
 
 _WEIGHTS_OF = attrgetter(*LSTMWeights._fields)
 
 
-class LSTMCellParameters(nnx.Module, Preconditioned):
+class LSTMCellParameters(Module, Preconditioned):
     """One direction of one layer: an `nnx.Param`, or `None`, for each field of `LSTMWeights`."""
 
     def __init__(
@@ -78,7 +80,7 @@ def _value(parameter: nnx.Param) -> Array:
     return value if concrete and plain else parameter.get_value()
 
 
-class LSTM(nnx.Module):
+class LSTM(Module):
     """A stacked, optionally projected and bidirectional LSTM: PyTorch's, cuDNN's or Kaldi's.
 
     Like any NNX module it starts in training mode; `eval()` turns off dropout and random zoneout.
@@ -92,6 +94,9 @@ class LSTM(nnx.Module):
         merge: Whether to concatenate or sum a layer's directions.
         peepholes: Let the three sigmoid gates see the cell.
         cell_clip: Bounds the cell to this magnitude. Gradients pass straight through.
+        diff_clip: Bounds each derivative of the four gates' sums at every step, like nnet1's
+            `<DiffClip>`.
+        cell_diff_clip: Bounds each derivative of the cell, like nnet1's `<CellDiffClip>`.
         dropout: The chance of dropping each input of every layer but the first.
         bias: Give the gates a bias.
         recurrent_bias: Give them PyTorch's and cuDNN's second bias too.
@@ -122,6 +127,8 @@ class LSTM(nnx.Module):
         merge: Merge = "concat",
         peepholes: bool = False,
         cell_clip: float | None = None,
+        diff_clip: float | None = None,
+        cell_diff_clip: float | None = None,
         dropout: float = 0.0,
         bias: bool = True,
         recurrent_bias: bool = False,
@@ -152,6 +159,8 @@ class LSTM(nnx.Module):
         )
         self.options = LSTMOptions(
             cell_clip=cell_clip,
+            diff_clip=diff_clip,
+            cell_diff_clip=cell_diff_clip,
             zoneout=zoneout,
             dtype=dtype,
             precision=precision,
@@ -278,7 +287,7 @@ class LSTM(nnx.Module):
         Returns:
             The last layer's outputs, zero on padding, and the state after the last valid step.
         """
-        return functional.stacked_lstm(
+        y, state = functional.stacked_lstm(
             self.weights,
             x,
             lengths,
@@ -289,6 +298,8 @@ class LSTM(nnx.Module):
             options=self.options,
             watches=self._watches(),
         )
+        remind_of_rules(self, y)
+        return y, state
 
     def step(
         self,
@@ -299,7 +310,7 @@ class LSTM(nnx.Module):
     ) -> tuple[Float[Array, "batch output"], LSTMState]:
         """Advances a forward-only LSTM by one frame, for streaming."""
         key = self._training_key(key)
-        return functional.stacked_lstm_step(
+        y, state = functional.stacked_lstm_step(
             self.weights,
             x,
             state,
@@ -308,6 +319,8 @@ class LSTM(nnx.Module):
             options=self.options,
             watches=self._watches(),
         )
+        remind_of_rules(self, y)
+        return y, state
 
     def initial_state(self, batch: int, input_dtype: DTypeLike = jnp.float32) -> LSTMState:
         """Zeros, like the state that a call returns. Only float64 inputs need `input_dtype`."""

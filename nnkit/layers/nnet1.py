@@ -12,16 +12,18 @@ from jaxtyping import Array
 
 from nnkit.functional import nnet1
 from nnkit.functional.checks import check_range, check_size
+from nnkit.functional.clipping import clip_elements
 from nnkit.functional.intercept import Mask
-from nnkit.layers.activations import Softmax
+from nnkit.layers.activations import Softmax, Tanh
 from nnkit.layers.affine import MatrixComponent, MatrixOptions
-from nnkit.layers.component import PLAIN_UPDATE, Component
+from nnkit.layers.component import PLAIN_UPDATE, Component, Place
 from nnkit.layers.vector import Vector
 from nnkit.optim import UpdateOptions
 
 __all__ = [
     "AveragePooling",
     "BlockSoftmax",
+    "ClippedTanh",
     "Copy",
     "HiddenSoftmax",
     "MaxPooling",
@@ -55,6 +57,39 @@ class ParametricRelu(Component):
 
 class HiddenSoftmax(Softmax):
     """A softmax that belongs to the model even when it is last, so is never removed for logits."""
+
+
+class ClippedTanh(Tanh):
+    """A recurrent component's tanh, with each derivative of its output bounded by `diff_clip`.
+
+    The other arguments are those of `Tanh`.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        diff_clip: float = 1.0,
+        self_repair_scale: float = 0.0,
+        lower_threshold: float | None = None,
+        upper_threshold: float | None = None,
+        block_features: int | None = None,
+    ):
+        super().__init__(
+            features,
+            self_repair_scale=self_repair_scale,
+            lower_threshold=lower_threshold,
+            upper_threshold=upper_threshold,
+            block_features=block_features,
+        )
+        check_range("diff_clip", diff_clip, 1e-30)
+        self.diff_clip = diff_clip
+
+    def forward(self, x: Array, mask: Mask) -> Array:
+        return clip_elements(super().forward(x, mask), self.diff_clip)
+
+    def on_columns(self, x: Array, mask: Mask, place: Place) -> Array:
+        return clip_elements(super().on_columns(x, mask, place), self.diff_clip)
 
 
 class BlockSoftmax(Component):

@@ -2,7 +2,7 @@
 
 from nnkit.optim.components import add_l2, scale_by_component
 from nnkit.optim.kaldi import UpdateOptions, kaldi_sgd, with_update_options
-from nnkit.optim.limits import MaxChangeState, SkipState, max_change, skip_non_finite
+from nnkit.optim.limits import MaxChangeState, SkipState, max_change, max_norm, skip_non_finite
 from nnkit.optim.momentum import clipped_momentum, kaldi_momentum
 from nnkit.optim.orthogonal import semi_orthogonal, semi_orthogonal_step
 
@@ -15,6 +15,7 @@ __all__ = [
     "kaldi_momentum",
     "kaldi_sgd",
     "max_change",
+    "max_norm",
     "scale_by_component",
     "semi_orthogonal",
     "semi_orthogonal_step",

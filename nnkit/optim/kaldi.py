@@ -22,15 +22,17 @@ class UpdateOptions:
         max_change: The longest step; 0 means any.
         l2: See `add_l2`.
         orthonormal_constraint: See `semi_orthogonal`.
+        max_norm: The longest row of a matrix after a step; 0 means any.
     """
 
     learning_rate_factor: float = 1.0
     max_change: float = 0.0
     l2: float = 0.0
     orthonormal_constraint: float = 0.0
+    max_norm: float = 0.0
 
     def __post_init__(self) -> None:
-        for name in ("learning_rate_factor", "max_change", "l2"):
+        for name in ("learning_rate_factor", "max_change", "l2", "max_norm"):
             check_settings(name, getattr(self, name))
         check_settings("orthonormal_constraint", self.orthonormal_constraint, least=-math.inf)
 
@@ -82,11 +84,15 @@ def with_update_options(
 
     # Kaldi constrains a frozen matrix too, which moves it.
     factors = each("learning_rate_factor")
-    scales = {path: s * bool(factors[path]) for path, s in each("orthonormal_constraint").items()}
+    scales, norms = (
+        {path: value * bool(factors[path]) for path, value in each(setting).items()}
+        for setting in ("orthonormal_constraint", "max_norm")
+    )
     return optax.chain(
         add_l2(each("l2"), sequences) if any(each("l2").values()) else optax.identity(),
         optimiser,
         scale_by_component(factors),
         limits.max_change(each("max_change"), max_change),
         semi_orthogonal(scales, seed=seed) if any(scales.values()) else optax.identity(),
+        limits.max_norm(norms) if any(norms.values()) else optax.identity(),
     )

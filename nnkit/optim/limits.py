@@ -1,4 +1,4 @@
-"""Limits on a step: Kaldi's max-change, and skipping a step that is not finite."""
+"""Limits on a step: Kaldi's max-change and max-norm, and skipping a step that is not finite."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -8,7 +8,14 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Int
 
-from nnkit.optim.settings import PerComponent, check_settings, rebuild, resolve, squared_norm
+from nnkit.optim.settings import (
+    PerComponent,
+    check_settings,
+    rebuild,
+    resolve,
+    squared_norm,
+    widened,
+)
 
 
 class SkipState(NamedTuple):
@@ -71,6 +78,33 @@ def max_change(
         ), state
 
     return optax.chain(skip_non_finite(), optax.GradientTransformation(init, update))
+
+
+def max_norm(limits: PerComponent) -> optax.GradientTransformation:
+    """Extends each update so that no row of a matrix ends longer than its limit, as nnet1 does.
+
+    It goes last in a chain.
+
+    Args:
+        limits: The longest row of each component's matrices; 0 means any.
+
+    Returns:
+        A transform with no state, whose `update` needs the parameters.
+    """
+    check_settings("limits", limits)
+
+    def shrink(updates: optax.Updates, params: Any) -> optax.Updates:
+        if params is None:
+            raise ValueError("max_norm needs the parameters; pass them to update.")
+        steps = jax.tree.leaves(updates)
+        for index, (matrix, _, _, limit) in enumerate(resolve(params, limits, 0)):
+            if limit and matrix.ndim >= 2:
+                moved = widened(matrix + steps[index])
+                factors = _shortening(jnp.square(moved).sum(axis=-1, keepdims=True), limit)
+                steps[index] += (factors - 1) * moved
+        return rebuild(updates, steps)
+
+    return optax.stateless(shrink)
 
 
 def _shortening(squared: Array | float, limit: float) -> Array:

@@ -19,6 +19,7 @@ from nnkit.errors import InputError
 from nnkit.functional.sizes import ceil_div
 from nnkit.precision import set_compute_dtype
 from nnkit.settings import Settings
+from nnkit.training.batch_statistics import BatchStatisticsPass
 from nnkit.training.job import Job, Tally, Validation
 from nnkit.training.monitor import Monitor
 from nnkit.training.prefetch import Prefetched
@@ -28,6 +29,10 @@ from nnkit.training.step import Outcome, Trainer, TrainState
 from nnkit.training.team import Team
 
 logger = logging.getLogger(__name__)
+
+# Before a validation, batch statistics are taken from this share of an epoch, and this many
+# batches at least. A whole pass would add a third to the epoch's time.
+_STATISTICS_SHARE, _LEAST_STATISTICS_BATCHES = 1 / 8, 8
 
 
 class _Position(Settings):
@@ -82,7 +87,7 @@ def run_epochs(job: Job, monitor: Monitor | None, run: Run | None, team: Team) -
             if run is not None:
                 run.abandon()
             raise
-    product = job.product(loop.final_model(), 1.0)
+    product = job.product(loop.trainer.model(), 1.0)
     if run is not None:
         with team.failing_together():
             if team.leads:
@@ -102,6 +107,7 @@ class _Loop:
         self.trainer = Trainer(
             job.model, self._loss, job.optimiser, job.seed, team, settings.accumulate > 1
         )
+        self.statistics = BatchStatisticsPass(job, self.trainer, self._loss)
         job.carry = team.replicate(job.carry)
         self.best = _copy(self.trainer.state) if settings.revert else None
         self.total = None
@@ -132,13 +138,12 @@ class _Loop:
         for epoch in range(1, self.settings.epochs + 1):
             if position.step < self.first_steps[epoch]:
                 self._run_epoch(epoch, signals)
-
-    def final_model(self) -> Any:
-        model = self.trainer.model()
         if self.total is not None:
-            count = min(self.settings.average, self.settings.epochs)
-            nnx.update(model, *jax.tree.map(lambda x: x / count, self.team.local(self.total)))
-        return model
+            count, state = min(self.settings.average, self.settings.epochs), self.trainer.state
+            params, statistics = jax.tree.map(lambda x: x / count, self.total)
+            rest = nnx.merge_state(state.rest, statistics)
+            self.trainer.state = state._replace(params=params, rest=rest)
+        self.statistics.run(self.settings.epochs, 1.0)
 
     def _run_epoch(self, epoch: int, signals: HeldSignals) -> None:
         position, (first, end) = self.position, self.first_steps[epoch - 1 : epoch + 1]
@@ -195,6 +200,10 @@ class _Loop:
 
     def _end_epoch(self, epoch: int, metrics: dict[str, Any]) -> None:
         position = self.position
+        if "validation data" in self.job.fingerprints:
+            steps = self.first_steps[epoch] - self.first_steps[epoch - 1]
+            batches = max(int(_STATISTICS_SHARE * steps), _LEAST_STATISTICS_BATCHES)
+            self.statistics.run(epoch, self._progress(), batches)
         validation = self.job.validate(self.trainer, self._progress())
         metrics = metrics | {"loss": position.tally.mean_loss}
         scores = validation and validation.scores

@@ -60,7 +60,7 @@ class Job(ABC):
     has_baseline: bool = False
 
     @abstractmethod
-    def batches(self, epoch: int) -> Sequence[Callable[[], Any]]:
+    def batches(self, epoch: int, augmented: bool = True) -> Sequence[Callable[[], Any]]:
         """What makes each batch. With the seed, the epoch fixes them, whichever are made."""
 
     def steps(self, epoch: int) -> int:

@@ -79,8 +79,10 @@ class _RecogniserJob(Job):
             self.signature = signature_of(start if isinstance(start, nnx.Module) else start.model)
         self.mean = mask_value(config.augment, corpus.features)
 
-    def batches(self, epoch: int) -> Sequence[Callable[[], Batch]]:
-        augment = Augmenter(self.config, self.mean, self.corpus.labels, epoch)
+    def batches(self, epoch: int, augmented: bool = True) -> Sequence[Callable[[], Batch]]:
+        augment = (
+            Augmenter(self.config, self.mean, self.corpus.labels, epoch) if augmented else None
+        )
         return self.batcher.makers(np.random.default_rng((self.seed, epoch)), augment)
 
     def steps(self, epoch: int) -> int:

@@ -18,13 +18,15 @@ from nnkit.training.sampling import same_signature
 from nnkit.training.team import Team
 
 RECORD_VERSION = 1
-# They cannot change a result. For a file, the content is compared instead of the place.
+# They cannot change a result, or what they lead to is compared instead: the data and the model.
 _FREE_SETTINGS = {
+    "data.alignments",
     "data.train",
     "data.valid",
     "model.definition",
     "model.init",
     "model.feature_transform",
+    "model.pdfs",
     "model.transition_model",
     "training.checkpoint_minutes",
     "training.log_steps",

@@ -250,7 +250,10 @@ def test_settings_reach_the_layers_or_the_metadata(every_type):
     assert [v.update.learning_rate_factor for v in (slopes.alphas, slopes.betas)] == [0, 0.25]
     kept = every_type.metadata["kaldi"]
     assert kept["format"] == "nnet1"
-    assert kept["components"]["affine13"] == {"BiasLearnRateCoef": 0.125, "MaxNorm": 0}
+    assert kept["components"]["affine13"] == {"BiasLearnRateCoef": 0.125}
+    assert every_type.layer("convolutional4").update.max_norm == 30
+    assert every_type.layer("recurrent9").diff_clip == 3
+    assert every_type.layer("parallel8.1.lstm1").options.diff_clip == 1
 
 
 def test_a_transform_is_frozen_for_kaldi_too_and_must_fit(every_type, tmp_path):
@@ -319,7 +322,7 @@ def test_a_prototype_as_people_type_it(tmp_path):
         ("<Tanh> <InputDim> 3 <OutputDim> 3", "line 2: The input width is 3, expected 2"),
         ("<AffineTransform> <InputDim> 2 <OutputDim> 2 <Stddev> 1", "line 2: .*<ParamStddev>"),
         ("<LstmProjected> <InputDim> 2 <OutputDim> 2", "line 2: expected <CellDim>"),
-        ("<LstmProjected> <InputDim> 2 <OutputDim> 99999 <CellDim> 9999", "fewer weights"),
+        ("<LstmProjected> <InputDim> 2 <OutputDim> 99999 <CellDim> 9999", "the limit is 800,000,000"),
         ("<BlstmProjected> <InputDim> 2 <OutputDim> 3 <CellDim> 2", "width is 3, expected 2"),
         ("<Splice> <InputDim> 2 <OutputDim> 4 <BuildVector> 0:2000000000", "width is 4"),
         ("<Copy> <InputDim> 2 <OutputDim> 1 <ReadVector> [ 0 ]", "An entry is 0"),

@@ -166,7 +166,7 @@ def test_short_chunks_score_each_frame_against_its_own_label(folder, subsampling
 @pytest.mark.parametrize("freeze", [{"freeze_hidden": True}, {"freeze": ["hid*", "norm"]}])
 def test_a_new_output_layer_is_trained_and_frozen_layers_are_not(folder, freeze):
     network = feedforward_network()
-    model = {"replace_output": True} | freeze
+    model = {"replace_output": True, "pdfs": 4} | freeze
     _, trained, _ = fit(folder, network, model=model, epochs=4, batch_size=1)
     for name in ("hidden", "norm"):
         assert_close(nnx.state(trained.layer(name)), nnx.state(network.layer(name)), 0)

@@ -7,10 +7,9 @@ import re
 
 from flax import nnx
 
-from nnkit import layers
-from nnkit.formats.nnet1.editing import make_output
+from nnkit.formats.nnet1.editing import BIASES_ALONE, make_output
 from nnkit.formats.nnet1.fields import Record
-from nnkit.formats.nnet1.to_layers import KEPT_SETTINGS, layer_of
+from nnkit.formats.nnet1.to_layers import KEPT_SETTINGS, layer_of, recurrent_tanh
 from nnkit.functional.host import zero_key
 from nnkit.graph import Builder, Network, Ref
 
@@ -47,7 +46,8 @@ class _Wiring:
 
     def layer(self, record: Record, x: Ref, name: str) -> Ref:
         if kept := {key: value for key, value in record.settings.items() if key in KEPT_SETTINGS}:
-            self.kept[name] = kept
+            biases_alone = kept.get("BiasLearnRateCoef") and not record.settings["LearnRateCoef"]
+            self.kept[name] = kept | ({BIASES_ALONE: True} if biases_alone else {})
         return self.builder.layer(layer_of(record), x, name=name)
 
     def parallel(self, record: Record, x: Ref, name: str) -> Ref:
@@ -63,4 +63,5 @@ class _Wiring:
         previous = self.builder.past(name, name=f"{name}.previous")
         operand = self.builder.append(x, previous, name=f"{name}.operand")
         total = self.layer(record, operand, f"{name}.affine")
-        return self.builder.layer(layers.Tanh(record.out_features), total, name=name)
+        tanh = recurrent_tanh(record.out_features, record.settings)
+        return self.builder.layer(tanh, total, name=name)

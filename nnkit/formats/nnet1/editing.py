@@ -9,6 +9,9 @@ from nnkit.graph.topology import below
 from nnkit.layers import LogSoftmax, Softmax
 from nnkit.layers.nnet1 import BlockSoftmax
 
+BIASES_ALONE = "biases_alone"
+"""Among the kept settings, it marks a component that trains its biases but not its matrices."""
+
 _SOFTMAXES = Softmax, LogSoftmax, BlockSoftmax
 
 
@@ -43,7 +46,11 @@ def with_transform(network: Network, transform: Network) -> Network:
         draft.add(names[node.name], op, [names[each] for each in node.inputs])
     draft.nodes |= later
 
-    kept = {stored[name]: each for name, each in kept_settings(transform).items() if name in stored}
+    kept = {
+        stored[name]: {key: value for key, value in settings.items() if key != BIASES_ALONE}
+        for name, settings in kept_settings(transform).items()
+        if name in stored
+    }
     kaldi = network.metadata.get("kaldi", {}) | {"components": kept_settings(network) | kept}
     return network.finished(draft, metadata=network.metadata | {"kaldi": kaldi})
 

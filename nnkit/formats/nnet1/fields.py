@@ -13,7 +13,11 @@ MAX_NESTING = 16
 
 @dataclass
 class Record:
-    """A component. `kind` and the settings' names are Kaldi's tokens without their brackets."""
+    """A component. `kind` and the settings' names are Kaldi's tokens without their brackets.
+
+    Attributes:
+        summed: It is the 2015 BLSTM, whose directions are each full width, and are added.
+    """
 
     kind: str
     in_features: int
@@ -22,6 +26,7 @@ class Record:
     weights: dict[str, np.ndarray] = field(default_factory=dict)
     integers: tuple[int, ...] = ()
     branches: list[list["Record"]] = field(default_factory=list)
+    summed: bool = False
 
 
 Draw = Callable[[np.random.Generator, Mapping[str, float], Shape], np.ndarray]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from nnkit import layers
-from nnkit.formats.nnet1.editing import kept_settings
+from nnkit.formats.nnet1.editing import BIASES_ALONE, kept_settings
 from nnkit.formats.nnet1.fields import MAX_NESTING, Record
 from nnkit.formats.nnet1.from_layers import (
     AFFINE_LAYERS,
@@ -114,7 +114,7 @@ class _Walk:
 
     def recurrent(self, last: Node) -> tuple[list[Record], str] | None:
         """Matches `h = tanh(affine(append(x, past(h))))`, where the affine may be factorised."""
-        if type(self.layer(last)) is not layers.Tanh:
+        if type(self.layer(last)) not in (layers.Tanh, layers.nnet1.ClippedTanh):
             return None
         factors, node = list[Node](), self.network.node(last.inputs[0])
         while type(self.layer(node)) in AFFINE_LAYERS:
@@ -132,7 +132,8 @@ class _Walk:
                 bias += kernel @ np.asarray(layer.bias[...], np.float64)
             kernel = kernel @ np.asarray(layer.kernel[...], np.float64)
         weights, rate = [*np.hsplit(kernel, [widths[0]]), bias], rate_of(self.layer(factors[0]))
-        record = make_record("RecurrentComponent", *widths, weights, LearnRateCoef=rate)
+        settings = {"LearnRateCoef": rate, "DiffClip": getattr(self.layer(last), "diff_clip", 0.0)}
+        record = make_record("RecurrentComponent", *widths, weights, **settings)
         return self.settled([record], factors[0]), source.name
 
     def settled(self, records: list[Record], node: Node) -> list[Record]:
@@ -141,7 +142,8 @@ class _Walk:
         for settings in (record.settings for record in records):
             rate = settings.get("LearnRateCoef")
             # A layer has one rate, and one that is frozen must be frozen in Kaldi too.
-            wanted = kept | {"BiasLearnRateCoef": rate and kept.get("BiasLearnRateCoef", rate)}
+            trained = rate or kept.get(BIASES_ALONE, 0.0)
+            wanted = kept | {"BiasLearnRateCoef": trained and kept.get("BiasLearnRateCoef", rate)}
             settings |= {key: wanted[key] for key in wanted.keys() & settings.keys()}
         return records
 

@@ -10,7 +10,7 @@ from flax import nnx
 from nnkit import layers
 from nnkit.formats.nnet1.fields import Record
 from nnkit.formats.nnet1.table import PATCH_SIZES, POOL_SIZES, TYPES, new_record
-from nnkit.formats.nnet1.to_layers import PLAIN_LAYERS, POOLING_LAYERS
+from nnkit.formats.nnet1.to_layers import LSTM_BOUNDS, PLAIN_LAYERS, POOLING_LAYERS
 from nnkit.functional import LSTMWeights, pack_kaldi
 from nnkit.layers import nnet1
 
@@ -66,7 +66,12 @@ def _like(layer: Any, kind: str, *weights: Any, **settings: float) -> list[Recor
 def _affine(layer: Any) -> list[Record]:
     if layer.bias is None:
         return _like(layer, "LinearTransform", layer.kernel, LearnRateCoef=rate_of(layer))
-    return _like(layer, "AffineTransform", layer.kernel, layer.bias, LearnRateCoef=rate_of(layer))
+    return _like(layer, "AffineTransform", layer.kernel, layer.bias, **_matrix_settings(layer))
+
+
+def _matrix_settings(layer: Any) -> dict[str, float]:
+    max_norm = layer.update.max_norm if hasattr(layer, "update") else 0.0
+    return {"LearnRateCoef": rate_of(layer), "MaxNorm": max_norm}
 
 
 def _per_element(kind: str, attribute: str) -> Callable[[Any], list[Record]]:
@@ -80,7 +85,7 @@ def _per_element(kind: str, attribute: str) -> Callable[[Any], list[Record]]:
 
 def _convolution(layer: nnet1.PatchConvolution) -> list[Record]:
     sizes = layer.patch_features, layer.patch_step, layer.patch_stride
-    settings = dict(zip(PATCH_SIZES, sizes, strict=True), LearnRateCoef=rate_of(layer))
+    settings = dict(zip(PATCH_SIZES, sizes, strict=True)) | _matrix_settings(layer)
     return _like(layer, "ConvolutionalComponent", layer.kernel, layer.bias, **settings)
 
 
@@ -124,8 +129,8 @@ def _lstm(lstm: layers.LSTM) -> list[Record]:
             cells[0].in_features,
             width,
             CellDim=spec.hidden_features,
-            CellClip=lstm.options.cell_clip or 0.0,
             LearnRateCoef=rate_of(lstm.cells[depth * spec.directions]),
+            **{name: getattr(lstm.options, option) or 0.0 for option, name in LSTM_BOUNDS.items()},
         )
         rest = np.asarray(pack_kaldi([[_completed(cell) for cell in cells]]), np.float32)
         for field in TYPES[record.kind].weights:
@@ -173,6 +178,7 @@ _CONVERTERS: dict[type, Callable[[Any], list[Record]]] = {
     layers.RectifiedLinear: _relu,
     layers.Splice: _with_integers("Splice", "offsets"),
     nnet1.BlockSoftmax: _with_integers("BlockSoftmax", "sizes"),
+    nnet1.ClippedTanh: lambda layer: _like(layer, "Tanh"),
     nnet1.ParametricRelu: _parametric_relu,
     nnet1.PatchConvolution: _convolution,
 }

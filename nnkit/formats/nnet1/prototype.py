@@ -9,16 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from nnkit.errors import InputError
+from nnkit.files import read_text
 from nnkit.formats.nnet1.building import build_network
 from nnkit.formats.nnet1.checks import check_data, check_header, check_settings
-from nnkit.formats.nnet1.fields import MAX_NESTING, Record
+from nnkit.formats.nnet1.fields import MAX_NESTING, ComponentType, Record
 from nnkit.formats.nnet1.reading import read_records
-from nnkit.formats.nnet1.table import TYPES, kind_of, new_record, setting_tokens, store_setting
+from nnkit.formats.nnet1.table import TYPES, kind_of, setting_tokens, store_setting, type_of_2015
+from nnkit.functional.budget import is_rehearsal, rehearsed, reserve
 from nnkit.graph import Network
 from nnkit.tables import open_input
-
-MAX_WEIGHTS = 1 << 28
-"""In one matrix, so that a mistyped width does not exhaust the memory."""
 
 _DATA_TOKENS = {
     "LinearTransform": ["<ReadMatrix>"],
@@ -37,15 +36,11 @@ def read_prototype(path: str | Path, seed: int = 0) -> Network:
     Raises:
         InputError: Names the file and line at fault.
     """
-    return build_network(_read_lines(Path(path), np.random.default_rng(seed), 0))
+    return build_network(rehearsed(lambda: _read_lines(Path(path), np.random.default_rng(seed), 0)))
 
 
 def _read_lines(path: Path, rng: np.random.Generator, depth: int) -> list[Record]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: expected a prototype, which is text: {error}.") from None
-    uncommented = re.sub(r"(?m)(^|[ \t])#.*|</?NnetProto>", "", text)
+    uncommented = re.sub(r"(?m)(^|[ \t])#.*|</?NnetProto>", "", read_text(path))
     lines = [
         (number, words)
         for number, line in enumerate(uncommented.split("\n"), start=1)
@@ -68,26 +63,33 @@ def _read_lines(path: Path, rng: np.random.Generator, depth: int) -> list[Record
 class _Line:
     def __init__(self, words: list[str], folder: Path, rng: np.random.Generator, depth: int):
         self.words, self.folder, self.rng, self.depth = iter(words), folder, rng, depth
+        self.old_type = type_of_2015(words[0], words)
 
     def read(self, earlier: list[Record]) -> Record:
         marker = next(self.words)
         if (kind := kind_of(marker)) is None:
             raise ValueError(f"expected a component and <InputDim>, found {marker[:40]!r}.")
-        record = new_record(kind, self.width("<InputDim>"), self.width("<OutputDim>"))
+        fields = self.old_type or TYPES[kind]
+        widths = self.width("<InputDim>"), self.width("<OutputDim>")
+        record = Record(kind, *widths, dict(fields.settings))
+        record.summed = self.old_type is not None and kind == "BlstmProjected"
         check_header(record, earlier)
-        options = self.read_fields(record)
+        options = self.read_fields(record, fields)
         check_settings(record)
-        for weight in TYPES[kind].weights:
-            if math.prod(shape := weight.shape(record)) > MAX_WEIGHTS:
-                raise ValueError(f"{weight.name} has shape {shape}, expected far fewer weights.")
+        shapes = [(weight, weight.shape(record)) for weight in fields.weights]
+        # A line with no weights may still have statistics, and a Python integer for each output.
+        reserve(16 * record.out_features, *(math.prod(shape) for _, shape in shapes))
+        if is_rehearsal():
+            return record
+        for weight, shape in shapes:
             if weight.name not in record.weights:
                 record.weights[weight.name] = weight.draw(self.rng, options, shape)
         check_data(record)
         return record
 
-    def read_fields(self, record: Record) -> dict[str, float]:
+    def read_fields(self, record: Record, fields: ComponentType) -> dict[str, float]:
         """Fills in the settings and any data, and returns the options for drawing weights."""
-        fields, settings = TYPES[record.kind], setting_tokens(record.kind)
+        settings = setting_tokens(record.kind)
         options, data = dict(fields.options), _DATA_TOKENS.get(record.kind, [])
         known = [*settings, *(f"<{name}>" for name in options), *data]
         models, prototypes = [], []

@@ -8,7 +8,14 @@ from nnkit.errors import InputError
 from nnkit.formats.nnet1.building import build_network
 from nnkit.formats.nnet1.checks import check_data, check_header, check_settings
 from nnkit.formats.nnet1.fields import MAX_NESTING, Record
-from nnkit.formats.nnet1.table import TYPES, kind_of, new_record, setting_tokens, store_setting
+from nnkit.formats.nnet1.table import (
+    SETTINGS_OF_2015,
+    TYPES,
+    kind_of,
+    new_record,
+    setting_tokens,
+    store_setting,
+)
 from nnkit.graph import Network
 from nnkit.tables import TokenReader
 
@@ -49,12 +56,16 @@ def _read_record(reader: TokenReader, earlier: list[Record], depth: int) -> Reco
     record, fields = new_record(kind, in_features, out_features), TYPES[kind]
     with _located(reader, marker, start):
         check_header(record, earlier)
-        _read_settings(reader, record)
+        stated = _read_settings(reader, record)
         check_settings(record)
         for weight in fields.weights:
             if weight.labelled:
                 reader.expect(f"<{weight.name}>")
             record.weights[weight.name] = reader.matrix() if weight.is_matrix else reader.vector()
+        # Only its shapes tell the 2015 BLSTM from today's.
+        record.summed = len(record.weights.get("backward.projection", ())) == out_features
+        if record.summed and "DiffClip" not in stated:
+            record.settings["DiffClip"] = SETTINGS_OF_2015["DiffClip"]
         if fields.has_integers:
             record.integers = tuple(reader.integers())
         if fields.has_branches:
@@ -64,12 +75,15 @@ def _read_record(reader: TokenReader, earlier: list[Record], depth: int) -> Reco
     return record
 
 
-def _read_settings(reader: TokenReader, record: Record) -> None:
-    tokens = setting_tokens(record.kind)
+def _read_settings(reader: TokenReader, record: Record) -> list[str]:
+    """Returns the names of those that the file has."""
+    tokens, names = setting_tokens(record.kind), []
     while tokens and reader.peek() in tokens:
         name = reader.token()[1:-1]
         is_size = name in TYPES[record.kind].sizes
         store_setting(record, name, reader.integer() if is_size else reader.number())
+        names.append(name)
+    return names
 
 
 def _read_branches(reader: TokenReader, depth: int) -> list[list[Record]]:

@@ -1,6 +1,6 @@
 """The fields of each type of component, for reading, writing and prototypes alike."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -71,14 +71,8 @@ def _block_total(record: Record) -> int:
     return record.in_features
 
 
-def sums_directions(record: Record) -> bool:
-    """The 2015 BLSTM, which only its shapes tell from today's: each direction is full width."""
-    projection = record.weights.get("backward.projection")
-    return projection is not None and len(projection) == record.out_features
-
-
 def projection_features(record: Record) -> int:
-    halved = record.kind == "BlstmProjected" and not sums_directions(record)
+    halved = record.kind == "BlstmProjected" and not record.summed
     return record.out_features // 2 if halved else record.out_features
 
 
@@ -142,9 +136,7 @@ TYPES: dict[str, ComponentType] = {
         _LSTM,
         weights=_direction("forward", _open_forget_gate)
         + _direction("backward", _open_forget_gate),
-        out_features=lambda record: (
-            projection_features(record) * (1 if sums_directions(record) else 2)
-        ),
+        out_features=lambda record: projection_features(record) * (1 if record.summed else 2),
     ),
     "RecurrentComponent": ComponentType(
         settings={"GradClip": 0.0, "DiffClip": 0.0} | _RATES,
@@ -179,10 +171,13 @@ TYPES: dict[str, ComponentType] = {
     ),
 }
 
-_KINDS = {f"<{kind.lower()}>": kind for kind in TYPES} | {
+_MARKERS_OF_2015 = {
     "<lstmprojectedstreams>": "LstmProjected",
     "<blstmprojectedstreams>": "BlstmProjected",
 }
+_KINDS = {f"<{kind.lower()}>": kind for kind in TYPES} | _MARKERS_OF_2015
+SETTINGS_OF_2015 = {"DiffClip": 0.0, "GradClip": 0.0}
+"""Where the defaults of the 2015 LSTMs differ from today's."""
 _OLD_SETTINGS: dict[str, tuple[str, Callable[[float], float]]] = {
     "ClipGradient": ("GradClip", float),
     "DropoutRetention": ("DropoutRate", lambda kept: 1 - kept),
@@ -192,6 +187,20 @@ _OLD_SETTINGS: dict[str, tuple[str, Callable[[float], float]]] = {
 def kind_of(marker: str) -> str | None:
     """The type that a token names, in any case and by its present or its old name."""
     return _KINDS.get(marker.lower())
+
+
+def type_of_2015(marker: str, words: Iterable[str]) -> ComponentType | None:
+    """The type that a prototype's line asks for, if it has an old marker and no later token."""
+    kind = _MARKERS_OF_2015.get(marker.lower())
+    later = {f"<{name}>" for name in (*_LSTM.settings, *_LSTM.options)}
+    if kind is None or later.intersection(words):
+        return None
+    return replace(
+        TYPES[kind],
+        settings={**_LSTM.settings, **SETTINGS_OF_2015},
+        weights=tuple(weight._replace(draw=_small) for weight in TYPES[kind].weights),
+        options={"ParamScale": 0.02},
+    )
 
 
 def setting_tokens(kind: str) -> list[str]:

@@ -1,6 +1,6 @@
 """The layer that does what a record describes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,18 +9,14 @@ from flax import nnx
 
 from nnkit import layers
 from nnkit.formats.nnet1.fields import Record
-from nnkit.formats.nnet1.table import (
-    PATCH_SIZES,
-    POOL_SIZES,
-    projection_features,
-    sums_directions,
-)
+from nnkit.formats.nnet1.table import PATCH_SIZES, POOL_SIZES, projection_features
 from nnkit.functional import LSTMSpec, unpack_kaldi
 from nnkit.layers import nnet1
 from nnkit.optim import UpdateOptions
 
-KEPT_SETTINGS = "BiasLearnRateCoef", "MaxNorm", "DiffClip", "CellDiffClip", "GradClip"
-"""Those that no layer holds. They stay in a network's metadata, to be written back."""
+KEPT_SETTINGS = "BiasLearnRateCoef", "GradClip"
+"""Those that no layer holds. They stay in the metadata, for nnet1's optimiser and its file."""
+LSTM_BOUNDS = {"cell_clip": "CellClip", "diff_clip": "DiffClip", "cell_diff_clip": "CellDiffClip"}
 
 PLAIN_LAYERS: dict[str, type] = {
     "Sigmoid": layers.Sigmoid,
@@ -39,8 +35,19 @@ def layer_of(record: Record) -> nnx.Module:
     return _MAKERS[record.kind](record)
 
 
+def bound_of(settings: Mapping[str, float], name: str) -> float | None:
+    """A bound that is not positive is off."""
+    return bound if (bound := settings.get(name, 0)) > 0 else None
+
+
+def recurrent_tanh(features: int, settings: Mapping[str, float]) -> layers.Tanh:
+    bound = bound_of(settings, "DiffClip")
+    return layers.Tanh(features) if bound is None else nnet1.ClippedTanh(features, diff_clip=bound)
+
+
 def _update(record: Record, name: str = "LearnRateCoef") -> UpdateOptions:
-    return UpdateOptions(learning_rate_factor=record.settings[name])
+    max_norm = bound_of(record.settings, "MaxNorm") or 0.0
+    return UpdateOptions(learning_rate_factor=record.settings[name], max_norm=max_norm)
 
 
 def _plain_training(record: Record) -> dict[str, Any]:
@@ -71,16 +78,16 @@ def _lstm(record: Record) -> nnx.Module:
         record.settings["CellDim"],
         projection=projection_features(record),
         bidirectional=record.kind == "BlstmProjected",
-        merge="sum" if sums_directions(record) else "concat",
+        merge="sum" if record.summed else "concat",
         peepholes=True,
     )
     vector = np.concatenate([each.ravel() for each in record.weights.values()], dtype=np.float32)
-    bound = record.settings["CellClip"]
+    bounds = {option: bound_of(record.settings, name) for option, name in LSTM_BOUNDS.items()}
     return layers.LSTM.from_weights(
         unpack_kaldi(vector, spec),
         merge=spec.merge,
-        cell_clip=bound if bound > 0 else None,
         update=_update(record),
+        **bounds,
     )
 
 

@@ -46,8 +46,10 @@ def make_component(type_name: str, values: Values, rngs: nnx.Rngs) -> Made:
         starts = (field.name for field in kind.fields if field.name.endswith("_stddev"))
         arguments |= {name: 0.0 for name in starts if name != "bias_stddev" or "bias" in arrays}
     kept, update = _group(values, "kept"), UpdateOptions(**_group(values, "update"))
-    if "learning_rate" in kept and update.learning_rate_factor:
-        kept["learning_rate"] /= update.learning_rate_factor if "generator" not in values else 1
+    if any(field.name == "kept.learning_rate" for field in kind.fields):
+        # It is kept without its factor, so that it follows an edit of that.
+        rate, factor = kept.get("learning_rate", DEFAULT_LEARNING_RATE), update.learning_rate_factor
+        kept |= {"learning_rate": rate / (factor or 1), "was_frozen": not factor}
     if update != UpdateOptions() and kind.layer is not L.Composite:
         arguments["update"] = update
     if kind.gradient is not None:
@@ -63,7 +65,8 @@ def make_component(type_name: str, values: Values, rngs: nnx.Rngs) -> Made:
             raise ValueError(f"its {name} has shape {array.shape}, expected {variable.shape}.")
         variable.set_value(jax.device_put(array.astype(np.float32, copy=False)))
     set_statistics(layer, _group(values, "stats"))
-    return Made(layer, {name: value for name, value in kept.items() if value} | {"type": type_name})
+    kept = {name: value for name, value in kept.items() if value is not False}
+    return Made(layer, kept | {"type": type_name})
 
 
 def type_of(layer: Any, kept: dict[str, Any]) -> str | None:
@@ -85,7 +88,7 @@ def describe_component(type_name: str, layer: Any, kept: dict[str, Any]) -> Valu
     update = getattr(layer, "update", None) or UpdateOptions()
     kept = dict(kept) if kept.get("type") == type_name else {}
     rate = kept.get("learning_rate", DEFAULT_LEARNING_RATE)
-    kept["learning_rate"] = rate * update.learning_rate_factor
+    kept["learning_rate"] = rate * (update.learning_rate_factor or kept.get("was_frozen", False))
     groups = {"update": vars(update), "stats": statistics_of(layer), "kept": kept}
     if kind.gradient is not None:
         settings = arguments["natural_gradient"]

@@ -81,6 +81,9 @@ class _Lowering:
                 for each in (x, self._add(ops.Scale(-1), x))
             )
             self._become(ops.Sum(), x, self._add(ops.Scale(-1), over), under)
+        elif isinstance(layer, L.nnet1.ClippedTanh):
+            squashed = self._add(L.Tanh(width), *node.inputs)
+            self._become(L.ClipGradient(width, threshold=layer.diff_clip), squashed)
         elif isinstance(layer, L.InvertedDropout):
             self._become(L.GeneralDropout(width, layer.rate, time_period=1), *node.inputs)
         elif isinstance(layer, L.Splice) and isinstance(

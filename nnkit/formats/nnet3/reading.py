@@ -11,6 +11,7 @@ from nnkit.formats.nnet3.lines import Line
 from nnkit.formats.nnet3.table import KINDS
 from nnkit.formats.nnet3.transitions import read_transitions
 from nnkit.formats.nnet3.wiring import wire
+from nnkit.functional.budget import limiting_unstored
 from nnkit.functional.host import aligned_zeros, zero_key
 from nnkit.graph import Network
 from nnkit.tables import TokenReader
@@ -24,13 +25,15 @@ def read_nnet3(reader: TokenReader) -> Network:
     extras, reader.source.allocate = {}, aligned_zeros
     if reader.peek() == "<TransitionModel>":
         extras["transition_model"] = read_transitions(reader)
+        _check_is_network(reader)
     reader.expect("<Nnet3>")
     reader.line(ended=True)
     lines = []
     while text := reader.line(ended=True).strip():
         lines.append(Line(text, f"{reader.name}: in the line before byte {reader.offset}"))
     components = _Components(reader)
-    made = components.read_all()
+    with limiting_unstored():
+        made = components.read_all()
     reader.expect("</Nnet3>")
     if extras:
         for token in ("<LeftContext>", "<RightContext>"):
@@ -41,6 +44,21 @@ def read_nnet3(reader: TokenReader) -> Network:
     network = wire(lines, made, reader.name, nnx.RngStream(zero_key(), tag="dropout"), **extras)
     network.eval()
     return network
+
+
+def _check_is_network(reader: TokenReader) -> None:
+    """Other kinds of model start with a transition model too."""
+    others = {
+        "<DIMENSION>": "a GMM",
+        "<SGMM2>": "a subspace GMM",
+        "<Nnet>": "an nnet2 model",
+        "": "only a transition model",
+    }
+    if found := others.get("" if reader.at_end() else reader.peek()):
+        raise InputError(
+            f"{reader.name}: holds {found}, expected an nnet3 or nnet1 network. Hybrid training "
+            "can take its transition model, as model.transition_model."
+        )
 
 
 class _Components:
@@ -82,10 +100,13 @@ class _Components:
                 return None
             if match[1] == "CompositeComponent":
                 values["components"] = [child.layer for child in children if child]
+                values["kept.components"] = [child.kept for child in children if child]
                 values["max_rows"] = values["max_rows"] or None
             return make_component(match[1], values, self.rngs)
-        except InputError:
-            raise
+        except InputError as error:
+            if nested:
+                raise
+            raise InputError(f"{str(error).removesuffix('.')}, in component {name!r}.") from error
         except (ValueError, TypeError, ArithmeticError, LookupError) as error:
             where = f"{reader.name}: at byte {start}, component {name!r}"
             raise InputError(f"{where} is not a valid {match[1]}: {error}") from error

@@ -1,5 +1,6 @@
 """Writing a raw nnet3 network or a `.mdl` file."""
 
+from itertools import chain, repeat
 from typing import Any
 
 from nnkit import layers as L
@@ -64,6 +65,6 @@ def _write_component(writer: TokenWriter, layer: Any, kept: dict[str, Any]) -> N
         values |= {"children": len(children), "max_rows": layer.max_rows or 0}
     writer.token(f"<{type_name}>")
     write_fields(writer, KINDS[type_name].fields, values)
-    for child in children:
-        _write_component(writer, child, {})
+    for child, own in zip(children, chain(kept.get("components", ()), repeat({})), strict=False):
+        _write_component(writer, child, own)
     writer.token(f"</{type_name}>")

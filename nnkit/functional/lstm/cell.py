@@ -15,7 +15,9 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from nnkit.functional.activations import clip_straight_through
 from nnkit.functional.checks import check_range
+from nnkit.functional.clipping import clip_elements
 from nnkit.functional.intercept import sum_dtype
+from nnkit.functional.named_tuples import indexable_paths
 from nnkit.functional.natural_gradient import AffineWatch
 from nnkit.functional.platform import launch_bound
 
@@ -67,6 +69,7 @@ class LSTMWeights(NamedTuple):
         return self.bias + self.recurrent_bias
 
 
+@indexable_paths
 class LSTMState(NamedTuple):
     """The last output `h` and the cell `c`.
 
@@ -83,6 +86,9 @@ class LSTMOptions:
 
     Attributes:
         cell_clip: Bounds the cell to this magnitude. Gradients pass straight through.
+        diff_clip: Bounds each derivative of the four gates' sums at every step, like nnet1's
+            `<DiffClip>`.
+        cell_diff_clip: Bounds each derivative of the cell, like nnet1's `<CellDiffClip>`.
         zoneout: The chance that a unit of `h` or `c` keeps its previous value. Without a key,
             the old and new values are mixed in that proportion.
         dtype: The type of matrix products' operands and of the outputs; by default that of the
@@ -94,6 +100,8 @@ class LSTMOptions:
     """
 
     cell_clip: float | None = None
+    diff_clip: float | None = None
+    cell_diff_clip: float | None = None
     zoneout: float = 0.0
     dtype: DTypeLike | None = None
     precision: lax.PrecisionLike = None
@@ -101,8 +109,9 @@ class LSTMOptions:
     custom_vjp: bool = True
 
     def __post_init__(self) -> None:
-        if self.cell_clip is not None and not self.cell_clip > 0:
-            raise ValueError(f"cell_clip is {self.cell_clip}, expected a positive number or None.")
+        for name in ("cell_clip", "diff_clip", "cell_diff_clip"):
+            if (bound := getattr(self, name)) is not None and not bound > 0:
+                raise ValueError(f"{name} is {bound}, expected a positive number or None.")
         check_range("zoneout", self.zoneout, 0, 1, below=True)
         if self.dtype is not None and not jnp.issubdtype(self.dtype, jnp.floating):
             raise ValueError(f"dtype is {self.dtype}, expected a floating-point type or None.")
@@ -186,7 +195,20 @@ def gated(
     """Turns the four gates' matrix products and the old cell into the gated output and new cell."""
 
     def gate(index: int, peephole: int | None, cell: Array) -> Array:
-        total = products[index]
+        if options.diff_clip is None:
+            return summed(vectors, products[index], index, peephole, cell)
+        if peephole != 2 or vectors.peepholes is None:
+            total = summed(vectors, products[index], index, peephole, cell)
+            return clip_elements(total, options.diff_clip)
+        # In Kaldi, the output gate's derivative reaches the cell before it is clipped.
+        fixed_vectors, fixed_product, fixed_cell = lax.stop_gradient((vectors, products[3], cell))
+        total = clip_elements(summed(vectors, products[3], 3, 2, fixed_cell), options.diff_clip)
+        through_cell = summed(fixed_vectors, fixed_product, 3, 2, cell)
+        return total + (through_cell - lax.stop_gradient(through_cell))
+
+    def summed(
+        vectors: CellVectors, total: Array, index: int, peephole: int | None, cell: Array
+    ) -> Array:
         if vectors.peepholes is not None and peephole is not None:
             total += vectors.peepholes[peephole] * cell
         if vectors.norm_scales is not None:
@@ -201,7 +223,7 @@ def gated(
     cell = forget_gate * cell + input_gate * candidate
     if options.cell_clip is not None:
         cell = clip_straight_through(cell, options.cell_clip)
-    cell = probe("cell", _identity, cell)
+    cell = clip_elements(probe("cell", _identity, cell), options.cell_diff_clip)
     output_gate = probe("output_gate", _sigmoid, gate(3, 2, cell))
 
     exposed = cell

@@ -47,6 +47,13 @@ def from_torch(state_dict: Mapping[str, ArrayLike]) -> LSTMStack:
             "Pass the state dict of the torch.nn.LSTM itself, without a prefix."
         )
     first, projection = arrays["weight_ih_l0"], arrays.get("weight_hr_l0")
+    if (recurrent := arrays.get("weight_hh_l0")) is not None and projection is None:
+        for gates, kind in ((1, "RNN"), (3, "GRU")):
+            if recurrent.ndim == 2 and len(recurrent) == gates * recurrent.shape[1]:
+                raise ValueError(
+                    f"state_dict is of a torch.nn.{kind}, expected that of a torch.nn.LSTM: "
+                    f"'weight_hh_l0' has shape {recurrent.shape}, with {gates} gates and not 4."
+                )
     if first.ndim != 2 or len(first) % 4:
         raise ValueError(
             f"state_dict['weight_ih_l0'] has shape {first.shape}, "

@@ -12,7 +12,7 @@ from nnkit.training.hybrid.dropout import parse_schedules
 from nnkit.training.loop_config import LoopConfig, MaskConfig
 
 MOST_PDFS = 1 << 20
-"""So that a stray id in the alignments does not size a layer beyond the memory."""
+MOST_SUBSAMPLING = 100
 
 
 class HybridDataConfig(DataConfig):
@@ -20,10 +20,13 @@ class HybridDataConfig(DataConfig):
 
     Attributes:
         hold_out: The share of the training utterances to validate on, if there is no `valid`.
+        cmvn: How the features are normalised; by default as the starting model's were.
+        alignments: Whether they hold pdf ids or transition ids, if their files do not show it.
     """
 
     hold_out: float = pydantic.Field(default=0.0, ge=0, le=0.5)
     cmvn: CmvnConfig = CmvnConfig()
+    alignments: Literal["pdfs", "transitions"] | None = None
 
 
 class HybridModelConfig(Settings):
@@ -34,11 +37,13 @@ class HybridModelConfig(Settings):
         normalise: Puts the training set's normalisation in front of the `definition`.
         init: A model to start from instead.
         feature_transform: An nnet1 transform to put in front.
-        replace_output: Starts the output layer afresh, with `pdfs` outputs or the alignments'.
+        replace_output: Starts the output layer afresh.
+        pdfs: Its new size; by default the transition model's, or else the size that it has.
         freeze: Patterns of the nodes that are not trained.
         freeze_hidden: Trains only the output layer.
         subsampling: Input frames for each output frame; by default the model's own.
-        transition_model: A Kaldi .mdl whose transition model is stored with the network.
+        transition_model: A Kaldi .mdl whose transition model converts transition ids, and is stored
+            with the network.
     """
 
     definition: Path | None = None
@@ -49,7 +54,7 @@ class HybridModelConfig(Settings):
     pdfs: int | None = pydantic.Field(default=None, ge=1, le=MOST_PDFS)
     freeze: tuple[str, ...] = ()
     freeze_hidden: bool = False
-    subsampling: int | None = pydantic.Field(default=None, ge=1, le=100)
+    subsampling: int | None = pydantic.Field(default=None, ge=1, le=MOST_SUBSAMPLING)
     transition_model: Path | None = None
 
     @pydantic.model_validator(mode="after")
@@ -72,7 +77,8 @@ class HybridTrainingConfig(LoopConfig):
         optimiser: Whose rules: `nnkit.optim.kaldi_sgd` or `nnkit.optim.clipped_momentum`.
         learning_rate: One rate, or one for each epoch.
         final_learning_rate: What one rate decays to, geometrically.
-        max_change: The longest step of the whole model; by default 2 for nnet3, and any for nnet1.
+        max_change: The longest step of the whole model; 0 means any. By default it is 2 for nnet3,
+            and for nnet1 only the steps of recurrent weights are limited.
         dropout: A schedule in Kaldi's syntax.
     """
 
@@ -85,6 +91,13 @@ class HybridTrainingConfig(LoopConfig):
     momentum: float = pydantic.Field(default=0.0, ge=0, lt=1)
     max_change: float | None = pydantic.Field(default=None, ge=0)
     dropout: str = pydantic.Field(default="", coerce_numbers_to_str=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _no_limit(cls, values: Any) -> Any:
+        """Null would give the default limit, which is not what `none` says."""
+        unlimited = isinstance(values, dict) and values.get("max_change") == "none"
+        return values | {"max_change": 0.0} if unlimited else values
 
     @pydantic.field_validator("learning_rate", mode="before")
     @classmethod

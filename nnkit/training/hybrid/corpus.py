@@ -1,8 +1,8 @@
 """Features with their alignments, all checked against the network before training starts."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,9 +10,12 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from nnkit.data import CmvnConfig, FeatureStore, cache_feature_table, read_alignments
+from nnkit.data.stored import aligner_archives, read_originals
 from nnkit.errors import InputError, raise_problems
+from nnkit.functional.sizes import ceil_div
 from nnkit.graph import Network
 from nnkit.tables import read_table
+from nnkit.training.hybrid.config import MOST_SUBSAMPLING
 from nnkit.training.hybrid.ports import Ports
 from nnkit.training.sampling import fingerprint_of
 
@@ -31,11 +34,16 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class AlignedCorpus:
-    """A data directory, or a part of one. Each example's features are read as they are needed."""
+    """A data directory, or a part of one. Each example's features are read as they are needed.
+
+    Attributes:
+        from_aligner: Whether the ids are from the ali.*.gz files of Kaldi's aligners.
+    """
 
     directory: Path
     examples: list[Example]
     features: FeatureStore
+    from_aligner: bool = False
 
     def __str__(self) -> str:
         return f"{len(self.examples):,} utterances, {self.features.lengths.sum():,} frames"
@@ -48,26 +56,52 @@ class AlignedCorpus:
     def largest_id(self) -> int:
         return max(int(each.labels.max()) for each in self.examples)
 
-    def check_ids(self, pdfs: int) -> None:
+    def relabelled(self, labels: Iterable[np.ndarray]) -> "AlignedCorpus":
+        pairs = zip(self.examples, labels, strict=True)
+        return replace(self, examples=[each._replace(labels=new) for each, new in pairs])
+
+    def label_step(self) -> int | None:
+        """How many frames there are for each label, if one number fits every utterance."""
+        labels = np.array([len(each.labels) for each in self.examples])
+        steps = range(1, MOST_SUBSAMPLING + 1)
+        fitting = [n for n in steps if (ceil_div(self.features.lengths, n) == labels).all()]
+        return fitting[0] if len(fitting) == 1 else None
+
+    def subsampled(self, step: int) -> "AlignedCorpus":
+        """With a label for every `step`th frame, from alignments at that rate or the features'."""
+        pairs = [*zip(self.examples, self.features.lengths.tolist(), strict=True)]
         raise_problems(
             [
-                f"{self.directory}: {each.key} has pdf id {each.labels.max()}, expected 0 to "
-                f"{pdfs - 1}. Kaldi's ali-to-pdf converts transition ids."
-                for each in self.examples
-                if each.labels.max() >= pdfs
+                f"{self.directory}: {key} has {frames} frames but {len(labels)} labels, and "
+                f"model.subsampling is {step}."
+                for (key, labels, _), frames in pairs
+                if len(labels) not in (frames, ceil_div(frames, step))
             ]
+        )
+        return self.relabelled(
+            each.labels[::step] if len(each.labels) == frames else each.labels
+            for each, frames in pairs
         )
 
     def split(self, share: float) -> tuple["AlignedCorpus", "AlignedCorpus"]:
-        """The rest, and a random `share`, which no seed changes so that runs can be compared."""
-        if len(self.examples) < 2:
+        """The rest, and a random `share`, which no seed changes so that runs can be compared.
+
+        The perturbed copies of an utterance, which utt2uniq lists, stay together.
+        """
+        originals, numbers = read_originals(self.directory), dict[str, int]()
+        groups = [
+            numbers.setdefault(originals.get(each.key, each.key), len(numbers))
+            for each in self.examples
+        ]
+        if len(numbers) < 2:
             raise InputError(f"{self.directory}: has one utterance, so none can be held out.")
-        order = np.random.default_rng(0).permutation(len(self.examples))
-        held, rest = (
-            AlignedCorpus(
-                self.directory, [self.examples[i] for i in part], self.features.select(part)
+        order = np.random.default_rng(0).permutation(len(numbers))
+        is_held = np.isin(groups, order[: max(round(share * len(order)), 1)])
+        rest, held = (
+            replace(
+                self, examples=[self.examples[i] for i in part], features=self.features.select(part)
             )
-            for part in map(np.sort, np.split(order, [max(round(share * len(order)), 1)]))
+            for part in map(np.flatnonzero, (~is_held, is_held))
         )
         return rest, held
 
@@ -77,15 +111,18 @@ def load_corpus(
 ) -> AlignedCorpus:
     """Like Kaldi, it leaves out the utterances that the aligner failed on.
 
+    The labels are still the ids that the alignments have, at their frame rate.
+
     Args:
         options: Of `cache_feature_table`.
     """
-    ports, step = Ports.of(network), network.subsampling
-    allow_commands = options["allow_commands"]
+    ports, allow_commands = Ports.of(network), options["allow_commands"]
     listed, store = cache_feature_table(directory, cmvn, **options)
     lengths = dict(zip(listed, store.lengths.tolist(), strict=True))
     alignments = read_alignments(directory, allow_commands=allow_commands)
-    kept = [index for index, key in enumerate(listed) if key in alignments and lengths[key]]
+    kept = [
+        index for index, key in enumerate(listed) if len(alignments.get(key, ())) and lengths[key]
+    ]
     keys = [listed[index] for index in kept]
     if not keys:
         raise InputError(f"{directory}: no utterance has both features and an alignment.")
@@ -103,16 +140,8 @@ def load_corpus(
     if ports.ivector:
         ivectors = _read_ivectors(directory, keys, network.width(ports.ivector), allow_commands)
 
-    examples, problems = [], []
-    for key in keys:
-        frames, labels = lengths[key], alignments[key]
-        if len(labels) == frames:
-            labels = labels[::step]
-        elif len(labels) != len(range(0, frames, step)):
-            problems.append(f"{directory}: {key} has {frames} frames but {len(labels)} labels.")
-        examples.append(Example(key, labels, ivectors[key]))
-    raise_problems(problems)
-    return AlignedCorpus(directory, examples, store.select(kept))
+    examples = [Example(key, alignments[key], ivectors[key]) for key in keys]
+    return AlignedCorpus(directory, examples, store.select(kept), bool(aligner_archives(directory)))
 
 
 def _read_ivectors(

@@ -29,7 +29,7 @@ from nnkit.training.hybrid.objective import (
 )
 from nnkit.training.hybrid.optimisers import learning_rates, optimiser_for
 from nnkit.training.hybrid.ports import Ports
-from nnkit.training.hybrid.priors import with_priors, write_counts
+from nnkit.training.hybrid.priors import prior_offsets, with_priors, write_counts
 from nnkit.training.hybrid.trainee import trainee_of, with_weights_of
 from nnkit.training.job import Job, Tally, Validation
 from nnkit.training.monitor import Monitor
@@ -74,7 +74,8 @@ class _HybridJob(Job):
         self.keys = [each.key for each in corpus.examples]
         sets = {"training data": corpus, "validation data": valid}
         self.fingerprints = {name: each.fingerprint for name, each in sets.items() if each}
-        self.model = self.trainee = trainee_of(network, config.model)
+        self.model = self.trainee = trainee_of(network, config)
+        self.offsets = prior_offsets(network, corpus)
         self.schedules = schedules_by_component(settings.dropout, self.trainee)
         ports, size = Ports.of(self.trainee), settings.batch_size
         # Validation is always on whole utterances, as a decoder would run the model.
@@ -94,9 +95,9 @@ class _HybridJob(Job):
         self.source = Streams(corpus, ports, size, settings.chunk_frames, team.share)
         self.carry = first_carry(self.trainee, self.batches(1)[0]())
 
-    def batches(self, epoch: int) -> Sequence[Callable[[], FrameBatch]]:
+    def batches(self, epoch: int, augmented: bool = True) -> Sequence[Callable[[], FrameBatch]]:
         def augment(index: int, frames: np.ndarray, longest: int) -> np.ndarray:
-            if not self.config.augment.masks:
+            if not (augmented and self.config.augment.masks):
                 return frames
             rng = utterance_rng(self.seed, epoch, index)
             return masked(frames, self.config.augment, self.mean, rng)
@@ -113,7 +114,8 @@ class _HybridJob(Job):
         return optimiser_for(self.trainee, self.config.training, rate, self.seed)
 
     def inputs(self, trainer: Trainer, batch: FrameBatch, progress: float) -> Step:
-        return Step(trainer.team.split(batch), proportions_at(self.schedules, progress), self.carry)
+        dropout = proportions_at(self.schedules, progress)
+        return Step(trainer.team.split(batch), dropout, self.offsets, self.carry)
 
     def loss(self, model: Any, inputs: Step, key: PRNGKeyArray) -> tuple[Array, Any]:
         return cross_entropy(model, inputs, key)
@@ -129,7 +131,7 @@ class _HybridJob(Job):
             return None
         dropout = proportions_at(self.schedules, progress)
         scores = score(
-            trainer.infer(_totals, batch, shared=dropout)
+            trainer.infer(_totals, batch, shared=(dropout, self.offsets))
             for batch in trainer.team.agreed(Prefetched(self.valid.makers()))
         )
         metrics = {"valid_loss": scores.loss, "valid_accuracy": scores.accuracy}
@@ -153,6 +155,6 @@ class _HybridJob(Job):
         return formats.load(path)
 
 
-def _totals(network: Network, batch: FrameBatch, dropout: dict[str, float]) -> Totals:
-    _, (totals, _) = cross_entropy(network, Step(batch, dropout), None)
+def _totals(network: Network, batch: FrameBatch, shared: tuple) -> Totals:
+    _, (totals, _) = cross_entropy(network, Step(batch, *shared), None)
     return totals

@@ -29,8 +29,11 @@ class Carry(NamedTuple):
 
 
 class Step(NamedTuple):
+    """`offsets` are added to the outputs; see `priors.prior_offsets`."""
+
     batch: FrameBatch
     dropout: dict[str, float]
+    offsets: Float[np.ndarray, " pdfs"]
     carry: Carry | None = None
 
 
@@ -49,11 +52,11 @@ def cross_entropy(
     network: Network, step: Step, key: PRNGKeyArray | None
 ) -> tuple[Array, tuple[Totals, Carry | None]]:
     """`network` is a step's own copy, and gives logits or log-probabilities."""
-    (batch, dropout, carry), output = step, Ports.of(network).output
+    (batch, dropout, offsets, carry), output = step, Ports.of(network).output
     set_proportions(network, dropout)
     state = None if carry is None else carry.state
     result = network(batch.inputs, batch.lengths, output, state, final=batch.final, key=key)
-    log_probs = jax.nn.log_softmax(result.outputs[output].astype(jnp.float32))
+    log_probs = jax.nn.log_softmax(result.outputs[output].astype(jnp.float32) + offsets[None, None])
     times = jnp.broadcast_to(jnp.arange(log_probs.shape[1]), log_probs.shape[:2])
     valid = times < result.lengths[:, None]
     if carry is not None and batch.final is not None:

@@ -1,6 +1,7 @@
 """The learning rates, and nnet3's or nnet1's update."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -8,13 +9,22 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float
 
-from nnkit.algebra import update_options
-from nnkit.formats.nnet1.editing import kept_settings
+from nnkit import layers
+from nnkit.algebra import count, update_options
+from nnkit.formats.nnet1.editing import BIASES_ALONE, kept_settings
 from nnkit.graph import Network
-from nnkit.optim import clipped_momentum, kaldi_sgd, with_update_options
+from nnkit.modules import modules_of_type
+from nnkit.optim import UpdateOptions, clipped_momentum, kaldi_sgd, with_update_options
 from nnkit.training.hybrid.config import HybridTrainingConfig
 
 NNET3_MAX_CHANGE = 2.0
+RECURRENT_MAX_CHANGE, RECURRENT_MAX_RMS_CHANGE = 0.125, 5e-4
+"""The longest step of a recurrent layer's direction under nnet1's update, or, if that allows more,
+the largest root mean square of its weights' changes. Kaldi has no such limit.
+
+One long step can make a recurrence chaotic, and its gradients are then noise for good. Clipping
+them does not undo that, and whether it happens depends on the order of the batches, in Kaldi too.
+"""
 _NNET1_BIASES = "bias", "peepholes"
 
 
@@ -39,6 +49,23 @@ def optimiser_for(
     return kaldi_sgd(rate, components, momentum=settings.momentum, max_change=limit, seed=seed)
 
 
+def prepare_for_nnet1(trainee: Network, settings: HybridTrainingConfig) -> None:
+    """Changes, in place, the update options that nnet1's descent needs otherwise."""
+    kept = kept_settings(trainee)
+    looped = {trainee.node(name).component for loop in trainee.loops() for name in loop.names}
+    for name, component in trainee.components.items():
+        recurrent = name in looped or isinstance(component, layers.LSTM)
+        for module in modules_of_type(component, nnx.Module).values():
+            if not isinstance(update := getattr(module, "update", None), UpdateOptions):
+                continue
+            if recurrent and settings.max_change is None and not update.max_change:
+                by_size = RECURRENT_MAX_RMS_CHANGE * count(module) ** 0.5
+                update = replace(update, max_change=max(RECURRENT_MAX_CHANGE, by_size))
+            if kept.get(name, {}).get(BIASES_ALONE) and not update.learning_rate_factor:
+                update, component.biases_alone = replace(update, learning_rate_factor=1.0), True
+            module.update = update
+
+
 def _nnet1_descent(
     network: Network, rate: optax.Schedule, momentum: float
 ) -> optax.GradientTransformation:
@@ -53,6 +80,8 @@ def _nnet1_descent(
             updates = update_options(network.components[component]).values()
             factor = max((each.learning_rate_factor for each in updates), default=1.0)
             scale = own["BiasLearnRateCoef"] / (factor or 1.0)
+        elif getattr(network.components[component], "biases_alone", False):
+            scale = 0.0
         clip = max(own.get("GradClip", 0.0), 0.0)
         name = f"{scale} {clip}"
         rules[name] = optax.chain(clipped_momentum(rate, momentum, clip), optax.scale(scale))

@@ -32,6 +32,14 @@ def output_layer(network: Network) -> str:
     return node.component
 
 
+def output_bias(network: Network) -> nnx.Param | None:
+    """The bias of the logits, if they have one."""
+    try:
+        return network.components[output_layer(network)].bias
+    except InputError:
+        return None
+
+
 def with_new_output(network: Network, pdfs: int) -> Network:
     """The layer starts at zero, as in Kaldi's recipes, and keeps its training settings."""
     draft, name, metadata = network.draft(), output_layer(network), network.metadata
@@ -42,8 +50,12 @@ def with_new_output(network: Network, pdfs: int) -> Network:
     draft.components[name] = construct(type(old), arguments, nnx.Rngs(0))
     if (softmax := final_softmax(network)) and softmax.component:
         draft.components[softmax.component] = type(network.layer(softmax.name))(pdfs)
+    kaldi = metadata.get("kaldi", {})
     if pdfs != old.out_features:
-        metadata.get("kaldi", {}).pop("transition_model", None)
+        kaldi.pop("transition_model", None)
+    # They were the old layer's. An empty list says that the decoder expects none.
+    if kaldi.get("priors"):
+        del kaldi["priors"]
     return network.finished(draft, metadata=metadata)
 
 

@@ -3,16 +3,20 @@
 from pathlib import Path
 
 from nnkit import formats, layers
+from nnkit.data.cmvn import NO_CMVN, CmvnConfig, cmvn_of
 from nnkit.errors import InputError
-from nnkit.formats import nnet1, nnet3
+from nnkit.formats import nnet1, nnet3, recipe_files
+from nnkit.formats.file_kinds import is_container
+from nnkit.formats.nnet3.transition_ids import TransitionIds
 from nnkit.formats.nnet3.transitions import pdf_count
 from nnkit.graph import Network
 from nnkit.graph.precomputing import Accumulator
 from nnkit.training.corpus import cache_options
 from nnkit.training.hybrid.batches import Utterances
-from nnkit.training.hybrid.config import MOST_PDFS, HybridConfig
+from nnkit.training.hybrid.config import HybridConfig, HybridModelConfig
 from nnkit.training.hybrid.corpus import AlignedCorpus, load_corpus
-from nnkit.training.hybrid.output_layer import with_new_output
+from nnkit.training.hybrid.labels import check_same_tree, with_pdfs
+from nnkit.training.hybrid.output_layer import final_softmax, with_new_output
 from nnkit.training.hybrid.ports import Ports
 from nnkit.training.hybrid.priors import with_kaldi_metadata
 from nnkit.training.sampling import sample_of
@@ -40,18 +44,32 @@ def prepare(
     """
     settings, initial = config.model, initial or config.model.init
     network = _read_network(config, initial)
-    options = network, config.data.cmvn, cache_options(cache, team, allow_commands)
-    validation = None if valid is None else load_corpus(Path(valid), *options)
-    corpus = load_corpus(Path(train), *options)
-    if validation is None and config.data.hold_out:
+    if settings.transition_model:
+        transitions = nnet3.read_transition_model(settings.transition_model)
+        pdfs = _checked_size(network, settings, pdf_count(transitions))
+    else:
+        transitions = network.metadata.get("kaldi", {}).get("transition_model")
+        pdfs = settings.pdfs or network.width(Ports.of(network).output)
+    ids = _ids_of(transitions, settings.transition_model or initial)
+    options = cache_options(cache, team, allow_commands)
+
+    def load(directory: str | Path) -> AlignedCorpus:
+        found = load_corpus(Path(directory), network, cmvn_of(network.metadata) or NO_CMVN, options)
+        return with_pdfs(found, config.data.alignments, ids, pdfs)
+
+    validation, corpus = None if valid is None else load(valid), load(train)
+    stated = settings.pdfs or settings.transition_model
+    if ids and settings.replace_output and not stated and corpus.largest_id + 1 < pdfs:
+        check_same_tree(corpus, ids)
+    if network.subsampling == 1 and not settings.subsampling:
+        # Kaldi's file has no place for it.
+        network.subsampling = corpus.label_step() or 1
+    corpus = corpus.subsampled(network.subsampling)
+    if validation is not None:
+        validation = validation.subsampled(network.subsampling)
+    elif config.data.hold_out:
         corpus, validation = corpus.split(config.data.hold_out)
 
-    corpora = [corpus] if validation is None else [corpus, validation]
-    pdfs = network.width(Ports.of(network).output)
-    if settings.replace_output:
-        pdfs = settings.pdfs or min(max(each.largest_id for each in corpora) + 1, MOST_PDFS)
-    for each in corpora:
-        each.check_ids(pdfs)
     try:
         if settings.replace_output:
             network = with_new_output(network, pdfs)
@@ -62,22 +80,52 @@ def prepare(
     except ValueError as error:
         raise InputError(f"{initial or settings.definition}: {error}") from error
     if settings.transition_model:
-        network = _with_transitions(network, settings.transition_model, pdfs)
+        network = with_kaldi_metadata(network, transition_model=transitions)
     return network, corpus, validation
 
 
 def _read_network(config: HybridConfig, initial: str | Path | None) -> Network:
     settings = config.model
     if initial is not None:
-        network = formats.load(initial)
+        network = _trained_network(config, Path(initial))
+        kaldi = network.metadata.get("kaldi", {})
+        # A chain model's raw file has no place to say that it has no priors.
+        if kaldi.get("format") == "nnet3" and "priors" not in kaldi and not final_softmax(network):
+            network = with_kaldi_metadata(network, priors=[])
     elif settings.definition is not None:
         network = formats.read_definition(settings.definition, config.seed)
     else:
         raise InputError("No model: set model.definition or model.init, or pass --init.")
     if settings.feature_transform:
         network = nnet1.with_transform(network, formats.load(settings.feature_transform))
+    if "cmvn" in config.data.model_fields_set:
+        network = _with_cmvn(network, config.data.cmvn)
     network.subsampling = settings.subsampling or network.subsampling
     return network
+
+
+def _trained_network(config: HybridConfig, path: Path) -> Network:
+    """With what a Kaldi model's folder says of it."""
+    network = formats.load(path)
+    if is_container(path):
+        return network
+    if "cmvn" not in config.data.model_fields_set:
+        try:
+            network = _with_cmvn(network, recipe_files.cmvn_beside(path) or NO_CMVN)
+        except InputError as error:
+            raise InputError(f"{error} Set data.cmvn to say how to normalise.") from error
+    network.subsampling = recipe_files.subsampling_beside(path) or 1
+    return network
+
+
+def _with_cmvn(network: Network, cmvn: CmvnConfig) -> Network:
+    metadata = {key: value for key, value in network.metadata.items() if key != "cmvn"}
+    metadata |= {"cmvn": cmvn.model_dump()} if cmvn.means else {}
+    return (
+        network
+        if metadata == network.metadata
+        else network.finished(network.draft(), metadata=metadata)
+    )
 
 
 def _normalising(network: Network, corpus: AlignedCorpus) -> Network:
@@ -88,8 +136,18 @@ def _normalising(network: Network, corpus: AlignedCorpus) -> Network:
     return centred.insert("normalise.shift", "normalise.scale", scale)
 
 
-def _with_transitions(network: Network, path: Path, pdfs: int) -> Network:
-    transitions = nnet3.read_transition_model(path)
-    if (count := pdf_count(transitions)) != pdfs:
-        raise InputError(f"{path}: has {count} pdfs, but the model has {pdfs} outputs.")
-    return with_kaldi_metadata(network, transition_model=transitions)
+def _checked_size(network: Network, settings: HybridModelConfig, count: int) -> int:
+    own = network.width(Ports.of(network).output)
+    if (size := (settings.pdfs or count) if settings.replace_output else own) != count:
+        raise InputError(
+            f"{settings.transition_model}: has {count} pdfs, but the model has {size} outputs. "
+            "Set model.replace_output, and leave out model.pdfs."
+        )
+    return size
+
+
+def _ids_of(transitions: object, source: object) -> TransitionIds | None:
+    try:
+        return TransitionIds(transitions) if isinstance(transitions, dict) else None
+    except ValueError as error:
+        raise InputError(f"{source}: in its transition model, {error}") from error

@@ -7,11 +7,13 @@ from nnkit.errors import InputError
 from nnkit.graph import Network, ops
 from nnkit.modules import copy_of, modules_of_type
 from nnkit.optim import UpdateOptions
-from nnkit.training.hybrid.config import HybridModelConfig
+from nnkit.training.hybrid.config import HybridConfig, HybridModelConfig
+from nnkit.training.hybrid.optimisers import prepare_for_nnet1
 from nnkit.training.hybrid.output_layer import final_softmax, output_layer
+from nnkit.training.hybrid.ports import Ports
 
 
-def trainee_of(network: Network, settings: HybridModelConfig) -> Network:
+def trainee_of(network: Network, config: HybridConfig) -> Network:
     """In training mode, with the frozen components held and no final `Softmax`."""
     draft, softmax = network.draft(), final_softmax(network)
     if softmax and isinstance(network.layer(softmax.name), layers.Softmax):
@@ -19,7 +21,9 @@ def trainee_of(network: Network, settings: HybridModelConfig) -> Network:
         draft.nodes[softmax.name] = softmax._replace(op=ops.Identity())
     trainee = network.finished(draft)
     trainee.train()
-    for name in _frozen(network, settings) & trainee.components.keys():
+    if config.training.optimiser == "nnet1":
+        prepare_for_nnet1(trainee, config.training)
+    for name in _frozen(network, config.model) & trainee.components.keys():
         _freeze(trainee.components[name])
     return trainee
 
@@ -34,8 +38,12 @@ def with_weights_of(trainee: Network, network: Network) -> Network:
 
 
 def _frozen(network: Network, settings: HybridModelConfig) -> set[str]:
-    frozen = (
-        network.components.keys() - {output_layer(network)} if settings.freeze_hidden else set()
+    # Another output's own layers get no gradient, so l2 alone would wear their weights away.
+    reached = {
+        network.node(name).component for name in network.find(below=Ports.of(network).output)
+    }
+    frozen = network.components.keys() - (
+        {output_layer(network)} if settings.freeze_hidden else reached
     )
     for pattern in settings.freeze:
         matched = {name for node in network.find(pattern) if (name := network.node(node).component)}

@@ -1,0 +1,87 @@
+"""Batch norm's statistics of the data, in place of those of the last few minibatches."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, PRNGKeyArray
+
+from nnkit.functional.batch_norm import BatchStatistics
+from nnkit.layers import BatchNorm
+from nnkit.modules import modules_of_type
+from nnkit.training.job import Job
+from nnkit.training.prefetch import Prefetched
+from nnkit.training.step import Outcome, Trainer, TrainState
+
+MOST_FRAMES = 1 << 20
+"""About three hours, beyond which the statistics no longer change."""
+
+_Gathered = dict[str, BatchStatistics]
+
+
+class BatchStatisticsPass:
+    """Runs training batches through fixed weights, with no augmentation and no dropout."""
+
+    def __init__(
+        self,
+        job: Job,
+        trainer: Trainer,
+        loss: Callable[[Any, Any, PRNGKeyArray], tuple[Array, Any]],
+    ):
+        self._job, self._trainer, self._loss = job, trainer, loss
+        self._needed = bool(_gathering(job.model))
+        self._gather = jax.jit(self._add_batch, out_shardings=trainer.team.replicated)
+        self._store = jax.jit(self._stored, out_shardings=trainer.team.replicated)
+
+    def run(self, epoch: int, progress: float, batches: int | None = None) -> None:
+        """Replaces the trainer's statistics with those of the epoch's first `batches`, or all."""
+        if not self._needed:
+            return
+        job, trainer, team = self._job, self._trainer, self._trainer.team
+        empty = {path: norm.statistics.scaled(0) for path, norm in _gathering(job.model).items()}
+        gathered, carry = team.replicate(empty), job.carry
+        for batch in team.agreed(_limited(job.batches(epoch, augmented=False)[:batches])):
+            inputs = job.inputs(trainer, batch, progress)
+            with team.context():
+                gathered, outcome = self._gather(trainer.state, gathered, inputs)
+            job.finish_step(batch, outcome)
+        job.carry = carry
+        with team.context():
+            trainer.state = trainer.state._replace(rest=self._store(trainer.state, gathered))
+
+    def _add_batch(
+        self, state: TrainState, gathered: _Gathered, inputs: Any
+    ) -> tuple[_Gathered, Outcome]:
+        norms = _gathering(model := self._trainer.model(state))
+        model.eval()
+        for path, norm in norms.items():
+            norm.train()
+            norm.set_time_constants(math.inf, 0)
+            norm.set_statistics(gathered[path])
+        loss, aux = self._loss(model, inputs, jax.random.key(0))
+        outcome = Outcome(loss, aux, jnp.zeros(0), jnp.isfinite(loss))
+        return {path: norm.statistics for path, norm in norms.items()}, outcome
+
+    def _stored(self, state: TrainState, gathered: _Gathered) -> nnx.State:
+        for path, norm in _gathering(model := self._trainer.model(state)).items():
+            # A layer that the loss does not reach has seen nothing.
+            seen, pair = gathered[path].samples > 0, (gathered[path], norm.statistics)
+            norm.set_statistics(jax.tree.map(partial(jnp.where, seen), *pair))
+        return nnx.state(model, nnx.Not(nnx.Param))
+
+
+def _gathering(model: nnx.Module) -> dict[str, BatchNorm]:
+    norms = modules_of_type(model, BatchNorm)
+    return {path: norm for path, norm in norms.items() if norm.gathers_statistics}
+
+
+def _limited(makers: Iterable[Callable[[], Any]]) -> Iterator[Any]:
+    frames = 0
+    for batch in Prefetched(makers):
+        yield batch
+        if (frames := frames + int(batch.lengths.sum())) >= MOST_FRAMES:
+            return
