@@ -20,6 +20,8 @@ from nnkit.graph.user_code import call_on_frames, call_on_sequences, traced_widt
 from nnkit.layers import GMMLogLikelihood
 from nnkit.layers.component import Place, masked
 from nnkit.layers.dropout import RandomComponent
+from nnkit.layers.structure import overrides
+from nnkit.layers.windows import WindowComponent
 
 Widths = Sequence[Any]
 """The width of each input, or `None` where it is not known yet."""
@@ -209,6 +211,11 @@ class Windowed(ComponentOp):
         return self.window
 
     def width(self, inputs: Widths, component: Any) -> int:
+        if overrides(component, WindowComponent, "forward", "__call__"):
+            raise ValueError(
+                f"is a {type(component).__name__} with its own forward or __call__, which a "
+                "network does not run. Override on_frames instead."
+            )
         _check_takes(component.in_features, inputs[0])
         return component.out_features
 

@@ -96,7 +96,8 @@ def _stand_in(graph: nnx.GraphDef, state: nnx.State) -> StandIn:
             if not (is_traced(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)):
                 return leaf
             square = len(shape) > 1 and shape[-1] == shape[-2]
-            if shape and (square or not floating) and not isinstance(holder, RuleState):
+            counts = isinstance(holder, RuleState | nnx.RngState)
+            if shape and (square or not floating) and not counts:
                 guessed.append(name)
         if not floating:
             values = np.zeros(shape)

@@ -12,7 +12,8 @@ from nnkit.functional.recurrence import Product
 from nnkit.graph.loops import Block
 from nnkit.graph.ops import Append, Layer
 from nnkit.graph.schedule import Schedule
-from nnkit.layers import Affine, FixedAffine
+from nnkit.layers import Affine, Component, FixedAffine
+from nnkit.layers.structure import overrides
 
 
 class Group(NamedTuple):
@@ -38,6 +39,8 @@ def find_groups(schedule: Schedule, block: Block, components: Mapping[str, Any])
             continue
         layer = components[node.op.component]
         if type(layer).forward not in (Affine.forward, FixedAffine.forward):
+            continue
+        if overrides(layer, Component, "__call__"):
             continue
         parts, pending = [], [node.inputs[0]]
         while pending:

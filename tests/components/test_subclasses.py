@@ -13,6 +13,7 @@ from tests.helpers import assert_close, noise
     ("base", "method", "make"),
     [
         (layers.Tanh, "forward", lambda kind: kind(4)),
+        (layers.Affine, "__call__", lambda kind: kind(4, 4, rngs=nnx.Rngs(1))),
         (layers.BackpropTruncation, "__call__", lambda kind: kind(4)),
         (layers.LstmNonlinearity, "forward", lambda kind: kind(2, rngs=nnx.Rngs(0))),
     ],
@@ -28,3 +29,16 @@ def test_a_subclass_s_own_map_runs_in_a_loop(base, method, make):
     for frame in x.swapaxes(0, 1):
         expected.append(layer(affine(np.hstack([frame, expected[-1]]))))
     assert_close(g.build()(x, [3, 3]).outputs["h"], np.stack(expected[1:], axis=1))
+
+
+def test_a_window_s_own_forward_is_refused():
+    class Doubled(layers.Splice):
+        def forward(self, x, mask):
+            return 2 * super().forward(x, mask)
+
+    def build(g):
+        g.layer(Doubled(3, [-1, 0]), g.input("x", 3), tags="output")
+        return g.build()
+
+    with pytest.raises(ValueError, match="Override on_frames"):
+        build(nnkit.Builder())

@@ -107,6 +107,7 @@ WRONG = {
         lambda self, x: self.attention(x + self.positions[None, : x.shape[1]]),
         "has to take `lengths` or `mask`",
     ),
+    "dropout": (lambda self, x: self.attention(x, deterministic=False), "lets padding change"),
     "no lengths": (lambda self, x: self.lstm(x), "lets padding change"),
     "convolutions": (lambda self, x, lengths: self.convolution(self.convolution(x)), "to zero"),
     "statistics": (lambda self, x: self.norm(x), "lets padding change"),
@@ -143,6 +144,13 @@ def test_a_recogniser_knows_how_long_its_own_encoder_s_steps_are():
     vocabulary = Vocabulary(unit="words", tokens=("a", "b"))
     model = model_with(encoder_with(RIGHT["required"]))
     assert TransducerRecogniser(FeatureConfig(mel_bins=3), vocabulary, model).step_seconds == 0.02
+
+
+def test_stacked_random_streams_do_not_hide_a_leak_under_jit():
+    encoder = encoder_with(WRONG["no lengths"][0])
+    encoder.streams = nnx.Rngs(jax.random.split(jax.random.key(0)))
+    with pytest.raises(ValueError, match="lets padding change"):
+        jitted_encode(model_with(encoder), *pad(FEATURES))
 
 
 def test_a_stored_causal_mask_needs_no_lengths():
