@@ -1,5 +1,6 @@
 """Says what a file is by its first bytes, for a reader that was given the wrong one."""
 
+import codecs
 import re
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def kind_of(path: Path) -> str | None:
     """In words, if it is a regular file of a kind that is mistaken for a model."""
     if not path.is_file() or is_container(path):
         return None
-    start = _start_of(path)
+    start = _start_of(path).removeprefix(codecs.BOM_UTF8)
     return next((kind for form, kind in _KINDS.items() if re.match(form, start, re.DOTALL)), None)
 
 
