@@ -2,7 +2,7 @@
 
 import os
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, wraps
 from pathlib import Path
@@ -87,13 +87,14 @@ class AudioFile:
             skipped += length + (20 if head[5] & 0x10 else 10)
         if skipped > self.size:
             raise AudioError("ends inside its ID3 tag; it may be truncated.")
-        return self._after(skipped)
+        return self.after(skipped)
 
     def without_padding(self) -> "AudioFile":
         head = self.at(0, MOST_PADDING_BYTES)
-        return self._after(len(head) - len(head.lstrip(b"\0")))
+        return self.after(len(head) - len(head.lstrip(b"\0")))
 
-    def _after(self, count: int) -> "AudioFile":
+    def after(self, count: int) -> "AudioFile":
+        count = min(count, self.size)
         return AudioFile(self.file, self.start + count, self.size - count) if count else self
 
 
@@ -103,10 +104,15 @@ def damaged(file: AudioFile, offset: int) -> AudioError:
     )
 
 
-def remembered(scan: Callable[[AudioFile], T]) -> Callable[[AudioFile], T]:
+def remembered(scan: Callable[..., T]) -> Callable[..., T]:
     """Makes the segments of a long recording share one scan of it."""
     cached = lru_cache(REMEMBERED_FILES)(scan)
-    return wraps(scan)(lambda file: (scan if file.size < REMEMBERED_BYTES else cached)(file))
+
+    @wraps(scan)
+    def remembering(file: AudioFile, *arguments: Hashable) -> T:
+        return (scan if file.size < REMEMBERED_BYTES else cached)(file, *arguments)
+
+    return remembering
 
 
 def split_entry(path: Path) -> tuple[Path, int | None]:

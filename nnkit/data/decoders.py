@@ -93,7 +93,8 @@ def _choose(content: AudioFile, source: Path | IO[bytes], stack: ExitStack) -> D
     with file.keeping_position():
         if has_open_length(file, sound):
             return packets(mpeg=False)
-        check_whole(file, sound, piped=not isinstance(source, Path))
+        if is_mpeg or sound.format != "MP3":
+            check_whole(file, sound, piped=not isinstance(source, Path))
         if sound.format == "OGG":
             # libsndfile lands on the wrong sample when it seeks in the last page.
             sound.unseekable_frames = check_ogg(file) + LONGEST_OGG_PACKET

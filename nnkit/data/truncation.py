@@ -1,5 +1,6 @@
 """Whether a file holds all of its recording. libsndfile reads what there is, without a word."""
 
+import re
 import struct
 import zlib
 
@@ -26,6 +27,18 @@ _DEMUXERS = {
     "CAF": "caf",
     "NIST": "nistsphere",
 }
+# No library reports a cut of these, and no speech corpus comes in them.
+_UNCHECKED = {"AVR", "MAT4", "MAT5", "MPC2K", "SDS", "VOC", "WVE", "XI"}
+# How a file starts, in the formats that have no `stated_size` to say where it ends.
+_STARTS = {
+    "FLAC": re.compile(rb"fLaC[\0\x80]\0\0\x22"),
+    "CAF": re.compile(rb"caff\0\x01\0\0desc"),
+    "RF64": re.compile(rb"RF64\xff{4}WAVE"),
+    "NIST": re.compile(rb"NIST_1A\n"),
+    # The length frame, at whose count libsndfile stops.
+    "MP3": re.compile(rb"\0{7}(Info|Xing)\0{3}"),
+}
+_LONGEST_START, _FIRST_HEADER_BYTES, _SCANNED_BYTES = 14, 40, 1 << 20
 _UNCOMPRESSED = ("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW")
 # A program that writes to a pipe gives a size of about 2 or 4 GiB: sox's AIFF is the furthest off.
 _PLACEHOLDERS = (range(0x7EFF0000, 0x80010000), range(0xFFFF0000, 0x100010000))
@@ -44,7 +57,12 @@ def has_open_length(file: AudioFile, sound: soundfile.SoundFile) -> bool:
 
 def check_whole(file: AudioFile, sound: soundfile.SoundFile, piped: bool) -> None:
     """Compares a file with its header. A command's output is `piped`, and may claim any size."""
-    size, demuxer = file.stated_size(), _DEMUXERS.get(sound.format)
+    if sound.format in _UNCHECKED:
+        raise AudioError(
+            f"is in {sound.format} format, in which a cut would go unseen; convert it to WAV or "
+            "FLAC."
+        )
+    size, demuxer, audio_bytes = file.stated_size(), _DEMUXERS.get(sound.format), 0
     if size is not None and _is_open(size, piped):
         return
     # Where a codec works in blocks, the two libraries count a part of one differently.
@@ -53,11 +71,13 @@ def check_whole(file: AudioFile, sound: soundfile.SoundFile, piped: bool) -> Non
         frames, audio_bytes = stated
         if frames > sound.frames and (sound.format == "RF64" or not _is_open(audio_bytes, piped)):
             raise AudioError(CUT)
-        if size is not None and audio_bytes < size:
-            _check_rest(file, size)
     # The byte that pads a chunk to an even size is often left out.
     elif size is not None and size > file.size + file.size % 2:
         raise AudioError(CUT)
+    if size is not None and audio_bytes < size:
+        _check_rest(file, size)
+    elif sound.format in _STARTS:
+        _check_single(file.after(max(audio_bytes, _FIRST_HEADER_BYTES)), sound.format)
 
 
 def _is_open(size: int, piped: bool) -> bool:
@@ -75,6 +95,14 @@ def _check_rest(file: AudioFile, end: int) -> None:
             f"has {file.size - end:,} bytes more than its header says; it is unfinished, or "
             "several files joined. Write it again, or read it with 'sox --ignore-length'."
         )
+
+
+@remembered
+def _check_single(rest: AudioFile, form: str) -> None:
+    """libsndfile would stop at a second file's header, or take it for samples."""
+    for offset in range(0, rest.size, _SCANNED_BYTES):
+        if _STARTS[form].search(rest.at(offset, _SCANNED_BYTES + _LONGEST_START)):
+            raise AudioError(f"is several {form} files joined; split it, or join them with sox.")
 
 
 @remembered

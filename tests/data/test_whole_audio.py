@@ -20,6 +20,7 @@ from nnkit.data import (
     load_features,
     read_audio,
     read_data_directory,
+    truncation,
 )
 from tests.helpers import assert_close, kaldi_arrays
 
@@ -88,6 +89,27 @@ def test_a_file_is_read_whole_and_refused_if_cut(form, subtype):
         assert_refused(content[:size], "(truncated|has no samples)")
 
 
+@pytest.mark.parametrize(("form", "subtype"), [each for each in FORMATS if each[0] != "MP3"])
+def test_joined_files_are_never_read_in_part(form, subtype):
+    content = encoded(form, subtype) + encoded(form, subtype, NOISE[: 3 * RATE])
+    assert_refused(content, "(joined|cannot be read)")
+
+
+def test_a_second_header_is_found_across_two_reads(monkeypatch):
+    content = encoded("FLAC")
+    monkeypatch.setattr(truncation, "_SCANNED_BYTES", len(content) - 38)
+    assert_refused(content * 2, "several FLAC files joined")
+
+
+@pytest.mark.parametrize("form", sorted(soundfile.available_formats().keys() - {"RAW", "SD2"}))
+def test_no_format_that_states_a_length_hides_a_cut(form):
+    content = encoded(form, samples=NOISE[:RATE])
+    if form in ("IRCAM", "PAF", "PVF"):
+        assert len(read(content)) == RATE
+    else:
+        assert_refused(content[: len(content) // 2], "(truncated|cut would)", resample=True)
+
+
 @pytest.mark.parametrize("form", ["WAV", "AIFF", "AU", "NIST"])
 @pytest.mark.parametrize("endian", ["BIG", "LITTLE"])
 def test_channels_and_byte_orders(form, endian):
@@ -133,6 +155,15 @@ def test_joined_mp3_files_are_all_read(between):
     shifts = range(len(start), len(whole) - len(end) + 1)
     shift = min(shifts, key=lambda at: np.abs(whole[at + 5000 :][:50] - end[5000:5050]).max())
     assert_close(whole[shift:][: len(end)], end)
+
+
+def test_a_free_format_mp3_is_read_unless_it_was_joined():
+    content = encoded("MP3", bitrate_mode="CONSTANT", compression_level=0.5)
+    # At this rate no frame is padded, so all are of one size.
+    frames = np.frombuffer(content, np.uint8).reshape(-1, content.index(content[:3], 40)).copy()
+    frames[:, 2] &= 0x0F
+    assert_close(read(frames.tobytes()), read(content))
+    assert_refused(frames.tobytes() * 2, "several MP3 files joined")
 
 
 def test_a_damaged_mp3_is_refused():
