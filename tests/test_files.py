@@ -107,10 +107,19 @@ def test_no_command_replaces_an_input(capsys, line):
         ("ark:true scp:f.scp; cat f.a?k |", "ark:f.ark"),
         ("scp:cat f.scp |", "ark:f.ark"),
         ("ark:f.ark", "ark:| cat >f.ark"),
+        ("ark:f.ark", "ark:| cat >>hard"),
+        ("scp:f.scp", "ark:| copy-feats ark:- ark,scp:new.ark,f.scp 2>log"),
+        ("scp:f.scp", "ark:| copy-feats ark:- ark,t:f.ark | cat"),
     ],
 )
 def test_nor_one_that_a_shell_command_names(capsys, source, target):
     assert_refused(capsys, "compute", "m.nnet", source, target, "--allow-commands")
+
+
+def test_an_output_s_command_may_read_an_input():
+    target = "ark:| true ark:- ark:f.ark ark:other; cat >new.ark"
+    assert run("compute", "m.nnet", "ark:f.ark", target, "--allow-commands") == 0
+    assert_holds("ark:new.ark", DOUBLED)
 
 
 def test_nor_standard_input(capsys, monkeypatch):

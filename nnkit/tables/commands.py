@@ -12,10 +12,13 @@ from typing import IO
 
 from nnkit.errors import InputError
 from nnkit.files import check_output, inputs_are_protected, note_input, writing
+from nnkit.tables.specifiers import parse_specifier
 
 # A stage that feeds `head` ends this way, though nothing went wrong.
 _CLOSED_PIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
 _SECONDS_TO_EXIT = 1
+
+_REDIRECTIONS, _STAGE_ENDS = (">", ">>", ">|", "&>"), ("|", ";", "&&", "||")
 
 
 class CommandRefusedError(InputError):
@@ -66,12 +69,26 @@ def named_files(command: str) -> list[str]:
 def _protect_files(command: str, write: bool) -> None:
     """Only its text says what a command will touch."""
     if write:
-        for word, target in pairwise(_words(command)):
-            if word == ">":
-                check_output(Path(target))
+        for name in _written_files(command):
+            check_output(Path(name))
     else:
         for name in named_files(command):
             note_input(name)
+
+
+def _written_files(command: str) -> Iterator[str]:
+    """Those after a `>`, and those of each stage's last table, which in Kaldi is the output."""
+    table = None
+    for before, word in pairwise(["", *_words(command), ";"]):
+        if before in _REDIRECTIONS:
+            yield word
+        elif word in _STAGE_ENDS:
+            with suppress(InputError):
+                archive, script, _ = parse_specifier(table or "", write=True)
+                yield from (name for name in (archive, script) if archive and name)
+            table = None
+        elif word.startswith(("ark", "scp")) and ":" in word:
+            table = word
 
 
 def _words(command: str) -> list[str]:
