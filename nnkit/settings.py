@@ -29,7 +29,7 @@ class Settings(pydantic.BaseModel):
             return {}
         if not isinstance(values, dict):
             return values
-        fields = cls.model_fields
+        fields = {each.alias or name: each for name, each in cls.model_fields.items()}
         empty = {key: each.default for key, each in fields.items() if each.default in ("", ())}
         given = {
             key: empty[key] if key in empty and _is_none(v) else v for key, v in values.items()
@@ -59,6 +59,11 @@ class Settings(pydantic.BaseModel):
                 yield f"{key} is not a setting; {hint}"
             elif problem["type"] == "missing":
                 yield f"{key} is missing."
+            elif _is_none(problem["input"]) and problem["type"] != "value_error":
+                yield (
+                    f"{key} cannot be none or null; leave it out, or give it a value. "
+                    f"{message.partition(', unable')[0]}."
+                )
             elif problem["type"] == "model_type":
                 found = reprlib.repr(problem["input"])
                 yield f"{key} is {found}, expected 'key: value', with a space after the colon."

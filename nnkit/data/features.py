@@ -9,12 +9,14 @@ import pydantic
 from jaxtyping import Float
 
 from nnkit.data.audio import SAMPLES_PER_BLOCK, Samples
-from nnkit.data.cmvn import CmvnConfig
+from nnkit.data.cmvn import NO_CMVN, CmvnConfig
 from nnkit.settings import Settings
 
 Features = Float[np.ndarray, "frames features"]
 _TABLE_SETTINGS = {"table_dimension", "cmvn"}
 _CONVERSIONS = {"channel": None, "resample": False}
+# What `none` gives, which any kind may have.
+_NOTHING = None, NO_CMVN
 
 
 class FeatureConfig(Settings):
@@ -79,9 +81,8 @@ class FeatureConfig(Settings):
 
     @pydantic.model_validator(mode="after")
     def _check_kind(self) -> Self:
-        if unused := sorted(
-            _key(name) for name in self.model_fields_set if not self._applies(name)
-        ):
+        given = (each for each in self.model_fields_set if getattr(self, each) not in _NOTHING)
+        if unused := sorted(_key(name) for name in given if not self._applies(name)):
             raise ValueError(f"{', '.join(unused)} cannot be set when kind is {self.kind}.")
         if self.kind == "table" and self.table_dimension is None:
             raise ValueError("dimension is missing; give the number of columns in feats.scp.")

@@ -40,6 +40,11 @@ def test_none_is_what_the_manual_means_by_it(tmp_path, word):
     assert read_config(tmp_path / "c.yaml", overrides) == Config()
 
 
+def test_none_suits_a_setting_of_another_kind_of_features(tmp_path):
+    config = read(tmp_path, "features: {dimension: none, cmvn: none}")
+    assert config.features.model_dump() == Config().features.model_dump()
+
+
 def test_none_is_an_empty_list_and_in_quotes_a_name(tmp_path):
     text = "task: hybrid\nmodel: {init: 'none', freeze: none}\ntraining: {dropout: none}"
     config = read(tmp_path, text)
@@ -69,6 +74,7 @@ def doubling(form):
     [
         ("model:\n  layer: 2", "model.layer is not a setting; did you mean 'layers'"),
         ("zzz: 1", "zzz is not a setting; known: seed, data"),
+        ("model: {layers: none}", "model.layers cannot be none or null; leave it out.*integer"),
         ("model: {layers: two}", "model.layers is 'two'.*integer"),
         ("model: {layers: yes}", "model.layers is 'yes'.*integer"),
         ("model: {dropout: 1.5}", "model.dropout is '1.5'.*less than 1"),
@@ -89,7 +95,6 @@ def doubling(form):
         (doubling("{{<<: [*a{0}, *a{0}]}}"), "used too often"),
         (f"seed: &a {'x' * 9999}\ntask: [{'*a,' * 9999}]", "used too often"),
         ("task: &a [*a]", "nested too deeply"),
-        ("model: {layers: none}", "model.layers is 'none'.*integer"),
     ],
     ids=lambda value: value[:30],
 )
