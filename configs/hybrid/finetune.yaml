@@ -1,5 +1,5 @@
-# Gives an existing model a new output layer, sized to the alignments, and trains only that.
-# Pass the model, Kaldi's or nnkit's, to `nnkit train` as --init.
+# Gives an existing model a new output layer, and trains only that. For the pdfs of another tree,
+# set model.transition_model. Pass the model, Kaldi's or nnkit's, to `nnkit train` as --init.
 task: hybrid
 data:
   hold_out: 0.05

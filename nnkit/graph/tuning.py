@@ -170,7 +170,7 @@ class Tunable(Runnable):
         kinds = layers.Affine | layers.Tdnn | layers.LSTM
         self._matched(
             pattern,
-            "affine, Tdnn or LSTM node",
+            "affine or LSTM node",
             where=lambda n: isinstance(self._component(n), kinds),
         )
         matched = self.find(pattern, where=lambda node: node.component is not None)

@@ -1,4 +1,4 @@
-"""What a model's training rules have seen, under `nnkit.value_and_grad` and `nnkit.apply_stats`."""
+"""What a model's training rules have seen, under `nnkit.value_and_grad`."""
 
 from typing import TYPE_CHECKING
 
@@ -22,7 +22,7 @@ def self_repair(model: nnx.Module, pattern: str = "*", *, axes: "Axes | None" = 
         for path, rule in modules_of_type(model, SelfRepair).items()
         if "softmax" not in rule.options.kind and np.any(rule.summary()["frames"])
     }
-    rules = matching(seen, pattern, "activation with statistics from nnkit.apply_stats")
+    rules = matching(seen, pattern, "activation with statistics from nnkit.value_and_grad")
     figure, axes = figure_and_axes(axes)
     lines = {}
     for name, rule in rules.items():

@@ -11,7 +11,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from nnkit.gradients import apply_stats, value_and_grad
+from nnkit.gradients import value_and_grad
 from nnkit.modules import copy_of
 from nnkit.training.team import Team
 
@@ -100,8 +100,7 @@ class Trainer:
         self, old: TrainState, batch: Any, number: Array, rate: Array, sequences: Array, due: Array
     ) -> tuple[TrainState, Outcome]:
         model, key = self.model(old), jax.random.fold_in(jax.random.key(self._seed), number)
-        (loss, aux), gradients, stats = self._differentiate(model, batch, key)
-        apply_stats(model, stats)
+        (loss, aux), gradients, _ = self._differentiate(model, batch, key)
         new = old._replace(rest=nnx.state(model, nnx.Not(nnx.Param)))
         if old.pending is None:
             new = self._update(new, rate, gradients, sequences)

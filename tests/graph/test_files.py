@@ -64,6 +64,7 @@ def every_layer():
         L.StatisticsPooling(6, 1, 2, log_count_features=1),
         nnet1.ParametricRelu(6, beta=0.1),
         nnet1.HiddenSoftmax(6),
+        nnet1.ClippedTanh(6, diff_clip=0.5),
         nnet1.BlockSoftmax([2, 4]),
         nnet1.Copy(6, [1, 1, 4]),
         nnet1.PatchConvolution(6, 4, 2, 1, 3, rngs=rngs),

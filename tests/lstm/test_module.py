@@ -128,3 +128,10 @@ def test_a_parameters_hook_is_heeded():
     bias = lstm.weights[0][0].bias
     lstm.cells[0].bias = nnx.Param(bias, on_get_value=lambda _, value: 2 * value)
     np.testing.assert_array_equal(lstm.weights[0][0].bias, 2 * bias)
+
+
+@pytest.mark.parametrize("kind", ["GRU", "RNN"])
+def test_another_kind_of_torch_layer_is_named(torch, kind):
+    """A width of 4 gives a whole number of rows for each of an LSTM's gates."""
+    with pytest.raises(ValueError, match=f"is of a torch.nn.{kind}"):
+        nnkit.LSTM.from_torch(getattr(torch.nn, kind)(3, 4).state_dict())

@@ -29,6 +29,10 @@ class Made(NamedTuple):
 def make_component(type_name: str, values: Values, rngs: nnx.Rngs) -> Made:
     """Raises a `ValueError`, or a `KeyError` with the name of a value that is lacking."""
     kind, values = KINDS[type_name], dict(values)
+    if kind.layer is L.Composite:
+        children: list[Made] = values["components"]
+        values["components"] = [child.layer for child in children]
+        values["kept.components"] = [child.kept for child in children]
     for name, value in kind.derive(values).items():
         if isinstance(value, int) and values.get(name, value) != value:
             raise ValueError(f"its {name} is {values[name]}, but its weights have {value}.")

@@ -84,7 +84,7 @@ class _Maker:
         ]
         line.finish(fields)
         if type_name == "CompositeComponent":
-            values["components"] = [child.layer for child in children]
+            values["components"] = children
         if values.get("param_stddev", 0) < 0:
             del values["param_stddev"]
         try:

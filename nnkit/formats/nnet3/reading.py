@@ -99,8 +99,7 @@ class _Components:
             if None in children:
                 return None
             if match[1] == "CompositeComponent":
-                values["components"] = [child.layer for child in children if child]
-                values["kept.components"] = [child.kept for child in children if child]
+                values["components"] = children
                 values["max_rows"] = values["max_rows"] or None
             return make_component(match[1], values, self.rngs)
         except InputError as error:

@@ -16,13 +16,18 @@ _Place = tuple[int, int] | int
 class TransitionIds:
     """The ids count from 1, through each tuple's transitions in turn.
 
+    Attributes:
+        tuples: The model's, which tell it from that of another tree.
+        is_chain: Whether it has the topology of chain models, with other pdfs for self-loops.
+
     Raises:
         ValueError: A tuple is of a phone or a state that the topology lacks.
     """
 
     def __init__(self, model: TransitionModel):
         hmms = {phone: entry["states"] for entry in model["entries"] for phone in entry["phones"]}
-        places: dict[_Place, int] = {}
+        self.tuples, places = model["tuples"], dict[_Place, int]()
+        self.is_chain = any(state[0] != state[1] for states in hmms.values() for state in states)
 
         def place(phone: int, state: int) -> int:
             inside = 0 < state < len(hmms[phone]) - 1

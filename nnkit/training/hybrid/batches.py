@@ -71,8 +71,9 @@ class Streams:
     def __init__(
         self, corpus: AlignedCorpus, ports: Ports, streams: int, chunk_frames: int, share: Share
     ):
-        self._corpus, self._chunk_frames, self._share = corpus, chunk_frames, share
+        self._corpus, self._share = corpus, share
         self._inputs, self._lengths = _Inputs(corpus, ports), corpus.features.lengths
+        self._chunk_frames = min(chunk_frames, int(self._lengths.max()))
         self._streams = min(streams, len(corpus.examples))
         self._most_labels = max(len(each.labels) for each in corpus.examples)
 

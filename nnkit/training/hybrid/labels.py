@@ -1,11 +1,14 @@
 """From the ids in a directory's alignments to the pdfs of the model's outputs."""
 
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
+from nnkit.data.stored import aligner_archives
 from nnkit.errors import InputError, raise_problems
 from nnkit.formats.nnet3.transition_ids import TransitionIds
+from nnkit.formats.nnet3.transitions import read_transition_model
 from nnkit.training.hybrid.corpus import AlignedCorpus
 
 Kind = Literal["pdfs", "transitions"]
@@ -26,7 +29,7 @@ def with_pdfs(
 
     Unless `stated`, ids are converted only if they are all paths through the transition model.
     """
-    directory, examples = corpus.directory, corpus.examples
+    directory = corpus.directory
     if stated == "transitions" or (stated is None and _has_transitions(corpus, transitions, pdfs)):
         if transitions is None:
             raise InputError(
@@ -34,15 +37,10 @@ def with_pdfs(
                 "model to convert them. Name the .mdl that aligned them as model.transition_model; "
                 "or, if they are pdf ids, set data.alignments to pdfs."
             )
-        fits = transitions.has if stated else transitions.is_path
-        if odd := [each.key for each in examples if not fits(each.labels)]:
-            fault = f"ids outside 1 to {transitions.count}" if stated else "ids that are no path"
+        if fault := _misfit(corpus, transitions, trusted=stated is not None):
             remedy = "" if stated else " Otherwise set data.alignments to transitions or pdfs."
-            raise InputError(
-                f"{directory}: {len(odd)} of its {len(examples)} alignments, such as {odd[0]}, "
-                f"have {fault} in the transition model. {_OTHER_TREE}{remedy}"
-            )
-        corpus = corpus.relabelled(transitions.pdfs(each.labels) for each in examples)
+            raise InputError(f"{directory}: {fault}. {_OTHER_TREE}{remedy}")
+        corpus = corpus.relabelled(transitions.pdfs(each.labels) for each in corpus.examples)
     beyond = [each for each in corpus.examples if each.labels.max() >= pdfs]
     raise_problems(
         [
@@ -66,6 +64,32 @@ def check_same_tree(corpus: AlignedCorpus, transitions: TransitionIds) -> None:
             f"{corpus.directory}: its pdf ids do not follow the HMMs of the model's transition "
             f"model. {_OTHER_TREE} Otherwise set model.pdfs."
         )
+
+
+def aligning_model(directory: Path) -> Path | None:
+    """Kaldi's scripts leave a copy of it beside their ali.*.gz, to which these may be links."""
+    models = (path.resolve().with_name("final.mdl") for path in aligner_archives(directory))
+    return next((path for path in models if path.exists()), None)
+
+
+def _misfit(corpus: AlignedCorpus, transitions: TransitionIds, trusted: bool) -> str | None:
+    """Why the corpus's transition ids are not those of this transition model, if they are not."""
+    fits, examples = transitions.has if trusted else transitions.is_path, corpus.examples
+    if odd := [each.key for each in examples if not fits(each.labels)]:
+        fault = f"ids outside 1 to {transitions.count}" if trusted else "ids that are no path"
+        return (
+            f"{len(odd)} of its {len(examples)} alignments, such as {odd[0]}, have {fault} in the "
+            "transition model"
+        )
+    if trusted:
+        return None
+    if path := aligning_model(corpus.directory):
+        same = read_transition_model(path)["tuples"] == transitions.tuples
+        return None if same else f"it was aligned by {path}, which has another transition model"
+    # Where any state may follow any other, a GMM's ids make paths too.
+    if transitions.is_chain and corpus.label_step() == 1:
+        return "its alignments are not subsampled, as a chain model's transition ids would be"
+    return None
 
 
 def _has_transitions(corpus: AlignedCorpus, transitions: TransitionIds | None, pdfs: int) -> bool:

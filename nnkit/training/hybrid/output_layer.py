@@ -6,6 +6,7 @@ from flax import nnx
 
 from nnkit import layers
 from nnkit.errors import InputError
+from nnkit.functional.budget import check_values
 from nnkit.graph import Network, ops
 from nnkit.graph.topology import Node
 from nnkit.layers.arguments import arguments_of, construct
@@ -44,6 +45,7 @@ def with_new_output(network: Network, pdfs: int) -> Network:
     """The layer starts at zero, as in Kaldi's recipes, and keeps its training settings."""
     draft, name, metadata = network.draft(), output_layer(network), network.metadata
     old = network.components[name]
+    check_values(old.in_features * pdfs)
     zeros = {"param_stddev": 0.0} | ({"bias_stddev": 0.0} if old.has_bias else {})
     update = replace(old.update, learning_rate_factor=old.update.learning_rate_factor or 1.0)
     arguments = arguments_of(old) | zeros | {"out_features": pdfs, "update": update}

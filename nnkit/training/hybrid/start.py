@@ -15,7 +15,7 @@ from nnkit.training.corpus import cache_options
 from nnkit.training.hybrid.batches import Utterances
 from nnkit.training.hybrid.config import HybridConfig, HybridModelConfig
 from nnkit.training.hybrid.corpus import AlignedCorpus, load_corpus
-from nnkit.training.hybrid.labels import check_same_tree, with_pdfs
+from nnkit.training.hybrid.labels import aligning_model, check_same_tree, with_pdfs
 from nnkit.training.hybrid.output_layer import final_softmax, with_new_output
 from nnkit.training.hybrid.ports import Ports
 from nnkit.training.hybrid.priors import with_kaldi_metadata
@@ -33,24 +33,33 @@ def prepare(
     cache: str | Path | None = None,
     team: Team | None = None,
 ) -> tuple[Network, AlignedCorpus, AlignedCorpus | None]:
-    """The network to train, and the training and validation sets.
+    """Reads the model and the data, and checks each against the other.
 
     Args:
+        config: The run's settings.
+        train: The data directory to train on.
+        valid: One to validate on, in place of the config's `hold_out`.
         initial: A model to start from, in place of the config's `init` or `definition`.
+        allow_commands: Whether the directories' tables may name shell commands.
         cache, team: As for `load_corpora`.
+
+    Returns:
+        The network to train, the training set, and any validation set. Their labels are pdf ids,
+        at the frame rate of the network's output.
 
     Raises:
         InputError: Names each file or utterance that cannot be used.
     """
     settings, initial = config.model, initial or config.model.init
     network = _read_network(config, initial)
-    if settings.transition_model:
-        transitions = nnet3.read_transition_model(settings.transition_model)
-        pdfs = _checked_size(network, settings, pdf_count(transitions))
-    else:
-        transitions = network.metadata.get("kaldi", {}).get("transition_model")
-        pdfs = settings.pdfs or network.width(Ports.of(network).output)
-    ids = _ids_of(transitions, settings.transition_model or initial)
+    transitions = network.metadata.get("kaldi", {}).get("transition_model")
+    pdfs = settings.pdfs or network.width(Ports.of(network).output)
+    if source := settings.transition_model or (
+        None if transitions else aligning_model(Path(train))
+    ):
+        transitions = nnet3.read_transition_model(source)
+        pdfs = _checked_size(network, settings, source, pdf_count(transitions))
+    ids = _ids_of(transitions, source or initial)
     options = cache_options(cache, team, allow_commands)
 
     def load(directory: str | Path) -> AlignedCorpus:
@@ -58,8 +67,8 @@ def prepare(
         return with_pdfs(found, config.data.alignments, ids, pdfs)
 
     validation, corpus = None if valid is None else load(valid), load(train)
-    stated = settings.pdfs or settings.transition_model
-    if ids and settings.replace_output and not stated and corpus.largest_id + 1 < pdfs:
+    keeps_size = settings.replace_output and not (settings.pdfs or source)
+    if ids and keeps_size and corpus.largest_id + 1 < pdfs:
         check_same_tree(corpus, ids)
     if network.subsampling == 1 and not settings.subsampling:
         # Kaldi's file has no place for it.
@@ -79,7 +88,7 @@ def prepare(
         network = network.precompute(((b.inputs, b.lengths) for b in batches), again=False)
     except ValueError as error:
         raise InputError(f"{initial or settings.definition}: {error}") from error
-    if settings.transition_model:
+    if source:
         network = with_kaldi_metadata(network, transition_model=transitions)
     return network, corpus, validation
 
@@ -121,11 +130,9 @@ def _trained_network(config: HybridConfig, path: Path) -> Network:
 def _with_cmvn(network: Network, cmvn: CmvnConfig) -> Network:
     metadata = {key: value for key, value in network.metadata.items() if key != "cmvn"}
     metadata |= {"cmvn": cmvn.model_dump()} if cmvn.means else {}
-    return (
-        network
-        if metadata == network.metadata
-        else network.finished(network.draft(), metadata=metadata)
-    )
+    if metadata == network.metadata:
+        return network
+    return network.finished(network.draft(), metadata=metadata)
 
 
 def _normalising(network: Network, corpus: AlignedCorpus) -> Network:
@@ -136,11 +143,11 @@ def _normalising(network: Network, corpus: AlignedCorpus) -> Network:
     return centred.insert("normalise.shift", "normalise.scale", scale)
 
 
-def _checked_size(network: Network, settings: HybridModelConfig, count: int) -> int:
+def _checked_size(network: Network, settings: HybridModelConfig, source: Path, count: int) -> int:
     own = network.width(Ports.of(network).output)
     if (size := (settings.pdfs or count) if settings.replace_output else own) != count:
         raise InputError(
-            f"{settings.transition_model}: has {count} pdfs, but the model has {size} outputs. "
+            f"{source}: has {count} pdfs, but the model has {size} outputs. "
             "Set model.replace_output, and leave out model.pdfs."
         )
     return size
