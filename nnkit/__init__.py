@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from nnkit.layers import LSTM
     from nnkit.transducer import Transducer, rnnt_loss
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "LSTM",
