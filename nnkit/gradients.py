@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool
 
 from nnkit.functional.natural_gradient import WARM_UP_PASSES
 from nnkit.functional.sequences import is_traced
-from nnkit.functional.sharding import checks_variance, manual_axes, mapped_axes
+from nnkit.functional.sharding import checks_variance, manual_axes, mapped_axes, varies, vary_like
 from nnkit.layers.preconditioners import Preconditioned
 from nnkit.layers.rules import Rule, RuleState, choose
 from nnkit.modules import Snapshot, modules_of_type
@@ -49,7 +49,8 @@ def value_and_grad(
         seed: With each rule's count of steps, it decides the rule's random draws.
         axis_name: The axis, or tuple of axes, of a surrounding `shard_map`, `pmap` or `vmap` that
             the minibatch is split over. The gradients and the rules' sums are added up over it,
-            and the loss is not. Pass `()` if each shard trains a model of its own.
+            and the loss is not. Pass `()` if each shard trains a model of its own. A `shard_map`
+            with `check_vma=True` needs none, since JAX then adds them up.
 
     Returns:
         A function that gives the loss, the gradients of the model's `nnx.Param`s, and the rules'
@@ -121,7 +122,8 @@ class _Call:
             )
         self._loss_fn, self._has_aux, self._seed = loss_fn, has_aux, seed
         self._rules = modules_of_type(model, Rule)
-        self._axes = _checked_axes(axis_name, self._rules)
+        self._axes = _split_axes(axis_name, self._rules)
+        self._adds_up = axis_name is not None
         self._leaves, self._structure = jax.tree.flatten(arguments, _is_stateful)
         others = {index: leaf for index, leaf in enumerate(self._leaves) if _is_stateful(leaf)}
         self._objects = model, others
@@ -132,6 +134,7 @@ class _Call:
 
     def run(self) -> _Pass:
         stats = {name: rule.state.get_value() for name, rule in self._rules.items()}
+        stats = stats if self._axes else self._local(stats)
         if not any(rule.can_warm_up for rule in self._rules.values()):
             return self._pass(stats)
         # Under `jit`, even arithmetic on constants is traced.
@@ -143,10 +146,11 @@ class _Call:
         # A loop, so that warming up adds nothing to compile. `jit` lets its body be traced once.
         run_pass = jax.jit(self._pass)
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(run_pass, stats))
+        first = blank._replace(stats=stats, again=~blank.again)
         return lax.while_loop(
             lambda carry: carry[1].again & (carry[0] < MOST_PASSES),
             lambda carry: (carry[0] + 1, run_pass(carry[1].stats)),
-            (0, blank._replace(stats=stats, again=jnp.bool_(True))),
+            (0, first),
         )[1]
 
     def keep(self, mutated: nnx.State) -> None:
@@ -163,7 +167,7 @@ class _Call:
         def loss(params: nnx.State, sinks: dict[str, Any]) -> tuple[Array, tuple]:
             model, others = objects = nnx.merge(self._graph, params, self._rest, copy=True)
             before = Snapshot(objects, nnx.Not(RuleState))
-            _set_taps(model, stats, taps, sinks)
+            _set_taps(model, stats, taps, sinks, self._axes)
             leaves = [others.get(index, leaf) for index, leaf in enumerate(self._leaves)]
             args, kwargs = self._structure.unflatten(leaves)
             value = self._loss_fn(model, *args, **kwargs)
@@ -173,16 +177,21 @@ class _Call:
             self._returned = static, structure
             return value[0] if self._has_aux else value, (arrays, before.changes())
 
-        sinks = {name: tap.sink for name, tap in taps.items()}
-        (grads, sums), (arrays, mutated) = jax.grad(loss, (0, 1), has_aux=True)(self._params, sinks)
-        if self._axes:
+        point = self._local((self._params, {name: tap.sink for name, tap in taps.items()}))
+        (grads, sums), (arrays, mutated) = jax.grad(loss, (0, 1), has_aux=True)(*point)
+        if self._adds_up:
             grads, sums = lax.psum((grads, sums), self._axes)
 
         gradient_model, _ = nnx.merge(self._graph, grads, self._rest, copy=True)
-        _set_taps(gradient_model, stats, taps, sums)
+        _set_taps(gradient_model, stats, taps, sums, self._axes)
         _precondition(gradient_model)
         stats, again = _advance(modules_of_type(gradient_model, Rule))
         return _Pass(arrays, nnx.state(gradient_model, nnx.Param), mutated, stats, again)
+
+    def _local(self, tree: Any) -> Any:
+        """Given an `axis_name`, keeps `check_vma` from adding up the shards' gradients itself."""
+        axes = self._axes or manual_axes()
+        return vary_like(lax.axis_index(axes), tree) if self._adds_up and axes else tree
 
     def _open(self, stats: Stats) -> dict[str, Any]:
         def open_layers(rule: Rule, state: Any, index: Array) -> Any:
@@ -196,21 +205,21 @@ class _Call:
         return _for_each_rule(open_layers, self._rules, numbered)
 
 
-def _checked_axes(axis_name: Hashable | None, rules: dict[str, Rule]) -> tuple:
-    given = () if axis_name is None else axis_name if isinstance(axis_name, tuple) else (axis_name,)
-    if any(map(checks_variance, manual_axes() if rules and axis_name is None else given)):
-        raise ValueError(
-            "nnkit.value_and_grad does not run under shard_map with check_vma=True. Pass "
-            "check_vma=False to shard_map, and the batch's axis_name to nnkit.value_and_grad."
-        )
+def _split_axes(axis_name: Hashable | None, rules: dict[str, Rule]) -> tuple:
+    """The named axes around this call that the minibatch is split over."""
+    if axis_name is not None:
+        return axis_name if isinstance(axis_name, tuple) else (axis_name,)
     active = [name for name, rule in rules.items() if rule.changes_gradient]
-    if active and axis_name is None and (axes := mapped_axes()):
-        raise ValueError(
-            f"Under a map over {axes}, the training rule {active[0]!r} would see only one shard's "
-            f"frames. Pass axis_name={axes[0]!r} to nnkit.value_and_grad, which then adds up the "
-            "gradients itself, or axis_name=() if each shard trains a model of its own."
-        )
-    return given
+    axes = tuple(mapped_axes()) if active else ()
+    for axis in axes:
+        state = rules[active[0]].state.get_value()
+        if not checks_variance(axis) or varies(state.steps, axis):
+            raise ValueError(
+                f"Under a map over {axis!r}, the training rule {active[0]!r} would see only one "
+                f"shard's frames. Pass axis_name={axis!r} to nnkit.value_and_grad, which then adds "
+                "up the gradients itself, or axis_name=() if each shard trains a model of its own."
+            )
+    return axes
 
 
 def _for_each_rule(
@@ -238,10 +247,12 @@ def _for_each_rule(
     return {name: results[name] for name in rules}
 
 
-def _set_taps(model: nnx.Module, stats: Stats, taps: dict[str, Any], sinks: dict[str, Any]) -> None:
+def _set_taps(
+    model: nnx.Module, stats: Stats, taps: dict[str, Any], sinks: dict[str, Any], axes: tuple
+) -> None:
     for name, rule in modules_of_type(model, Rule).items():
         rule.state.set_value(stats[name])
-        rule.outer_axes = manual_axes()
+        rule.outer_axes, rule.split_axes = manual_axes(), axes
         rule.tap = RuleState(taps[name]._replace(sink=sinks[name]))
 
 

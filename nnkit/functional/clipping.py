@@ -13,6 +13,7 @@ from nnkit.functional.checks import check_range
 from nnkit.functional.host import filled
 from nnkit.functional.intercept import Mask, Valid, intercept, sum_dtype
 from nnkit.functional.self_repair import REPAIR_PROBABILITY
+from nnkit.functional.sharding import vary_like
 
 Rows = Float[Array, "*rows width"]
 LARGE_UNIT = 2.0**64
@@ -75,6 +76,7 @@ def clip_gradient(
     *,
     repair: ArrayLike | None = None,
     sink: ClipCounts | None = None,
+    axes: tuple = (),
 ) -> Rows:
     """Returns `x`, zero on padding, and clips its derivative.
 
@@ -84,9 +86,10 @@ def clip_gradient(
         mask: True on the frames that are not padding.
         repair: The strength of self-repair, from `clip_repair_strength`.
         sink: Zeros, whose gradient will be this call's counts.
+        axes: The named axes that the rows are split over. Self-repair is scaled by all the rows.
     """
     context = None if repair is None or not options.by_norm else (x, repair)
-    return intercept(partial(_clip, options), x, mask, sink, context)
+    return intercept(partial(_clip, options, axes), x, mask, sink, context)
 
 
 def clip_repair_strength(counts: ClipCounts, fires: ArrayLike, options: ClipOptions) -> Array:
@@ -96,13 +99,17 @@ def clip_repair_strength(counts: ClipCounts, fires: ArrayLike, options: ClipOpti
 
 
 def _clip(
-    options: ClipOptions, derivative: Rows, valid: Valid, context: tuple[Rows, Array] | None
+    options: ClipOptions,
+    axes: tuple,
+    derivative: Rows,
+    valid: Valid,
+    context: tuple[Rows, Array] | None,
 ) -> tuple[Rows, ClipCounts]:
-    threshold = options.threshold
+    threshold, no_counts = options.threshold, vary_like(derivative, ClipCounts.zeros())
     if threshold == 0:
-        return jnp.zeros_like(derivative), ClipCounts.zeros()
+        return jnp.zeros_like(derivative), no_counts
     if not options.by_norm:
-        return jnp.clip(derivative, -threshold, threshold), ClipCounts.zeros()
+        return jnp.clip(derivative, -threshold, threshold), no_counts
     derivative = derivative.astype(sum_dtype(derivative.dtype))
     norms = _norms(derivative)
     # The square of an exploding derivative overflows; it is then measured in larger units.
@@ -115,7 +122,11 @@ def _clip(
         return derivative * factors, counts
     x, strength = context
     clipped_norms, target = norms * factors, options.repair_target
-    total = clipped_norms.sum()
+
+    def summed(values: Array) -> Array:
+        return lax.psum(values.sum(), axes)
+
+    total = summed(clipped_norms)
     repairs = (strength > 0) & (total > 0)
     # Because it depends on the derivative, XLA computes this here and not in the forward pass.
     x = jnp.where(valid & repairs, x, 0).astype(derivative.dtype)
@@ -124,13 +135,13 @@ def _clip(
     def weights() -> tuple[Array, Array]:
         """Of the derivative and the excess, in a sum that keeps the mean row norm."""
         excess_norms = _norms(excess)
-        weight = strength * _ratio(total, excess_norms.sum())
+        weight = strength * _ratio(total, summed(excess_norms))
         cross = factors * (derivative * excess).sum(axis=-1, keepdims=True)
         squares = clipped_norms**2 + 2 * weight * cross + (weight * excess_norms) ** 2
-        scale = _ratio(total, jnp.sqrt(jnp.maximum(squares, 0)).sum())
+        scale = _ratio(total, summed(jnp.sqrt(jnp.maximum(squares, 0))))
         return scale, scale * weight
 
-    unrepaired = jnp.ones((), derivative.dtype), jnp.zeros((), derivative.dtype)
+    unrepaired = jnp.ones_like(total), jnp.zeros_like(strength * total)
     scale, weight = lax.cond(repairs, weights, lambda: unrepaired)
     # The sign is the opposite of Kaldi's, whose derivatives are of an objective to maximise.
     return derivative * (scale * factors) + weight * excess, counts

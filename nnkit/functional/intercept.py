@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from nnkit.functional.sharding import manual_axes, vary_like
+
 Mask = Bool[Array, "*rows"] | None
 """True on the frames that are not padding; `None` if none is."""
 
@@ -28,6 +30,9 @@ def intercept(
     """Returns `value`, and runs `rule` on its derivative, which is zero on padding."""
     valid = valid_rows(value, mask)
     value = jnp.where(valid, value, 0)
+    if manual_axes():
+        # JAX then adds up the increments of the shards that hold different rows.
+        sink = vary_like(value, sink)
     return cast(Array, _intercept(rule, value, valid, sink, lax.stop_gradient(context)))
 
 

@@ -22,6 +22,7 @@ from nnkit.functional.affine_maps import blocks
 from nnkit.functional.checks import check_range, check_size
 from nnkit.functional.host import filled, is_large_and_traced, on_device
 from nnkit.functional.intercept import Mask, Valid, intercept, sum_dtype, valid_rows
+from nnkit.functional.sharding import vary_like
 from nnkit.functional.windows import Frames, Rows, spliced_affine
 
 WARM_UP_PASSES = 3
@@ -128,7 +129,7 @@ def fisher_sums(rows: Float[Array, "*rows width"], mask: Mask, watch: Watch) -> 
         count,
         jnp.square(rows).sum() + has_one * count,
         jnp.square(along).sum(axis=0),
-        lax.cond(watch.updating, product, partial(jnp.zeros_like, basis)),
+        lax.cond(watch.updating, product, lambda: vary_like(along, jnp.zeros_like(basis))),
     )
 
 
@@ -158,13 +159,14 @@ def watch_spliced(
             along = spliced_affine(offsets, seen, basis[:, :width], one, precision="highest")
             return jnp.where(valid, along, 0)
 
-        along, pull_back = jax.vjp(along_basis, inputs.basis)
+        basis, zeros = vary_like(derivative, (inputs.basis, inputs.sink.product))
+        along, pull_back = jax.vjp(along_basis, basis)
         squares = seen._replace(data=jnp.square(seen.data).sum(axis=2, keepdims=True))
         of_inputs = FisherSums(
             count,
             jnp.where(valid, sum(map(squares.at, offsets)), 0).sum() + has_one * count,
             jnp.square(along).sum(axis=(0, 1)),
-            lax.cond(inputs.updating, lambda: pull_back(along)[0], lambda: inputs.sink.product),
+            lax.cond(inputs.updating, lambda: pull_back(along)[0], lambda: zeros),
         )
         return derivative, (of_inputs, fisher_sums(derivative, valid[..., 0], outputs))
 

@@ -14,6 +14,7 @@ from nnkit.functional import activations
 from nnkit.functional.checks import check_range, check_size
 from nnkit.functional.host import filled
 from nnkit.functional.intercept import Mask, Valid, along_rows, intercept, sum_dtype
+from nnkit.functional.sharding import vary_like
 
 Rows = Float[Array, "*rows width"]
 Kind = Literal["sigmoid", "tanh", "relu", "softmax", "log_softmax"]
@@ -164,4 +165,5 @@ def _add_up(
         frames = valid.sum(dtype=jnp.float32)
         return ActivationSums(frames, total(y), total(activation.slope(y)), total(squares))
 
-    return derivative, lax.cond(store, add_up, partial(ActivationSums.zeros, y.shape[-1]))
+    zeros = vary_like(derivative, ActivationSums.zeros(y.shape[-1]))
+    return derivative, lax.cond(store, add_up, lambda: zeros)

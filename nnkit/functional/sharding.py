@@ -20,6 +20,20 @@ def vary_like(x: Array, tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf + jnp.zeros_like(x, leaf.dtype, shape=()), tree)
 
 
+def vary_together(tree: Any) -> Any:
+    """Under `shard_map`, marks the floating arrays as differing wherever any of them does."""
+    if not manual_axes():
+        return tree
+
+    def floats(leaf: Any) -> bool:
+        return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+    mark = sum(jnp.zeros_like(leaf, shape=()) for leaf in filter(floats, jax.tree.leaves(tree)))
+    return jax.tree.map(
+        lambda leaf: vary_like(jnp.asarray(mark), leaf) if floats(leaf) else leaf, tree
+    )
+
+
 def sharded_by_compiler(function: Callable, x: Array, batch_axes: Any) -> Callable:
     """If `x`'s mesh has explicit axes, leaves the sharding inside `function` to the compiler.
 
@@ -53,8 +67,12 @@ def manual_axes() -> tuple:
 
 def checks_variance(axis: Any) -> bool:
     """Whether `axis` is of a `shard_map` with `check_vma=True`."""
-    index = jax.lax.axis_index(axis)
-    return axis in manual_axes() and jax.typeof(index) != jax.typeof(jax.lax.psum(index, axis))
+    return axis in manual_axes() and varies(jax.lax.axis_index(axis), axis)
+
+
+def varies(x: Array, axis: Any) -> bool:
+    """Whether `check_vma` has marked `x` as differing between the shards of `axis`."""
+    return jax.typeof(x) != jax.typeof(jax.lax.psum(x, axis))
 
 
 def per_shard(function: Callable, shared: Any, *batched: Any) -> Any:

@@ -11,6 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from nnkit.functional.intercept import sum_dtype
 from nnkit.functional.recurrence import Moment, Product, Recurrence, plan_loop, recur
+from nnkit.functional.sharding import vary_together
 from nnkit.functional.sizes import ceil_div
 from nnkit.functional.windows import Window
 from nnkit.graph.grids import Value, fold, unfold
@@ -21,7 +22,8 @@ from nnkit.graph.randomness import keyed
 from nnkit.graph.streams import Resumable
 from nnkit.graph.topology import Node
 from nnkit.layers.component import Place
-from nnkit.modules import Snapshot
+from nnkit.layers.rules import ClipCounter
+from nnkit.modules import Snapshot, modules_of_type
 
 if TYPE_CHECKING:
     from nnkit.graph.execution import Execution
@@ -94,19 +96,27 @@ class LoopRun:
             [self._folded_rows(mask) for mask in self.masks],
             self._folded_rows(self.layout.clock(self.grid).times),
         )
+        # The tuned loop stops at each shard's own longest sequence.
+        counters = modules_of_type(self.modules, ClipCounter).values()
+        in_lockstep = any(each.repair_axes() for each in counters)
         recurrence = Recurrence(
             self._step,
             plan,
             tuple(self.widths[name] for name in self.outputs),
             self.dtype,
-            custom_vjp=execution.custom_vjp,
+            custom_vjp=execution.custom_vjp and not in_lockstep,
+        )
+        products = [self._product(group) for group in self.groups]
+        first = _State({name: self._first_ring(name) for name in self.depths}, self.statistics)
+        products, constants, frames, first = vary_together(
+            (products, _Constants(self.weights, vectors, keys), frames, first)
         )
         ys, state = recur(
             recurrence,
-            [self._product(group) for group in self.groups],
-            _Constants(self.weights, vectors, keys),
+            products,
+            constants,
             frames,
-            _State({name: self._first_ring(name) for name in self.depths}, self.statistics),
+            first,
             self._steps(),
             reverse=self.block.direction < 0,
         )

@@ -38,8 +38,10 @@ class ClipGradient(Component):
         self.counter = ClipCounter(ClipOptions(**options))
 
     def forward(self, x: Array, mask: Mask) -> Array:
-        sink, strength = self.counter.opened() or (None, None)
-        return clip_gradient(x, self.counter.options, mask, repair=strength, sink=sink)
+        counter = self.counter
+        sink, strength = counter.opened() or (None, None)
+        axes = counter.repair_axes()
+        return clip_gradient(x, counter.options, mask, repair=strength, sink=sink, axes=axes)
 
 
 class BackpropTruncation(Component):

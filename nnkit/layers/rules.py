@@ -24,7 +24,7 @@ from nnkit.functional.self_repair import (
     repair_strengths,
     repaired_activation,
 )
-from nnkit.functional.sharding import manual_axes
+from nnkit.functional.sharding import BATCH_AXIS, checks_variance, manual_axes
 from nnkit.layers.module import Module
 
 # Kaldi clears its sums for each training job, about this many frames. So they follow the model,
@@ -44,9 +44,11 @@ class Rule(Module):
         state: A named tuple with a scalar `steps`.
         tap: A named tuple from `open`, with a `sink`. After the backward pass, `sink` has the sums.
         outer_axes: The manual mesh axes where the tap was set.
+        split_axes: The named axes there that the minibatch is split over.
     """
 
     outer_axes: tuple = ()
+    split_axes: tuple = ()
 
     def __init__(self, state: Any):
         self.state = RuleState(state)
@@ -80,12 +82,18 @@ class Rule(Module):
         if self.tap is None:
             return None
         # Shards that hold the same rows would each add them, with a share of their derivative.
-        if self.changes_gradient and set(manual_axes()) - set(self.outer_axes):
-            raise ValueError(
-                "Training rules do not run under a shard_map or pmap inside the loss. Put the map "
-                "around nnkit.value_and_grad, with check_vma=False, and pass that its axis_name."
-            )
+        for axis in self.inner_axes() if self.changes_gradient else ():
+            if axis != BATCH_AXIS and not checks_variance(axis):
+                raise ValueError(
+                    f"The training rules cannot tell whether a map inside the loss splits their "
+                    f"rows over {axis!r}. Use shard_map with check_vma=True, or name the axis "
+                    f"{BATCH_AXIS!r} if it does."
+                )
         return self.tap.get_value()
+
+    def inner_axes(self) -> tuple:
+        """The manual mesh axes that the loss itself has entered."""
+        return tuple(axis for axis in manual_axes() if axis not in self.outer_axes)
 
     def per_layer(self, function: Callable) -> Callable:
         """Maps `function` over any leading axes that `nnx.vmap` gave a stack of layers."""
@@ -205,6 +213,11 @@ class ClipCounter(SumsRule):
         options = self.options
         counts = options.by_norm and options.threshold > 0
         return counts and options.repair_scale > 0 and options.repair_threshold < 1
+
+    def repair_axes(self) -> tuple:
+        """The named axes over which the backward pass adds up norms, so every shard must run it."""
+        repairs = self.changes_gradient and self.tap is not None
+        return self.split_axes + self.inner_axes() if repairs else ()
 
     def open(self, state: ClipState, key: PRNGKeyArray) -> ClipTap:
         (fires,) = draw(key, REPAIR_PROBABILITY)
