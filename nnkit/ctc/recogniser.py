@@ -1,7 +1,8 @@
 """A trained model with all that it needs to turn audio into words."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from flax import nnx
@@ -11,11 +12,13 @@ from nnkit.ctc.model import CTCModel
 from nnkit.ctc.network import NetworkModel, network_of, width_mismatch
 from nnkit.ctc.search import beam_search, greedy_search
 from nnkit.ctc.streaming import CTCStream
-from nnkit.data import FeatureConfig, Vocabulary
+from nnkit.data import Batch, FeatureConfig, Vocabulary
 from nnkit.data.features import Features
 from nnkit.data.shapes import recurring_batches
 from nnkit.errors import NaNOutputError
 from nnkit.graph import Network
+from nnkit.graph.encoder_calls import OutputError
+from nnkit.graph.encoder_probe import verified_call
 from nnkit.layers.structure import first_difference, overrides
 from nnkit.settings import Settings
 from nnkit.streaming import CHUNK_FRAMES, can_stream
@@ -78,10 +81,16 @@ class Recogniser:
     def transcribe(
         self, features: Sequence[Features], beam: int | None = None
     ) -> list[tuple[str, ...]]:
-        """Each utterance's words, in the order given: greedily, or by prefix search with `beam`."""
+        """Each utterance's words, in the order given: greedily, or by prefix search with `beam`.
+
+        A model of your own whose output depends on padding gets one utterance at a time, which
+        compiles it for each length.
+        """
         batches = recurring_batches(features, self.features.dimension)
         model = nnx.clone(self.model)
         model.eval()
+        if _has_own_code(model) and not _ignores_padding(model, self.features.dimension):
+            batches = (each for batch in batches for each in _unpadded(batch))
         transcripts: list[tuple[str, ...]] = [()] * len(features)
         for batch in batches:
             log_probs, steps = map(np.asarray, _run(model, batch.features, batch.lengths))
@@ -112,6 +121,38 @@ class Recogniser:
 def stored_settings(network: Network) -> tuple[FeatureConfig, Vocabulary]:
     stored = _Metadata.parse(network.metadata[METADATA_KEY], METADATA_KEY)
     return stored.features, stored.vocabulary
+
+
+class _Positional(nnx.Module):
+    """Gives a model its lengths as `_run` does, whatever it calls them."""
+
+    def __init__(self, model: nnx.Module):
+        self.model: Any = model
+
+    def __call__(self, features: Array, lengths: Array) -> tuple[Array, Array]:
+        return self.model(features, lengths)
+
+
+def _has_own_code(model: nnx.Module) -> bool:
+    # A network has tried its own nodes.
+    if isinstance(model, NetworkModel):
+        return type(model) is not NetworkModel or type(model.network) is not Network
+    kinds = {type(part) for _, part in nnx.iter_modules(model)} - {nnx.Linear, nnx.List, nnx.Dict}
+    return not all(kind.__module__.startswith("nnkit.") for kind in kinds)
+
+
+def _ignores_padding(model: nnx.Module, dimension: int) -> bool:
+    try:
+        call = verified_call(_Positional(model), np.empty((0, 0, dimension), np.float32))
+    except OutputError:
+        return False
+    return call is not None and call.multiple == 1
+
+
+def _unpadded(batch: Batch) -> Iterator[Batch]:
+    for row in np.flatnonzero(batch.lengths):
+        alone = Batch(*(each[row : row + 1] for each in batch))
+        yield alone._replace(features=alone.features[:, : batch.lengths[row]])
 
 
 @nnx.jit

@@ -1,9 +1,9 @@
 """Tries a user's module on made-up inputs, even while its real weights are traced."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -19,18 +19,38 @@ Finding = TypeVar("Finding")
 
 # Moves an input by well over its rounding, to show how far rounding could move an output.
 NUDGE = 1 + 1e-5
+# Of how far back a frame is: the allowed pairs, the forbidden ones, and a term for the logits.
+_CAUSAL_FORMS = lambda lag: lag >= 0, lambda lag: lag < 0, lambda lag: np.where(lag < 0, -1e4, 0)
 
 
 class StandIn(NamedTuple):
     """A module's structure with random weights, so that no layer of zeros hides a fault.
 
     Attributes:
-        faithful: False if it has a made-up value for what may be a table of indices or a mask.
+        guessed: The paths of its made-up values for what may be tables of indices or masks.
     """
 
     graph: nnx.GraphDef
     state: nnx.State
-    faithful: bool
+    guessed: frozenset[str]
+
+    @property
+    def faithful(self) -> bool:
+        return not self.guessed
+
+    def with_causal_masks(self) -> Iterator["StandIn"]:
+        """Copies whose guesses hide later frames, in each of the usual ways of storing that."""
+
+        def guess(form: Callable, path: Any, leaf: Any) -> Any:
+            if jax.tree_util.keystr(path) not in self.guessed:
+                return leaf
+            columns = np.arange(leaf.shape[-1])
+            square = leaf.ndim > 1 and leaf.shape[-2] == leaf.shape[-1]
+            values = form(columns[:, None] - columns) if square else columns
+            return jnp.asarray(np.broadcast_to(values, leaf.shape).astype(leaf.dtype))
+
+        for form in _CAUSAL_FORMS if self.guessed else ():
+            yield self._replace(state=jax.tree.map_with_path(partial(guess, form), self.state))
 
     def module(self, seed: int = 0) -> Any:
         """A new copy, with dropout off. `seed` starts its random streams."""
@@ -109,7 +129,9 @@ def _stand_in(graph: nnx.GraphDef, state: nnx.State) -> StandIn:
         return jax.device_put(np.asarray(values, dtype))
 
     def filled(path: Any, holder: Any) -> Any:
-        return jax.tree.map(lambda leaf: array(jax.tree_util.keystr(path), holder, leaf), holder)
+        return jax.tree.map_with_path(
+            lambda inner, leaf: array(jax.tree_util.keystr(path + inner), holder, leaf), holder
+        )
 
     state = jax.tree.map_with_path(filled, state, is_leaf=lambda x: isinstance(x, nnx.Variable))
-    return StandIn(graph, state, not guessed)
+    return StandIn(graph, state, frozenset(guessed))

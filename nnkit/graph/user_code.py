@@ -15,9 +15,9 @@ from nnkit.functional.sequences import frame_mask
 from nnkit.modules import copy_of, modules_of_type
 
 # Their `mask` picks features, not frames.
-_FEATURE_NORMS = nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm
+FEATURE_NORMS = nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm
 # Ours, and Flax's.
-_LENGTH_PARAMETERS = "lengths", "seq_lengths"
+LENGTH_PARAMETERS = "lengths", "seq_lengths"
 # The others are the second parameters of Flax's layers.
 _NEVER_LENGTHS = "mask", "inputs_k", "out_sharding", "use_running_average"
 _TRIAL_ROWS = 2, 3
@@ -25,7 +25,7 @@ _TRIAL_ROWS = 2, 3
 
 def call_on_frames(module: Any, inputs: list[Array], mask: Mask) -> Any:
     """Padding becomes copies of a real frame, since zeros can give a NaN gradient."""
-    parameter = None if isinstance(module, _FEATURE_NORMS) else _parameters(module).get("mask")
+    parameter = None if isinstance(module, FEATURE_NORMS) else _parameters(module).get("mask")
     if mask is None and (parameter is None or parameter.default is not parameter.empty):
         return module(*inputs)
     mask = jnp.ones(inputs[0].shape[:-1], bool) if mask is None else mask
@@ -57,7 +57,7 @@ def call_on_sequences(module: Any, x: Array, lengths: Array, by_name: bool) -> A
     positional = second is not None and second.kind < second.KEYWORD_ONLY and not by_name
     positional = positional and [*parameters][1] not in _NEVER_LENGTHS
     if not positional:
-        options = {name: lengths for name in _LENGTH_PARAMETERS if name in parameters}
+        options = {name: lengths for name in LENGTH_PARAMETERS if name in parameters}
     if "mask" in parameters and not isinstance(module, nnx.LayerNorm | nnx.RMSNorm):
         # Where each sequence has its own means, one of no frames would be NaN.
         per_sequence = not modules_of_type(module, nnx.BatchStat)
@@ -97,7 +97,7 @@ def _fitted(
     """
     if isinstance(module, nnx.MultiHeadAttention):
         return mask[..., None, None, :]
-    if isinstance(module, _FEATURE_NORMS):
+    if isinstance(module, FEATURE_NORMS):
         return jnp.broadcast_to(mask[..., None], inputs[0].shape)
 
     def takes(shape: tuple[int, ...]) -> bool:

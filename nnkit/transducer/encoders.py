@@ -9,9 +9,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nnkit.functional.sequences import is_traced, zero_padding
 from nnkit.graph import Network
+from nnkit.graph.encoder_calls import Call, OutputError, named_arguments, parameters_of
+from nnkit.graph.encoder_probe import MASK_ADVICE, verified_call
 from nnkit.layers.structure import overrides
-from nnkit.transducer.encoder_calls import Call, OutputError, named_arguments, parameters_of
-from nnkit.transducer.encoder_probe import MASK_ADVICE, verified_call
 
 _KNOWN_TYPES = nnx.Linear, nnx.Embed, nnx.Dropout, nnx.BatchNorm, nnx.MultiHeadAttention
 

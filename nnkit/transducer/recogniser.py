@@ -16,10 +16,10 @@ from nnkit.data.shapes import recurring_batches
 from nnkit.data.tokens import BLANK
 from nnkit.errors import NaNOutputError
 from nnkit.graph import Network
+from nnkit.graph.encoder_probe import PROBE_FRAMES
 from nnkit.layers.structure import overrides
 from nnkit.modules import copy_of
 from nnkit.streaming import CHUNK_FRAMES, can_stream
-from nnkit.transducer.encoder_probe import PROBE_FRAMES
 from nnkit.transducer.hypotheses import Hypotheses, Hypothesis
 from nnkit.transducer.model import Transducer
 from nnkit.transducer.risk import select_minimum_risk

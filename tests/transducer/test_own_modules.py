@@ -60,6 +60,8 @@ def full(x, lengths):
 
 RIGHT = {
     "mask": lambda self, x, mask=None: attend(self, self.affine(x, mask), mask),
+    "unchanged mask": lambda self, x, mask=None: self.attention(x, mask=mask),
+    "column mask": lambda self, x, mask: self.convolution(self.convolution(x) * mask),
     "both": lambda self, x, lengths, mask: attend(self, self.lstm(x, lengths)[0], mask),
     "x_lens": lambda self, x, x_lens=None: (self.affine(x), full(x, x_lens)),
     "ilens": lambda self, x, state=None, ilens=None: self.lstm(x, ilens, state),
@@ -93,11 +95,10 @@ def test_padding_does_not_change_what_an_encoder_gives(kind):
 
 
 WRONG = {
-    "unchanged mask": (
-        lambda self, x, mask=None: self.attention(x, mask=mask),
+    "one mask for two kinds": (
+        lambda self, x, mask=None: self.attention(self.affine(x, mask), mask=mask),
         r"fails on its mask.*mask\[:, None, None, :\]",
     ),
-    "column mask": (lambda self, x, mask: x * mask, r"fails on its mask.*mask\[\.\.\., None\]"),
     "masked queries": (
         lambda self, x, mask: self.attention(x, mask=mask[:, None, :, None]),
         "lets padding change its output",
@@ -153,12 +154,28 @@ def test_stacked_random_streams_do_not_hide_a_leak_under_jit():
         jitted_encode(model_with(encoder), *pad(FEATURES))
 
 
-def test_a_stored_causal_mask_needs_no_lengths():
+@pytest.mark.parametrize("stored", [np.arange(100), np.eye(100, dtype=np.float32)])
+def test_a_stored_table_does_not_hide_a_leak_under_jit(stored):
+    encoder = encoder_with(lambda self, x: self.attention(x * jnp.cos(self.table.max())))
+    encoder.table = jnp.asarray(stored)
+    with pytest.raises(ValueError, match="lets padding change"):
+        jitted_encode(model_with(encoder), *pad(FEATURES))
+
+
+@pytest.mark.parametrize(
+    ("stored", "allowed"),
+    [
+        (np.tri(100, dtype=bool), lambda past: past),
+        (np.where(np.tri(100), 0, -np.inf), lambda terms: terms == 0),
+        (np.arange(100), lambda times: times[:, None] >= times[None]),
+    ],
+)
+def test_a_stored_causal_mask_needs_no_lengths(stored, allowed):
     def call(self, x):
-        return self.attention(x, mask=self.past[None, None, : x.shape[1], : x.shape[1]])
+        return self.attention(x, mask=allowed(self.past)[None, None, : x.shape[1], : x.shape[1]])
 
     encoder = encoder_with(call)
-    encoder.past = jnp.tri(100, dtype=bool)
+    encoder.past = jnp.asarray(stored)
     encoded, _ = jitted_encode(model_with(encoder), *pad(FEATURES))
     assert_close(encoded[1, :5], model_with(encoder).encode(FEATURES[1][None])[0][0])
 

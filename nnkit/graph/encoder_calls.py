@@ -11,15 +11,11 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from nnkit.functional.sequences import frame_mask
-from nnkit.graph.user_code import call_on_frames
+from nnkit.graph.user_code import FEATURE_NORMS, LENGTH_PARAMETERS, call_on_frames
 
 # From the lengths and the frames, to an argument.
 Form = Callable[[Array, Array], Array]
 Arguments = tuple[tuple[str, Form], ...]
-
-# Ours, and Flax's.
-_LENGTH_PARAMETERS = "lengths", "seq_lengths"
-_NORMS = nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm
 
 
 class OutputError(ValueError):
@@ -32,6 +28,10 @@ def as_lengths(lengths: Array, x: Array) -> Int[Array, " batch"]:
 
 def as_mask(lengths: Array, x: Array) -> Bool[Array, "batch time"]:
     return frame_mask(lengths, x.shape[1])
+
+
+def as_column_mask(lengths: Array, x: Array) -> Bool[Array, "batch time 1"]:
+    return as_mask(lengths, x)[..., None]
 
 
 def as_attention_mask(lengths: Array, x: Array) -> Bool[Array, "batch 1 1 time"]:
@@ -79,7 +79,7 @@ def parameters_of(encoder: Any) -> dict[str, inspect.Parameter]:
 def named_arguments(encoder: Any) -> list[Arguments]:
     """What its parameters ask for by their names, the likeliest first."""
     parameters = parameters_of(encoder)
-    lengths = tuple((name, as_lengths) for name in _LENGTH_PARAMETERS if name in parameters)[:1]
+    lengths = tuple((name, as_lengths) for name in LENGTH_PARAMETERS if name in parameters)[:1]
     if "mask" not in parameters:
         return [lengths]
     mask = (("mask", as_mask),)
@@ -88,11 +88,12 @@ def named_arguments(encoder: Any) -> list[Arguments]:
     # Flax's own layers each have their own kind of mask.
     if isinstance(encoder, nnx.MultiHeadAttention):
         return [(("mask", as_attention_mask),), mask]
-    if isinstance(encoder, _NORMS):
+    if isinstance(encoder, FEATURE_NORMS):
         return [(), (("mask", as_feature_mask),), mask]
     if isinstance(encoder, nnx.BatchNorm):
         return [(("mask", as_feature_mask),), mask]
-    return [mask]
+    # One that hands its mask on to those layers, or multiplies by it, needs their kinds.
+    return [mask, (("mask", as_column_mask),), (("mask", as_attention_mask),)]
 
 
 def other_arguments(encoder: Any) -> list[Arguments]:
@@ -101,7 +102,7 @@ def other_arguments(encoder: Any) -> list[Arguments]:
     for name, parameter in parameters_of(encoder).items():
         if parameter.kind == parameter.VAR_KEYWORD:
             found += [(("lengths", as_lengths),), (("mask", as_mask),)]
-        elif name not in ("key", "mask", *_LENGTH_PARAMETERS) and (
+        elif name not in ("key", "mask", *LENGTH_PARAMETERS) and (
             parameter.default is None or parameter.default is parameter.empty
         ):
             found += [((name, as_lengths),), ((name, as_mask),)]

@@ -1,6 +1,6 @@
 """Finds, by trying it, a call of a user's encoder whose result does not depend on padding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -9,17 +9,14 @@ import numpy as np
 from jaxtyping import Array
 
 from nnkit.functional.sequences import zero_padding
-from nnkit.graph.probing import NUDGE, StandIn, differs, probed
-from nnkit.transducer.encoder_calls import (
+from nnkit.graph.encoder_calls import (
     Arguments,
     Call,
     OutputError,
-    as_attention_mask,
-    as_feature_mask,
-    as_mask,
     named_arguments,
     other_arguments,
 )
+from nnkit.graph.probing import NUDGE, StandIn, differs, probed
 
 # Most strides divide it.
 PROBE_FRAMES = 48
@@ -46,7 +43,7 @@ class _Run(NamedTuple):
         return np.concatenate([row[:n] for row, n in zip(self.frames, lengths, strict=True)])
 
 
-def verified_call(encoder: Any, x: Array) -> Call | None:
+def verified_call(encoder: Any, x: Array | np.ndarray) -> Call | None:
     """It is `None` if the encoder runs on no made-up batch.
 
     Raises:
@@ -78,17 +75,16 @@ def _choose(stand_in: StandIn, *settings: Any) -> Call | str | None:
         if isinstance(found, str) and not faults:
             faults.append((arguments, found))
     if not faults:
-        masked = (("mask", as_mask),) in named
-        others = ((("mask", form),) for form in (as_attention_mask, _as_column, as_feature_mask))
-        if masked and any(map(trial.outcome, others)):
-            return f"fails on its mask. {MASK_ADVICE}"
+        # Its real call might run, by a chance broadcast, if there are as many sequences as frames.
+        if "mask" in dict(named[0]) and trial.outcome(()):
+            return f"fails on its mask ({trial.failures[0]}). {MASK_ADVICE}"
         return None
     arguments, fault = faults[0]
-    return Call(arguments) if fault == _LEAKS and not stand_in.faithful else fault
-
-
-def _as_column(lengths: Array, x: Array) -> Array:
-    return as_mask(lengths, x)[..., None]
+    if fault == _LEAKS:
+        for guess in stand_in.with_causal_masks():
+            if isinstance(found := replace(trial, stand_in=guess).outcome(arguments), Call):
+                return found
+    return fault
 
 
 @dataclass(frozen=True)
@@ -100,6 +96,7 @@ class _Trial:
     dtype: np.dtype
     short: int
     long: int
+    failures: list[str] = field(default_factory=list)
 
     def outcome(self, arguments: Arguments) -> Call | str | None:
         call = Call(arguments)
@@ -108,7 +105,8 @@ class _Trial:
                 return fault
         except OutputError as error:
             return str(error)
-        except Exception:
+        except Exception as error:
+            self.failures.append(f"{type(error).__name__}: {error}")
             return None
         if self.short == self.long:
             return call
