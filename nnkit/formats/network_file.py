@@ -139,6 +139,11 @@ def network_from(container: Container, custom: Mapping[str, Any] | None) -> Netw
     return network
 
 
+def own_components(network: Network) -> dict[str, Any]:
+    """What its file needs as `custom`."""
+    return {name: each for name, each in network.components.items() if not layers.is_builtin(each)}
+
+
 def _described(name: str, module: nnx.Module) -> dict[str, Any]:
     updates = {
         path: encoded(each.update)

@@ -75,7 +75,8 @@ class CTCCriterion(Criterion):
 
     def score(self, infer: Infer, batch: Batch, corpus: Corpus) -> Scored:
         losses, log_probs, steps = infer(self._run, batch)
-        rows = zip(log_probs, steps, strict=True)
+        # NaN shows in the loss, and it is the loop that reports that.
+        rows = zip(np.nan_to_num(log_probs), steps, strict=True)
         return Scored(losses, [greedy_search(scores[:count]) for scores, count in rows])
 
     def recogniser(self, model: Any) -> Recogniser:

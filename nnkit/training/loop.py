@@ -16,6 +16,8 @@ from nnkit.ctc import Recogniser
 from nnkit.data import Batch, Batcher
 from nnkit.data.batching import DECODING_BUCKET
 from nnkit.formats import load_recogniser, save_recogniser
+from nnkit.formats.network_file import own_components
+from nnkit.graph import Network
 from nnkit.optim import with_update_options
 from nnkit.scoring import word_errors
 from nnkit.training.augment import Augmenter, mask_value
@@ -142,4 +144,5 @@ class _RecogniserJob(Job):
         save_recogniser(product, path)
 
     def load(self, path: Path) -> Recogniser | TransducerRecogniser:
-        return load_recogniser(path)
+        networks = [part for _, part in nnx.iter_children(self.model) if isinstance(part, Network)]
+        return load_recogniser(path, custom=own_components(networks[0]) if networks else None)

@@ -1,20 +1,24 @@
 import dataclasses
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 from flax import nnx
 
 import nnkit
-from nnkit import InputError, files
-from nnkit.ctc import CTCModel, ModelConfig, Recogniser
+from nnkit import InputError, files, training
+from nnkit.ctc import CTCModel, ModelConfig, Recogniser, greedy_search
 from nnkit.ctc.network import NetworkModel
-from nnkit.data import FeatureConfig, Vocabulary
+from nnkit.data import Batcher, FeatureConfig, Vocabulary
 from nnkit.formats import load_recogniser, read_definition, save_kaldi, save_recogniser
+from nnkit.training.criteria import CTCCriterion
 from tests.decoding import models
 from tests.helpers import assert_close, noise
+from tests.training.test_empty_transcripts import SETTINGS, directory
 
 STORED = Path(__file__).parent / "stored"
 X = noise(0, 2, 9, 3)
@@ -188,3 +192,40 @@ def test_another_kind_of_file_is_named(tmp_path, read, content, message):
     (tmp_path / "m").write_bytes(content)
     with pytest.raises(InputError, match=f"m: {message}"):
         read(tmp_path / "m")
+
+
+class Centred(CTCModel):
+    def __call__(self, features, frame_counts):
+        return super().__call__(features - features.mean(axis=1, keepdims=True), frame_counts)
+
+
+def test_padding_does_not_change_what_a_user_s_model_transcribes():
+    recogniser = models.recogniser("ctc")
+    object.__setattr__(recogniser.model, "__class__", Centred)
+    recogniser.model.fit_normalisation([noise(0, 50, 6)])
+    features = [noise(seed, time, 6) + 20 for seed, time in enumerate([48, 20])]
+    scores = (recogniser.model(each[None], [len(each)])[0][0] for each in features)
+    expected = [recogniser.vocabulary.decode(greedy_search(each)) for each in scores]
+    assert recogniser.transcribe(features) == expected
+
+
+@pytest.mark.parametrize("config", [training.Config, training.TransducerConfig])
+def test_a_finished_run_from_a_user_s_components_gives_its_model_again(tmp_path, config):
+    config = config.model_validate(SETTINGS | {"training": {"epochs": 1}})
+    corpus, _ = training.load_corpora(config, directory(tmp_path / "data", ["a", "a"]))
+
+    def trained():
+        with training.Run(tmp_path / "run", config) as run:
+            model = training.train(config, corpus, start=own_network(2, 0), run=run).model
+        return jax.tree.leaves(nnx.state(model, nnx.Param))
+
+    assert_close(trained(), trained(), 0)
+
+
+def test_validation_leaves_nan_for_the_loop_to_report():
+    batch = next(iter(Batcher([noise(0, 9, 6)], [[1]], batch_size=1).epoch()))
+    model = models.recogniser("ctc").model
+    model.output.bias.set_value(np.full(4, np.nan, np.float32))
+    corpus = SimpleNamespace(vocabulary=models.VOCABULARY)
+    criterion = CTCCriterion(training.Config(), corpus)
+    assert np.isnan(criterion.score(lambda run, *each: run(model, *each), batch, corpus).losses)
