@@ -107,7 +107,9 @@ def factorise_component(
 
     if layer.bias is not None:
         second = np.column_stack([second, np.asarray(layer.bias[...], np.float64)])
-    options = arguments_of(layer) | {"update": replace(layer.update, orthonormal_constraint=0.0)}
+    # A constraint on the matrix is not one that its factors meet.
+    update = replace(layer.update, orthonormal_constraint=0.0, max_norm=0.0)
+    options = arguments_of(layer) | {"update": update}
     del options["in_features"], options["out_features"]
     if isinstance(layer, Tdnn):
         # The first factor reads the frames, so that the second is applied to only one.

@@ -64,6 +64,7 @@ class _Wiring:
                 vector.update = cell.update
                 seen = add(f"{name}.seen", ops.Product(), self.layer(f"{name}.peephole", vector), c)
                 total = add(f"{name}.total", ops.Sum(), total, seen)
+            total = self.diff_clipped(name, total, self.lstm.options.diff_clip)
             return self.layer(
                 name, (layers.Tanh if peephole is None else layers.Sigmoid)(size), total
             )
@@ -73,6 +74,7 @@ class _Wiring:
         c = add("cell", ops.Sum(), kept, add("added", ops.Product(), input_gate, candidate))
         if (bound := self.lstm.options.cell_clip) is not None:
             c = self.layer("clipped_cell", layers.Clip(size, bound), c)
+        c = self.diff_clipped("cell", c, self.lstm.options.cell_diff_clip)
         squashed = self.layer("cell_tanh", layers.Tanh(size), c)
         h = add("hidden", ops.Product(), gate("output_gate", 3, 2, c), squashed)
         if weights.projection is not None:
@@ -82,6 +84,12 @@ class _Wiring:
         for delay, source in ((old_h, h), (old_c, c)):
             self.draft.nodes[delay] = self.draft.nodes[delay]._replace(inputs=(source,))
         return h
+
+    def diff_clipped(self, part: str, x: str, bound: float | None) -> str:
+        if bound is None:
+            return x
+        clip = layers.ClipGradient(self.lstm.spec.hidden_features, threshold=bound)
+        return self.layer(f"{part}.diff_clip", clip, x)
 
     def zoned(self, part: str, new: str, old: str, size: int) -> str:
         """Kaldi's dropout keeps a share of the way back in training, and scales it at inference."""

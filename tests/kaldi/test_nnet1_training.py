@@ -73,6 +73,32 @@ def test_both_loops_clip_alike_with_padding_and_two_directions(batch):
     assert np.abs(tuned["cells"][1]["bias"][...]).max() <= 0.05 * batch * 64
 
 
+@pytest.mark.compile_quickly
+def test_a_wired_lstm_is_clipped_like_the_lstm(tmp_path):
+    line = LIMITED["both"].replace("<GradClip> 0", "<GradClip> 0.5")
+    network = formats.read_definition(written(tmp_path / "proto", f"{line}\n{AFFINE}"))
+    # The wiring clips the output gate's derivative before it reaches the cell, and Kaldi after.
+    network.layer("lstm1").cells[0].peepholes[...] *= 0
+    write_data(tmp_path, {"a": noise(0, 60, 4)}, {"a": np.arange(60) // 40})
+    settings = {"epochs": 1, "optimiser": "nnet1", "learning_rate": 0.05, "max_change": 0}
+    config, x, outputs = configure(tmp_path, training=settings), utterances(4), []
+    for each in network, network.expand_lstm():
+        nnkit.save(each, tmp_path / "start")
+        outputs += [
+            run(
+                hybrid.train(config, *hybrid.prepare(config, tmp_path, None, tmp_path / "start")), x
+            )
+        ]
+    assert_close(*outputs, 1e-4)
+
+
+def test_the_factors_of_a_matrix_are_not_held_to_its_max_norm(tmp_path):
+    network = formats.read_definition(written(tmp_path / "proto", LIMITED["MaxNorm"]))
+    small, report = network.factorise(rank=1)
+    assert report.saved
+    assert [each.settings.get("MaxNorm", 0) for each in flatten(small)] == [0, 0]
+
+
 def test_a_file_of_0_4_0_gives_its_settings_to_the_layers(tmp_path):
     """That release had them only in the metadata."""
     lines = [LIMITED[case] for case in ("both", "recurrent", "MaxNorm")]

@@ -74,7 +74,9 @@ def _nnet1_descent(
 
     def label(path: tuple, leaf: Array) -> str:
         _, component, *_, attribute = (each.key for each in path if hasattr(each, "key"))
-        own, scale = kept.get(component, {}), 1.0
+        # The parts that factorising makes of a component are named after it.
+        owners = (name for name in kept if f"{component}.".startswith(f"{name}."))
+        own, scale = kept.get(max(owners, key=len, default=""), {}), 1.0
         if attribute in _NNET1_BIASES and "BiasLearnRateCoef" in own:
             # The component's own factor is applied afterwards, to the biases as well.
             updates = update_options(network.components[component]).values()
