@@ -3,14 +3,19 @@
 import logging
 from pathlib import Path
 
+import numpy as np
+from jaxtyping import Float
+
 from nnkit.data.cmvn import CmvnConfig, cmvn_of
 from nnkit.errors import InputError
 from nnkit.files import is_stream, read_text
 from nnkit.graph import Network
+from nnkit.tables import open_input
 
 logger = logging.getLogger(__name__)
 
 CMVN_FILE, SUBSAMPLING_FILE = "cmvn_opts", "frame_subsampling_factor"
+COUNTS_FILE = "pdf.counts"
 _TRUE, _FALSE = ("", "true", "t", "1"), ("false", "f", "0")
 
 
@@ -39,6 +44,18 @@ def subsampling_beside(model: Path) -> int | None:
     if (text := read_text(path).strip()) not in map(str, range(1, 101)):
         raise InputError(f"{path}: has {text[:40]!r}, expected a number from 1 to 100.")
     return int(text)
+
+
+def counts_beside(model: Path) -> Float[np.ndarray, " pdfs"] | None:
+    """The pdfs' counts that nnet1's decoding script would take, or else those that a run wrote."""
+    paths = map(model.with_name, ("prior_counts", "ali_train_pdf.counts", COUNTS_FILE))
+    if (path := next(filter(Path.exists, paths), None)) is None:
+        return None
+    with open_input(path) as reader:
+        counts = reader.vector().astype(np.float64)
+    if not 0 < counts.sum() < np.inf:
+        raise InputError(f"{path}: expected finite frame counts that are not all 0.")
+    return counts
 
 
 def files_to_write(network: Network, name: str | Path, is_mdl: bool) -> dict[Path, str]:

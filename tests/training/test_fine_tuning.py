@@ -8,7 +8,7 @@ from flax import nnx
 from scipy.special import log_softmax
 
 import nnkit
-from nnkit import InputError, layers, tables, training
+from nnkit import InputError, formats, layers, tables, training
 from nnkit.formats import nnet3
 from nnkit.formats.nnet3.transition_ids import TransitionIds
 from nnkit.optim import UpdateOptions
@@ -80,6 +80,24 @@ def test_a_step_follows_bayes_rule_from_the_models_own_likelihoods(tmp_path, net
     hybrid.write_counts(trained, hybrid.prepare(read(tmp_path), tmp_path)[1], tmp_path / "counts")
     written = np.array(rows(tmp_path / "counts")[0][1:-1], float)
     assert written / written.sum() == pytest.approx(expected if priors else [1 / 6] * 6)
+
+
+@pytest.mark.parametrize("name", ["ali_train_pdf.counts", "pdf.counts"])
+def test_a_model_with_no_place_for_priors_keeps_those_beside_it(kaldi, tmp_path, name):
+    (old := tmp_path / "old").mkdir()
+    formats.save_kaldi(formats.read_definition(tmp_path / "net.proto"), old / "final.nnet")
+    (old / name).write_text(" [ 10.5 200.5 30.5 4.5 500.5 ]\n")
+    configure(tmp_path, training={"epochs": 1, "learning_rate": 1e-9})
+    data, out = ("--data", tmp_path, "--init", old / "final.nnet"), tmp_path / "out"
+    assert run("train", tmp_path / "c.yaml", *data, "--out", out) == 0
+    assert run("convert", out / "model.safetensors", out / "final.nnet", "--to", "kaldi") == 0
+    scores = []
+    for counts in old / name, out / "pdf.counts":
+        model, result = counts.with_name("final.nnet"), counts.with_name("scores")
+        options = "--no-softmax=true", f"--class-frame-counts={counts}"
+        kaldi("nnet-forward", *options, model, f"ark:{tmp_path}/feats.ark", f"ark:{result}")
+        scores.append(log_softmax(archive(result)["a"], axis=1))
+    assert_close(*scores, 1e-4)
 
 
 def read(folder):  # noqa: F811
@@ -165,9 +183,28 @@ def test_ids_that_cannot_be_placed_are_refused(shared, chain_data):
     (chain_data / "ali.ark").write_bytes((chain / "baseline/ali_20.txt").read_bytes())
     with pytest.raises(InputError, match=r"expected 0 to 61.* may be transition ids"):
         prepared(chain_data, raw, **new)
-    config = configure(chain_data, **new)
+
+
+@pytest.mark.parametrize("case", ["adapted", "new output", "named"])
+def test_pdf_ids_of_a_smaller_tree_are_refused(shared, tmp_path, case):
+    chain, data = shared / "kaldi/chain", shared / "kaldi/fsdd_hybrid/test"
+    model = {"replace_output": case != "adapted"}
+    model |= {"transition_model": str(chain / "trans.mdl")} if case == "named" else {}
+    start = data, None, chain / "baseline/final.mdl"
     with pytest.raises(InputError, match="do not follow the HMMs"):
-        hybrid.prepare(config, hybrids / "test", initial=chain / "baseline/final.mdl")
+        hybrid.prepare(configure(tmp_path, model=model), *start)
+    trusting = configure(tmp_path, model=model, data={"alignments": "pdfs"})
+    assert hybrid.prepare(trusting, *start)[1].largest_id == 61
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_the_models_own_pdf_ids_need_not_reach_its_last(shared, tmp_path, step):
+    data = shared / "kaldi/fsdd_hybrid"
+    aligned = archive(data / "test/ali.ark", "integers")
+    labels = {key: pdfs[::step] for key, pdfs in aligned.items() if pdfs.max() < 61}
+    write_data(tmp_path, archive(data / "test/feats.ark"), labels)
+    _, corpus, _ = prepared(tmp_path, data / "nnet3/final.mdl", model={"subsampling": step})
+    assert labels_of(corpus) == {key: pdfs.tolist() for key, pdfs in labels.items()}
 
 
 def test_a_gmms_ids_are_converted_by_that_gmm_alone(kaldi, shared, tmp_path):

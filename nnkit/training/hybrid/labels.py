@@ -62,7 +62,7 @@ def check_same_tree(corpus: AlignedCorpus, transitions: TransitionIds) -> None:
     if impossible > _MOST_IMPOSSIBLE_SHARE * counts.sum():
         raise InputError(
             f"{corpus.directory}: its pdf ids do not follow the HMMs of the model's transition "
-            f"model. {_OTHER_TREE} Otherwise set model.pdfs."
+            f"model. {_OTHER_TREE} Otherwise set data.alignments to pdfs."
         )
 
 

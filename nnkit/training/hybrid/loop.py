@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from nnkit import formats
 from nnkit.errors import InputError
+from nnkit.formats.recipe_files import COUNTS_FILE
 from nnkit.graph import Network
 from nnkit.scoring import FrameScore
 from nnkit.training.augment import mask_value, masked, utterance_rng
@@ -38,8 +39,6 @@ from nnkit.training.run import Run
 from nnkit.training.sampling import signature_of
 from nnkit.training.step import Outcome, Trainer
 from nnkit.training.team import Team
-
-COUNTS_FILE = "pdf.counts"
 
 
 def train(

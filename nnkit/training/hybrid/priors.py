@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from nnkit.errors import InputError
+from nnkit.formats.recipe_files import counts_beside
 from nnkit.graph import Network
 from nnkit.tables import open_output
 from nnkit.training.hybrid.corpus import AlignedCorpus
@@ -46,6 +47,19 @@ def with_priors(trained: Network, corpus: AlignedCorpus) -> Network:
     elif _own_priors(trained, len(counts)) is not None:
         return trained
     return with_kaldi_metadata(trained, priors=counts / counts.sum())
+
+
+def with_priors_beside(network: Network, model: Path) -> Network:
+    """An nnet1 or a raw model gives posteriors, but its file has no place for their priors."""
+    if _stored(network) is not None or final_softmax(network) is None:
+        return network
+    counts = counts_beside(model)
+    # Counts of another length are those of another model in the folder.
+    if counts is None or len(counts) != network.width(Ports.of(network).output):
+        return network
+    # A count of zero rules a pdf out, and the nearest to that is a large prior.
+    counts = np.where(counts > 0, counts, counts.max())
+    return with_kaldi_metadata(network, priors=counts / counts.sum())
 
 
 def write_counts(network: Network, corpus: AlignedCorpus, path: Path) -> None:

@@ -18,7 +18,7 @@ from nnkit.training.hybrid.corpus import AlignedCorpus, load_corpus
 from nnkit.training.hybrid.labels import aligning_model, check_same_tree, with_pdfs
 from nnkit.training.hybrid.output_layer import final_softmax, with_new_output
 from nnkit.training.hybrid.ports import Ports
-from nnkit.training.hybrid.priors import with_kaldi_metadata
+from nnkit.training.hybrid.priors import with_kaldi_metadata, with_priors_beside
 from nnkit.training.sampling import sample_of
 from nnkit.training.team import Team
 
@@ -67,8 +67,11 @@ def prepare(
         return with_pdfs(found, config.data.alignments, ids, pdfs)
 
     validation, corpus = None if valid is None else load(valid), load(train)
-    keeps_size = settings.replace_output and not (settings.pdfs or source)
-    if ids and keeps_size and corpus.largest_id + 1 < pdfs:
+    trusted = (
+        config.data.alignments or (settings.pdfs and not source) or corpus.largest_id + 1 == pdfs
+    )
+    # Subsampled labels skip the states of any HMM but a chain model's.
+    if ids and not trusted and (ids.is_chain or network.subsampling == 1):
         check_same_tree(corpus, ids)
     if network.subsampling == 1 and not settings.subsampling:
         # Kaldi's file has no place for it.
@@ -124,7 +127,7 @@ def _trained_network(config: HybridConfig, path: Path) -> Network:
         except InputError as error:
             raise InputError(f"{error} Set data.cmvn to say how to normalise.") from error
     network.subsampling = recipe_files.subsampling_beside(path) or 1
-    return network
+    return network if config.model.replace_output else with_priors_beside(network, path)
 
 
 def _with_cmvn(network: Network, cmvn: CmvnConfig) -> Network:
