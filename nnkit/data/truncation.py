@@ -29,14 +29,20 @@ _DEMUXERS = {
 }
 # No library reports a cut of these, and no speech corpus comes in them.
 _UNCHECKED = {"AVR", "MAT4", "MAT5", "MPC2K", "SDS", "VOC", "WVE", "XI"}
-# How a file starts, in the formats that have no `stated_size` to say where it ends.
+# How a file starts. An MP3's is its length frame, at whose count libsndfile stops.
 _STARTS = {
-    "FLAC": re.compile(rb"fLaC[\0\x80]\0\0\x22"),
-    "CAF": re.compile(rb"caff\0\x01\0\0desc"),
-    "RF64": re.compile(rb"RF64\xff{4}WAVE"),
-    "NIST": re.compile(rb"NIST_1A\n"),
-    # The length frame, at whose count libsndfile stops.
-    "MP3": re.compile(rb"\0{7}(Info|Xing)\0{3}"),
+    form: re.compile(start, re.DOTALL)
+    for form, start in {
+        "AIFF": rb"FORM....AIF[FC]",
+        "CAF": rb"caff\0\x01\0\0desc",
+        "FLAC": rb"fLaC[\0\x80]\0\0\x22",
+        "MP3": rb"\0{7}(Info|Xing)\0{3}",
+        "NIST": rb"NIST_1A\n",
+        "OGG": rb"OggS\0\x02",
+        "RF64": rb"RF64....WAVE",
+        "WAV": rb"RIFF....WAVE",
+        "WAVEX": rb"RIFF....WAVE",
+    }.items()
 }
 _LONGEST_START, _FIRST_HEADER_BYTES, _SCANNED_BYTES = 14, 40, 1 << 20
 _UNCOMPRESSED = ("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW")
@@ -76,8 +82,10 @@ def check_whole(file: AudioFile, sound: soundfile.SoundFile, piped: bool) -> Non
         raise AudioError(CUT)
     if size is not None and audio_bytes < size:
         _check_rest(file, size)
-    elif sound.format in _STARTS:
-        _check_single(file.after(max(audio_bytes, _FIRST_HEADER_BYTES)), sound.format)
+    # `check_ogg` finds where an Ogg file ends.
+    if sound.format in _STARTS and sound.format != "OGG":
+        first_end = max(size or 0, audio_bytes, _FIRST_HEADER_BYTES)
+        _check_single(file.after(first_end), sound.format)
 
 
 def _is_open(size: int, piped: bool) -> bool:
@@ -89,7 +97,10 @@ def _is_open(size: int, piped: bool) -> bool:
 def _check_rest(file: AudioFile, end: int) -> None:
     """Tags, chunks and padding may follow the stated end, but not more audio."""
     rest = file.at(end, 1 << 20).strip(b"\0")
-    chunk = rest[:4].replace(b" ", b"").isalnum() and rest[:4] != file.at(0, 4)
+    # Quiet telephone audio is letters too, but no size that fits follows them.
+    length = min(int.from_bytes(rest[4:8], order) for order in ("little", "big"))
+    named = rest[:4].replace(b" ", b"").isalnum() and rest[:4] != file.at(0, 4)
+    chunk = named and length <= file.size - end
     if len(rest) > MOST_STRAY_BYTES and not chunk and not rest.startswith(TAGS):
         raise AudioError(
             f"has {file.size - end:,} bytes more than its header says; it is unfinished, or "
@@ -113,10 +124,8 @@ def check_ogg(file: AudioFile) -> int:
     while len(head := file.at(offset, _OGG_PAGE.size + 255)) >= _OGG_PAGE.size:
         magic, flags, time, serial, number, parts = _OGG_PAGE.unpack_from(head)
         size = _OGG_PAGE.size + parts + sum(head[_OGG_PAGE.size :][:parts])
-        if magic != b"OggS" or offset + size > file.size:
+        if magic != b"OggS" or offset + size > file.size or (ended and flags & _FIRST_PAGE):
             break
-        if ended and flags & _FIRST_PAGE:
-            raise AudioError("is several Ogg files joined; split it, or convert it to WAV or FLAC.")
         if stream is None:
             stream, pages = serial, number
         if serial == stream:
@@ -128,6 +137,7 @@ def check_ogg(file: AudioFile) -> int:
         offset += size
     if not ended:
         raise AudioError("lacks the page that ends an Ogg stream; it is truncated or damaged.")
+    _check_single(file.after(offset), "OGG")
     return times[1] - times[0]
 
 

@@ -178,7 +178,7 @@ def test_an_ogg_file_needs_all_of_its_pages_and_no_others():
     pages = [b"OggS" + page for page in content.split(b"OggS")[1:]]
     assert_refused(b"".join(pages[:-1]))
     assert_refused(b"".join(pages[:3] + pages[4:]), "is damaged at byte")
-    assert_refused(content + encoded("OGG"), "several Ogg files joined")
+    assert_refused(content + encoded("OGG"), "several OGG files joined")
     assert len(read(content + b"TAG".ljust(128))) == len(NOISE)
     assert_refused(content[:15000] + bytes(9) + content[15009:], "is damaged at byte")
 
@@ -189,12 +189,23 @@ def resized(wav, riff, data):
 
 def test_a_wav_may_be_followed_by_tags_but_not_by_audio():
     content = encoded("WAV")
-    for rest in ID3 * 40, b"LIST" + bytes(range(256)) * 40, bytes(9000), b"\1\2\3":
+    for rest in ID3 * 40, b"LIST\0\x28\0\0" + bytes(range(256)) * 40, bytes(9000), b"\1\2\3":
         assert len(read(content + rest)) == len(NOISE)
     assert len(read(ID3 + content)) == len(NOISE)
     assert_refused(content + content, "(more than its header says|cannot be read)")
     assert_refused(encoded("AU") * 2, "more than its header says")
     assert_refused(resized(content, 2036, 2000), "more than its header says")
+
+
+def test_telephone_audio_is_not_taken_for_a_chunk():
+    # A-law's quietest samples are letters.
+    content = encoded("WAV", "ALAW", NOISE[:RATE])
+    assert_refused(content + b"UTUU" * 2000, "more than its header says")
+
+
+@pytest.mark.parametrize("form", ["WAV", "AIFF", "OGG", "FLAC"])
+def test_a_tag_does_not_hide_a_second_file(form):
+    assert_refused((ID3 + encoded(form)) * 2, "(joined|cannot be read)")
 
 
 def test_only_a_placeholder_size_means_a_stream():
