@@ -80,12 +80,13 @@ def check_whole(file: AudioFile, sound: soundfile.SoundFile, piped: bool) -> Non
     # The byte that pads a chunk to an even size is often left out.
     elif size is not None and size > file.size + file.size % 2:
         raise AudioError(CUT)
-    if size is not None and audio_bytes < size:
+    least = max(audio_bytes, _FIRST_HEADER_BYTES)
+    # A size that does not cover the header and the audio was never filled in.
+    if size is not None and least < size:
         _check_rest(file, size)
     # `check_ogg` finds where an Ogg file ends.
     if sound.format in _STARTS and sound.format != "OGG":
-        first_end = max(size or 0, audio_bytes, _FIRST_HEADER_BYTES)
-        _check_single(file.after(first_end), sound.format)
+        _check_single(file.after(max(size or 0, least)), sound.format)
 
 
 def _is_open(size: int, piped: bool) -> bool:

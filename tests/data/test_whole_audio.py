@@ -219,6 +219,10 @@ def test_only_a_placeholder_size_means_a_stream():
     for offset, size in (4, 0x7F00002E), (22, 0x3F800000), (42, 0x7F000008):
         struct.pack_into(">I", aiff, offset, size)
     assert_close(read(aiff), read(encoded("AIFF")), 0)
+    # And FFmpeg.
+    for offset in 4, 22, 42:
+        struct.pack_into(">I", aiff, offset, 0)
+    assert_close(read(aiff), read(encoded("AIFF")), 0)
 
 
 def test_a_long_recording_s_segments_share_a_scan_until_it_changes(monkeypatch):
