@@ -130,7 +130,7 @@ def factorise_component(
 def _tdnn(matrix: np.ndarray, options: dict[str, Any]) -> Tdnn:
     """The matrix's last column is the bias, if there is one."""
     biased, taps = options["use_bias"], len(options["time_offsets"])
-    zeros = {"param_stddev": 0.0} | ({"bias_stddev": 0.0} if biased else {})
-    layer = Tdnn((matrix.shape[1] - biased) // taps, len(matrix), rngs=None, **options | zeros)
+    options = {**options, "param_stddev": 0.0, **({"bias_stddev": 0.0} if biased else {})}
+    layer = Tdnn((matrix.shape[1] - biased) // taps, len(matrix), rngs=None, **options)
     set_side_by_side([layer.kernel], layer.bias, on_device(matrix, layer.kernel.dtype))
     return layer

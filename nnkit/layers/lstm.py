@@ -310,7 +310,7 @@ class LSTM(Module):
     ) -> tuple[Float[Array, "batch output"], LSTMState]:
         """Advances a forward-only LSTM by one frame, for streaming."""
         key = self._training_key(key)
-        y, state = functional.stacked_lstm_step(
+        y, new_state = functional.stacked_lstm_step(
             self.weights,
             x,
             state,
@@ -320,7 +320,7 @@ class LSTM(Module):
             watches=self._watches(),
         )
         remind_of_rules(self, y)
-        return y, state
+        return y, new_state
 
     def initial_state(self, batch: int, input_dtype: DTypeLike = jnp.float32) -> LSTMState:
         """Zeros, like the state that a call returns. Only float64 inputs need `input_dtype`."""

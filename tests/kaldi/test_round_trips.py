@@ -91,7 +91,7 @@ def test_batch_statistics_add_subtract_and_clear():
 
 @pytest.mark.parametrize("bias", ["true", "false"])
 def test_a_tdnn_is_factorised(kaldi, tmp_path, bias):
-    tdnn = f"Tdnn input-dim=4 output-dim=9 time-offsets=-2,0,1 use-bias={bias}"
+    tdnn = f"Tdnn input-dim=4 output-dim=9 time-offsets=-2,0,1 use-bias={bias} learning-rate=0"
     block = "BlockAffine input-dim=9 output-dim=9 num-blocks=3"
     network = nnkit.load(initialised(kaldi, tmp_path, tdnn, block))
     small, report = network.factorise(rank=3)
@@ -99,7 +99,8 @@ def test_a_tdnn_is_factorised(kaldi, tmp_path, bias):
     assert algebra.count(network) - algebra.count(small) == 45
     left, values, right = np.linalg.svd(network.layer("c0").kernel[...], full_matrices=False)
     network.layer("c0").kernel[...] = (left * values)[:, :3] @ right[:3]
-    formats.save_kaldi(small, tmp_path / "small")
+    formats.save_kaldi(small, tmp_path / "small", binary=False)
+    assert (tmp_path / "small").read_text().count("<LearningRate> 0 ") == 2
     for same in network, small:
         assert_kaldi_agrees(kaldi, tmp_path, same, tmp_path / "small", features(4, 2, 8))
 

@@ -46,8 +46,9 @@ class _Wiring:
 
     def layer(self, record: Record, x: Ref, name: str) -> Ref:
         if kept := {key: value for key, value in record.settings.items() if key in KEPT_SETTINGS}:
-            biases_alone = kept.get("BiasLearnRateCoef") and not record.settings["LearnRateCoef"]
-            self.kept[name] = kept | ({BIASES_ALONE: True} if biases_alone else {})
+            if kept.get("BiasLearnRateCoef") and not record.settings["LearnRateCoef"]:
+                kept[BIASES_ALONE] = True
+            self.kept[name] = kept
         return self.builder.layer(layer_of(record), x, name=name)
 
     def parallel(self, record: Record, x: Ref, name: str) -> Ref:

@@ -130,8 +130,9 @@ def _lstm(lstm: layers.LSTM) -> list[Record]:
             width,
             CellDim=spec.hidden_features,
             LearnRateCoef=rate_of(lstm.cells[depth * spec.directions]),
-            **{name: getattr(lstm.options, option) or 0.0 for option, name in LSTM_BOUNDS.items()},
         )
+        for option, name in LSTM_BOUNDS.items():
+            record.settings[name] = getattr(lstm.options, option) or 0.0
         rest = np.asarray(pack_kaldi([[_completed(cell) for cell in cells]]), np.float32)
         for field in TYPES[record.kind].weights:
             shape = field.shape(record)

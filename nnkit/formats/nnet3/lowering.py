@@ -58,6 +58,11 @@ class _Lowering:
             self.draft, [name for name in network.find(kind=L.LSTM) if name in self.draft.nodes]
         )
         self.widths = self.draft.finish()[0].widths
+        for name, layer in self.draft.components.items():
+            # As in Kaldi, a first factor has the learning rate of the matrix that it came from.
+            whole = self.kept.get(name.removesuffix(".svd"), {})
+            if rate := {key: whole[key] for key in ("learning_rate", "was_frozen") if key in whole}:
+                self.kept.setdefault(name, rate | {"type": type_of(layer, {})})
 
     def rewrite(self, node: Node) -> None:
         self.node, op, width = node, node.op, self.widths[node.name]

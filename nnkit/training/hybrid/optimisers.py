@@ -53,8 +53,9 @@ def prepare_for_nnet1(trainee: Network, settings: HybridTrainingConfig) -> None:
     """Changes, in place, the update options that nnet1's descent needs otherwise."""
     kept = kept_settings(trainee)
     looped = {trainee.node(name).component for loop in trainee.loops() for name in loop.names}
+    lstms = {trainee.node(name).component for name in trainee.find(kind=layers.LSTM)}
     for name, component in trainee.components.items():
-        recurrent = name in looped or isinstance(component, layers.LSTM)
+        recurrent = name in looped or name in lstms
         for module in modules_of_type(component, nnx.Module).values():
             if not isinstance(update := getattr(module, "update", None), UpdateOptions):
                 continue
