@@ -15,7 +15,7 @@ from nnkit.tables import open_input
 logger = logging.getLogger(__name__)
 
 CMVN_FILE, SUBSAMPLING_FILE = "cmvn_opts", "frame_subsampling_factor"
-COUNTS_FILE = "pdf.counts"
+COUNTS_FILE, TRANSFORM_FILE = "pdf.counts", "final.feature_transform"
 _TRUE, _FALSE = ("", "true", "t", "1"), ("false", "f", "0")
 
 

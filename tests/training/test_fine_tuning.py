@@ -100,6 +100,19 @@ def test_a_model_with_no_place_for_priors_keeps_those_beside_it(kaldi, tmp_path,
     assert_close(*scores, 1e-4)
 
 
+def test_a_feature_transform_beside_a_model_is_not_overlooked(tmp_path):
+    model, transform = tmp_path / "final.nnet", tmp_path / "final.feature_transform"
+    formats.save_kaldi(formats.read_definition(tmp_path / "net.proto"), model)
+    transform.write_text("<Nnet> <AddShift> 3 3 [ 1 2 3 ] </Nnet>")
+    with pytest.raises(InputError, match=r"Name it as model\.feature_transform"):
+        prepared(tmp_path, model)
+    shifted, plain = (
+        prepared(tmp_path, model, model={"feature_transform": name})[0]
+        for name in (str(transform), "none")
+    )
+    assert_close(shifted(X[None]).outputs, plain(np.add(X, [1, 2, 3])[None]).outputs)
+
+
 def read(folder):  # noqa: F811
     return training.read_config(folder / "c.yaml")
 

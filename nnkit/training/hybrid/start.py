@@ -121,6 +121,12 @@ def _trained_network(config: HybridConfig, path: Path) -> Network:
     network = formats.load(path)
     if is_container(path):
         return network
+    transform = path.with_name(recipe_files.TRANSFORM_FILE)
+    if transform.exists() and "feature_transform" not in config.model.model_fields_set:
+        raise InputError(
+            f"{transform}: Kaldi's scripts put it in front of this folder's models. Name it as "
+            "model.feature_transform; or, if the model or the features have it, set that to none."
+        )
     if "cmvn" not in config.data.model_fields_set:
         try:
             network = _with_cmvn(network, recipe_files.cmvn_beside(path) or NO_CMVN)
