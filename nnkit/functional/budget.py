@@ -58,7 +58,7 @@ def check_values(count: int, limit: int = MAX_MODEL_VALUES, what: str = "weights
     if count > limit:
         raise ValueError(
             f"the model would need at least {count:,} {what} ({4 * count / 1e9:,.1f} GB), and the "
-            f"limit is {limit:,}; make its sizes smaller."
+            f"limit is {limit:,}; give it fewer weights, or smaller sizes."
         )
 
 

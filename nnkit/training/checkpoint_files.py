@@ -27,11 +27,8 @@ def write_checkpoint(folder: Path, content: Content, files: Sequence[Path], proc
     arrays, position = content
     for each in folder / _COPIES, (folder / _POSITION).parent:
         each.mkdir(parents=True)
-    # It stays if the write fails, since the other arrays' writes end only later.
-    hook, sys.unraisablehook = sys.unraisablehook, _ignoring_late_writes(sys.unraisablehook)
     with _checkpointer(process) as checkpointer:
         checkpointer.save((folder / _ARRAYS).absolute(), args=ocp.args.StandardSave(arrays))
-    sys.unraisablehook = hook
     (folder / _POSITION).write_text(json.dumps(position), encoding="utf-8")
     for path in filter(Path.is_file, files):
         shutil.copy(path, folder / _COPIES)
@@ -111,15 +108,18 @@ def _checkpointer(process: int) -> Iterator[ocp.Checkpointer]:
     # Orbax's threads log a traceback for each error that they then raise here.
     library = logging.getLogger("absl")
     was_disabled, library.disabled = library.disabled, True
+    # It stays after a failure, since the other arrays' reads or writes end only later.
+    hook, sys.unraisablehook = sys.unraisablehook, _ignoring_late_transfers(sys.unraisablehook)
     try:
         with closing(ocp.Checkpointer(handler, multiprocessing_options=alone)) as checkpointer:
             yield checkpointer
+        sys.unraisablehook = hook
     finally:
         library.disabled = was_disabled
 
 
-def _ignoring_late_writes(hook: Callable[..., Any]) -> Callable[..., None]:
-    """Orbax closes its event loop at the first failed write, and each later one complains."""
+def _ignoring_late_transfers(hook: Callable[..., Any]) -> Callable[..., None]:
+    """Orbax closes its event loop at the first failed transfer, and each later one complains."""
 
     def filtered(report: Any) -> None:
         if str(report.exc_value) != "Event loop is closed":

@@ -12,7 +12,6 @@ from nnkit.ctc.model import steps_needed
 from nnkit.data import FeatureConfig
 from nnkit.data.tokens import Unit
 from nnkit.encoder import ModelConfig
-from nnkit.errors import InputError
 from nnkit.functional import LSTMSpec
 from nnkit.functional.budget import check_values
 from nnkit.functional.sizes import ceil_div
@@ -20,9 +19,6 @@ from nnkit.settings import Settings
 from nnkit.training.loop_config import LoopConfig, MaskConfig
 from nnkit.transducer.architecture import MOST_SYMBOLS, JointConfig, PredictorConfig
 from nnkit.transducer.search import MAX_BEAM, MAX_SYMBOLS
-
-# The learning rate of each is listed beforehand.
-MOST_UPDATES = 20_000_000
 
 
 class DataConfig(Settings):
@@ -73,11 +69,6 @@ class TrainingConfig(LoopConfig):
         return self
 
     def rates(self, updates: int) -> Float[np.ndarray, " updates"]:
-        if updates > MOST_UPDATES:
-            raise InputError(
-                f"training.epochs is {self.epochs:,}, which makes {updates:,} updates, and the "
-                f"limit is {MOST_UPDATES:,}."
-            )
         rising, peak, last = (
             int(self.warmup * updates),
             self.learning_rate,

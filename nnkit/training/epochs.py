@@ -30,6 +30,8 @@ from nnkit.training.team import Team
 
 logger = logging.getLogger(__name__)
 
+# The learning rate of each is listed beforehand.
+MOST_UPDATES = 20_000_000
 # Before a validation, batch statistics are taken from this share of an epoch, and this many
 # batches at least. A whole pass would add a third to the epoch's time.
 _STATISTICS_SHARE, _LEAST_STATISTICS_BATCHES = 1 / 8, 8
@@ -100,6 +102,11 @@ class _Loop:
     def __init__(self, job: Job, monitor: Monitor, run: Run | None, team: Team):
         self.job, self.monitor, self.run, self.team = job, monitor, run, team
         self.settings = settings = job.settings
+        if (total := settings.epochs * ceil_div(job.steps(1), settings.accumulate)) > MOST_UPDATES:
+            raise InputError(
+                f"training.epochs is {settings.epochs:,}, which makes {total:,} updates, and the "
+                f"limit is {MOST_UPDATES:,}."
+            )
         steps = [job.steps(epoch) for epoch in range(1, settings.epochs + 1)]
         updates = [ceil_div(count, settings.accumulate) for count in steps]
         self.first_steps, self.first_updates = ([0, *accumulate(n)] for n in (steps, updates))

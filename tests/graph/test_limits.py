@@ -182,9 +182,9 @@ def test_a_training_config(tmp_path, text):
     assert "the limit is 800,000,000" in refusal(read_config, path)
 
 
-def test_a_large_training_config_is_read_but_endless_updates_are_refused(tmp_path):
+def test_a_large_training_config_is_read(tmp_path):
     (path := tmp_path / "config.yaml").write_text("model: {hidden_features: 2048, layers: 6}")
-    assert "the limit is" in refusal(read_config(path).training.rates, 10**9)
+    assert read_config(path).model.hidden_features == 2048
 
 
 def test_a_large_estimate_starts_alike_when_traced():

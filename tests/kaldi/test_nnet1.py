@@ -322,7 +322,10 @@ def test_a_prototype_as_people_type_it(tmp_path):
         ("<Tanh> <InputDim> 3 <OutputDim> 3", "line 2: The input width is 3, expected 2"),
         ("<AffineTransform> <InputDim> 2 <OutputDim> 2 <Stddev> 1", "line 2: .*<ParamStddev>"),
         ("<LstmProjected> <InputDim> 2 <OutputDim> 2", "line 2: expected <CellDim>"),
-        ("<LstmProjected> <InputDim> 2 <OutputDim> 99999 <CellDim> 9999", "the limit is 800,000,000"),
+        (
+            "<LstmProjected> <InputDim> 2 <OutputDim> 99999 <CellDim> 9999",
+            "fewer weights",
+        ),
         ("<BlstmProjected> <InputDim> 2 <OutputDim> 3 <CellDim> 2", "width is 3, expected 2"),
         ("<Splice> <InputDim> 2 <OutputDim> 4 <BuildVector> 0:2000000000", "width is 4"),
         ("<Copy> <InputDim> 2 <OutputDim> 1 <ReadVector> [ 0 ]", "An entry is 0"),

@@ -47,6 +47,18 @@ def test_rates_and_test_modes_are_written_as_kaldi_writes_them(kaldi, tmp_path):
     assert re.search(r"c2 .*<LearningRate> 0 ", (tmp_path / "ours").read_text())
 
 
+def test_a_gradients_file_keeps_its_natural_gradient_flags(shared, kaldi, tmp_path):
+    theirs = shared / "kaldi/chain/model/before_frozen.raw"
+    kaldi("nnet3-copy", "--binary=false", theirs, tmp_path / "theirs")
+    formats.save_kaldi(nnkit.load(theirs), tmp_path / "ours", binary=False)
+    found, expected = (
+        re.findall(r"<(?:UseNaturalGradient|IsGradient)> \w", (tmp_path / name).read_text())
+        for name in ("ours", "theirs")
+    )
+    assert found == expected
+    assert "<UseNaturalGradient> T" in found
+
+
 def test_a_component_in_test_mode_stays_so_in_training(kaldi, tmp_path):
     parts = "BatchNorm dim=4 test-mode=true", "Dropout dim=4 dropout-proportion=0.5 test-mode=true"
     network, x = nnkit.load(initialised(kaldi, tmp_path, *parts)), 3 + noise(0, 2, 9, 4)

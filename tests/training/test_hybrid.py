@@ -243,6 +243,13 @@ def test_faulty_settings_are_named(folder, settings, message):
         fit(folder, **{"model": {"definition": "net.proto"}} | settings)
 
 
+def test_too_many_updates_are_refused(folder):
+    many = {f"u{n}": FEATURES["b"] for n in range(21)}
+    write_data(folder, many, dict.fromkeys(many, LABELS["b"]))
+    with pytest.raises(InputError, match="makes 21,000,000 updates, and the limit is 20,000,000"):
+        fit(folder, model={"definition": "net.proto"}, epochs=1_000_000, batch_size=1)
+
+
 def test_a_loss_that_is_not_finite_stops_training(folder):
     write_data(folder, {key: np.full_like(frames, 3e38) for key, frames in FEATURES.items()})
     with pytest.raises(InputError, match="diverged in epoch 1"):

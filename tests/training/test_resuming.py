@@ -160,6 +160,7 @@ def test_a_finished_run_gives_its_model_and_is_never_trained_over(stopped):
         fit(config, out)
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_damaged_version_1_checkpoint_gives_way_to_the_start(stopped, caplog):
     config, out = stopped
     for path in out.rglob("manifest.ocdbt"):

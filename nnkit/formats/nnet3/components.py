@@ -58,6 +58,7 @@ def make_component(type_name: str, values: Values, rngs: nnx.Rngs) -> Made:
         arguments["update"] = update
     if kind.gradient is not None:
         arguments["natural_gradient"] = _gradient(kind, values, kept.get("is_gradient", False))
+        kept["had_natural_gradient"] = bool(kept.get("is_gradient") and values.get("ng.on"))
     for name, parameter in parameters.items():
         named = parameter.kind == parameter.POSITIONAL_OR_KEYWORD and name != "self"
         if named and parameter.default is parameter.empty and name not in arguments:
@@ -97,7 +98,7 @@ def describe_component(type_name: str, layer: Any, kept: dict[str, Any]) -> Valu
     if kind.gradient is not None:
         settings = arguments["natural_gradient"]
         groups["ng"] = _gradient_values(settings or kind.gradient(values), values)
-        groups["ng"]["on"] = bool(settings)
+        groups["ng"]["on"] = bool(settings or kept.get("had_natural_gradient"))
         if not any(field.name == "ng.on" for field in kind.fields):
             kept["is_gradient"] = not settings
     for prefix, group in groups.items():

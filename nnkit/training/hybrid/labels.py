@@ -15,7 +15,8 @@ Kind = Literal["pdfs", "transitions"]
 
 # A step from one pdf to another that is seen this often is no slip of an aligner or an edit.
 _RECURRING = 8
-_MOST_IMPOSSIBLE_SHARE = 0.25
+# A chain model's own best pdf of each frame takes a quarter, and another tree's ids over 40%.
+_MOST_IMPOSSIBLE_SHARE = 1 / 3
 _OTHER_TREE = (
     "If they are of another tree, set model.replace_output, and name the .mdl that aligned them "
     "as model.transition_model."

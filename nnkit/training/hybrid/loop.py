@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from nnkit import formats
 from nnkit.errors import InputError
+from nnkit.formats.network_file import own_components
 from nnkit.formats.recipe_files import COUNTS_FILE
 from nnkit.graph import Network
 from nnkit.scoring import FrameScore
@@ -151,7 +152,7 @@ class _HybridJob(Job):
         formats.save(product, path)
 
     def load(self, path: Path) -> Network:
-        return formats.load(path)
+        return formats.load(path, custom=own_components(self.network))
 
 
 def _totals(network: Network, batch: FrameBatch, shared: tuple) -> Totals:

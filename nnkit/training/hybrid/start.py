@@ -54,9 +54,8 @@ def prepare(
     network = _read_network(config, initial)
     transitions = network.metadata.get("kaldi", {}).get("transition_model")
     pdfs = settings.pdfs or network.width(Ports.of(network).output)
-    if source := settings.transition_model or (
-        None if transitions else aligning_model(Path(train))
-    ):
+    source = settings.transition_model or (None if transitions else aligning_model(Path(train)))
+    if source:
         transitions = nnet3.read_transition_model(source)
         pdfs = _checked_size(network, settings, source, pdf_count(transitions))
     ids = _ids_of(transitions, source or initial)
