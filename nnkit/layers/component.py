@@ -48,7 +48,6 @@ class Component(Module):
     placed: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
         # An inherited fast path would compute the parent's map instead.
         for each in cls.__mro__:
             if "on_columns" in vars(each):
@@ -56,6 +55,8 @@ class Component(Module):
             if "forward" in vars(each) or "__call__" in vars(each):
                 cls.on_columns = _through_call(cls.on_columns)
                 break
+        # Last, so that `Module` hides the new method from `nnx.tabulate` too.
+        super().__init_subclass__(**options)
 
     def __init__(self, in_features: int, out_features: int | None = None):
         self.in_features = in_features

@@ -147,8 +147,9 @@ def test_padding_changes_no_statistic_or_gradient(monkeypatch, name):
         return nnkit.value_and_grad(lambda p: linear_loss(p.layer, p.x[...], d_y, mask))(probe)
 
     x[~kept] = np.nan
-    loss, grads, stats = run(Probe(layer, x.reshape(3, 5, 6)), d_y.reshape(3, 5, -1), mask)
-    expected_loss, expected, expected_stats = run(Probe(layer, x[kept]), d_y[kept], None)
+    padded, whole = (Probe(nnx.clone(layer), each) for each in (x.reshape(3, 5, 6), x[kept]))
+    loss, grads, stats = run(padded, d_y.reshape(3, 5, -1), mask)
+    expected_loss, expected, expected_stats = run(whole, d_y[kept], None)
     d_x = grads.pop("x")[...].reshape(15, 6)
     assert not d_x[~kept].any()
     assert_close((loss, d_x[kept], grads), (expected_loss, expected.pop("x"), expected), 1e-4)
