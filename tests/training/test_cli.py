@@ -158,7 +158,10 @@ def test_the_synthetic_corpus_follows_its_seed_and_overwrites_nothing(corpus, tm
 def test_it_learns_real_speech(shared, tmp_path, capsys, monkeypatch):
     """A short run of the demo's model; `configs/digits.yaml` takes minutes."""
     monkeypatch.chdir(ROOT)
-    assert run("train", DEMO, "--data", shared / "fsdd/train", "--out", tmp_path) == 0
+    # Over six seeds these give 0% to 1.1%. At the demo's own rate it is 1% to 7%, by rounding.
+    settings = "training.learning_rate=0.004", "augment.trim_frames=5", "augment.gain_db=4.5"
+    options = [f"--set={each}" for each in settings]
+    assert run("train", DEMO, *options, "--data", shared / "fsdd/train", "--out", tmp_path) == 0
     assert run("decode", tmp_path / "model.safetensors", "--data", shared / "fsdd/dev") == 0
     assert word_error_rate(capsys.readouterr().err) <= 6
 
