@@ -1,5 +1,6 @@
 """Finds a user's own code in a model, before a fast path or a file looks past it."""
 
+from inspect import getattr_static
 from typing import Any
 
 from flax import nnx
@@ -9,8 +10,9 @@ from nnkit.layers.lstm import LSTM
 
 def overrides(module: Any, base: type, *methods: str) -> bool:
     """Whether `module` is no `base`, or has its own version of any of those methods."""
+    # Statically, since a descriptor may give a new object each time that it is looked up.
     return not isinstance(module, base) or any(
-        getattr(type(module), name) is not getattr(base, name) for name in methods
+        getattr_static(type(module), name) is not getattr_static(base, name) for name in methods
     )
 
 

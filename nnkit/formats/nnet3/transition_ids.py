@@ -60,7 +60,7 @@ class TransitionIds:
         """Whether they go through the HMMs from a phone's start, as an aligner's ids do."""
         if not self.has(ids) or not (moves := np.flatnonzero(~self._loops[ids])).size:
             return False
-        reached = np.append(_PHONE_START, self._targets[ids[moves[:-1]]])
+        reached = np.insert(self._targets[ids[moves[:-1]]], 0, _PHONE_START)
         # A state's self-loops come before the move that leaves it or, if reordered, after.
         tuples, frames = self._tuples[ids], np.arange(len(ids))
         before, after = np.searchsorted(moves, frames, "right") - 1, np.searchsorted(moves, frames)
