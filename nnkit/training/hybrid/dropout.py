@@ -8,6 +8,7 @@ from flax import nnx
 
 from nnkit import layers
 from nnkit.errors import InputError
+from nnkit.functional.sequences import is_traced
 from nnkit.graph import Network
 from nnkit.graph.topology import matching
 
@@ -45,13 +46,18 @@ def proportions_at(schedules: Mapping[str, Schedule], progress: float) -> dict[s
     return {name: schedule(progress) for name, schedule in schedules.items()}
 
 
-def set_proportions(network: Network, proportions: Mapping[str, Any]) -> None:
-    """In place. A traced proportion is data, so that a new one needs no new compilation."""
+def set_proportions(network: Network, proportions: Mapping[str, Any]) -> dict[str, Any]:
+    """In place, and returns the old ones. A traced one is data, so needs no new compilation."""
+    old = {}
     for name, proportion in proportions.items():
         layer = network.components[name]
         attribute = "rate" if isinstance(layer, layers.InvertedDropout) else "proportion"
-        value = proportion if isinstance(proportion, float) else nnx.data(proportion)
-        setattr(layer, attribute, value)
+        old[name], wrap = (
+            getattr(layer, attribute),
+            nnx.data if is_traced(proportion) else nnx.static,
+        )
+        setattr(layer, attribute, wrap(proportion))
+    return old
 
 
 def _parse(text: str) -> Schedule:

@@ -53,9 +53,11 @@ def cross_entropy(
 ) -> tuple[Array, tuple[Totals, Carry | None]]:
     """`network` is a step's own copy, and gives logits or log-probabilities."""
     (batch, dropout, offsets, carry), output = step, Ports.of(network).output
-    set_proportions(network, dropout)
+    own_dropout = set_proportions(network, dropout)
     state = None if carry is None else carry.state
     result = network(batch.inputs, batch.lengths, output, state, final=batch.final, key=key)
+    # Or the gradient would carry the traced ones back to the model, as it does batch statistics.
+    set_proportions(network, own_dropout)
     log_probs = jax.nn.log_softmax(result.outputs[output].astype(jnp.float32) + offsets[None, None])
     times = jnp.broadcast_to(jnp.arange(log_probs.shape[1]), log_probs.shape[:2])
     valid = times < result.lengths[:, None]
