@@ -11,8 +11,7 @@ from nnkit.data.directory import Utterance
 from nnkit.data.stored import FeatureTable
 from nnkit.errors import InputError
 from nnkit.tables.commands import named_files
-from nnkit.tables.ranges import split_range
-from nnkit.tables.source import split_offset
+from nnkit.tables.scripts import file_of
 
 # Enough for a rough size: 16-bit samples at 16 kHz.
 _BYTES_PER_SECOND = 32000
@@ -62,7 +61,7 @@ def table_origin(table: FeatureTable, key: str, allow_commands: bool) -> Origin:
         location, statistics = table.entries[key].location, table.statistics(key)
     except (KeyError, InputError):
         return Origin(key, None)
-    name, _ = split_offset(split_range(location)[0])
+    name = file_of(location)
     if name.rstrip().endswith("|"):
         source = _command_identity(name) if allow_commands else None
     else:

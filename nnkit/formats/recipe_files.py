@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 CMVN_FILE, SUBSAMPLING_FILE = "cmvn_opts", "frame_subsampling_factor"
 COUNTS_FILE, TRANSFORM_FILE = "pdf.counts", "final.feature_transform"
+MOST_SUBSAMPLING = 100
 _TRUE, _FALSE = ("", "true", "t", "1"), ("false", "f", "0")
 
 
@@ -41,8 +42,10 @@ def subsampling_beside(model: Path) -> int | None:
     path = model.with_name(SUBSAMPLING_FILE)
     if not path.exists():
         return None
-    if (text := read_text(path).strip()) not in map(str, range(1, 101)):
-        raise InputError(f"{path}: has {text[:40]!r}, expected a number from 1 to 100.")
+    if (text := read_text(path).strip()) not in map(str, range(1, MOST_SUBSAMPLING + 1)):
+        raise InputError(
+            f"{path}: has {text[:40]!r}, expected a number from 1 to {MOST_SUBSAMPLING}."
+        )
     return int(text)
 
 

@@ -266,11 +266,6 @@ class Recurrent(ComponentOp):
     causal: bool = False
     by_name: bool = False
 
-    @property
-    def arguments(self) -> dict[str, Any]:
-        """`by_name` is left out unless it is set, so that nnkit 0.4 still reads an LSTM's file."""
-        return {n: value for n, value in super().arguments.items() if value or n != "by_name"}
-
     def read(self, index: int) -> Window:
         return Window(required=None, inside=True)
 

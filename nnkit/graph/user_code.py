@@ -63,8 +63,7 @@ def call_on_sequences(module: Any, x: Array, lengths: Array, by_name: bool) -> A
         per_sequence = not modules_of_type(module, nnx.BatchStat)
         mask = frame_mask(jnp.maximum(lengths, per_sequence | ~lengths.any()), x.shape[1])
         options["mask"] = _fitted(mask, module, [x], positional, list(options))
-    result = module(x, *[lengths] * positional, **options)
-    return result[0] if isinstance(result, tuple) else result
+    return _first_result(module(x, *[lengths] * positional, **options))
 
 
 def traced_width(call: Any, module: Any, inputs: Sequence[int], declared: int | None) -> int:
@@ -78,6 +77,10 @@ def traced_width(call: Any, module: Any, inputs: Sequence[int], declared: int | 
         expected = f"(2, 3, {declared or 'features'})"
         raise ValueError(f"gives shape {shape} for 2 sequences of 3 frames, expected {expected}.")
     return shape[2]
+
+
+def _first_result(result: Any) -> Array:
+    return result[0] if isinstance(result, tuple) else result
 
 
 def _parameters(module: Any) -> dict[str, inspect.Parameter]:
@@ -104,8 +107,7 @@ def _fitted(
         def call(trial: Any, *xs: Array) -> Array:
             lengths = jnp.full(_TRIAL_ROWS[0], _TRIAL_ROWS[1])
             options = dict.fromkeys(named, lengths) | {"mask": jnp.ones(shape, bool)}
-            result = trial(*xs, *[lengths] * positional, **options)
-            return result[0] if isinstance(result, tuple) else result
+            return _first_result(trial(*xs, *[lengths] * positional, **options))
 
         try:
             return bool(traced_width(call, module, [x.shape[-1] for x in inputs], None))

@@ -53,6 +53,11 @@ class EntryLoader(NamedTuple):
             return None
 
 
+def file_of(location: str) -> str:
+    """The file or the command that a script's entry names, without its offset and range."""
+    return split_offset(split_range(location)[0])[0]
+
+
 def read_script(name: str, allow_commands: bool) -> Iterator[ScriptEntry]:
     with open_source(name, allow_commands=allow_commands) as source:
         reader = TokenReader(source)
@@ -99,7 +104,7 @@ def note_targets(entries: Iterable[ScriptEntry], search: Sequence[Path]) -> None
     """What a script points into is an input, even if none of its entries there is asked for."""
     last = None
     for entry in entries if inputs_are_protected() else ():
-        if (name := split_offset(split_range(entry.location)[0])[0]) != last:
+        if (name := file_of(entry.location)) != last:
             note_input(locate(Path(last := name), search))
 
 

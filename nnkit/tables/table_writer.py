@@ -11,9 +11,7 @@ from typing import Any
 from nnkit.errors import InputError
 from nnkit.files import replacing
 from nnkit.tables.compression import Form
-from nnkit.tables.ranges import split_range
-from nnkit.tables.scripts import ScriptEntry, index_script
-from nnkit.tables.source import split_offset
+from nnkit.tables.scripts import ScriptEntry, file_of, index_script
 from nnkit.tables.specifiers import parse_specifier
 from nnkit.tables.values import Kind, write_value
 from nnkit.tables.writer import TokenWriter, is_file_name, open_writer
@@ -121,7 +119,7 @@ def open_table(
 
 def _destination(entry: ScriptEntry) -> Path:
     name = entry.location
-    if split_offset(split_range(name)[0])[0] != name:
+    if file_of(name) != name:
         raise InputError(
             f"{entry.place}: {name} is a place inside a file, which cannot be written to. For a "
             "new archive and script, use ark,scp:FILE,FILE."

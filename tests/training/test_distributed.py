@@ -13,9 +13,9 @@ from nnkit import InputError, training, transducer
 from nnkit.data import Batcher
 from nnkit.data.batching import Share
 from tests.helpers import assert_close, noise
-from tests.training.runs import finish, fit, launch, make_task, metrics, tensors
+from tests.training.runs import finish, launch, make_task, metrics, tensors
 from tests.training.test_cli import run
-from tests.training.test_resuming import Crash, flip, stored_task
+from tests.training.test_resuming import damaged_run
 
 
 def launch_pair(*arguments):
@@ -65,14 +65,10 @@ def test_processes_stop_together_and_one_device_can_go_on(tmp_path):
 
 @pytest.mark.slow
 def test_processes_go_back_to_the_same_checkpoint(tmp_path):
-    config, out = stored_task(tmp_path), tmp_path / "out"
-    fit(config, tmp_path / "one")
-    with pytest.raises(ZeroDivisionError):
-        fit(config, out, Crash(7))
-    flip(out / "nnkit-resume/checkpoints/6/position/metadata")
+    config, out = damaged_run(tmp_path)
     reports = [*map(finish, launch_pair(config, "--out", out))]
     assert ["going back to step 5" in report for report in reports] == [True, False]
-    assert_alike(out, tmp_path / "one")
+    assert_alike(out, tmp_path / "whole")
 
 
 @pytest.mark.slow

@@ -173,12 +173,18 @@ def test_a_damaged_version_1_checkpoint_gives_way_to_the_start(stopped, caplog):
     assert not metrics(out)
 
 
-def test_a_run_whose_last_checkpoint_is_damaged_ends_as_an_unbroken_one(tmp_path):
-    config, out = stored_task(tmp_path), tmp_path / "out"
-    fit(config, tmp_path / "whole")
+def damaged_run(folder):
+    """A run whose last checkpoint, of step 6, is damaged. An unbroken one is in `whole`."""
+    config, out = stored_task(folder), folder / "out"
+    fit(config, folder / "whole")
     with pytest.raises(ZeroDivisionError):
         fit(config, out, Crash(7))
     flip(out / "nnkit-resume/checkpoints/6/position/metadata")
+    return config, out
+
+
+def test_a_run_whose_last_checkpoint_is_damaged_ends_as_an_unbroken_one(tmp_path):
+    config, out = damaged_run(tmp_path)
     (out / "metrics.jsonl").write_text('{"kind": "st')
     fit(config, out, crash := Crash(-1))
     assert crash.resumed == 5

@@ -6,13 +6,13 @@ from typing import Any, Literal, Self
 import pydantic
 
 from nnkit.data import CmvnConfig
+from nnkit.formats.recipe_files import MOST_SUBSAMPLING
 from nnkit.settings import Settings
 from nnkit.training.config import DataConfig
 from nnkit.training.hybrid.dropout import parse_schedules
 from nnkit.training.loop_config import LoopConfig, MaskConfig
 
 MOST_PDFS = 1 << 20
-MOST_SUBSAMPLING = 100
 
 
 class HybridDataConfig(DataConfig):

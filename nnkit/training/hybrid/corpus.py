@@ -12,10 +12,10 @@ from jaxtyping import Float, Int
 from nnkit.data import CmvnConfig, FeatureStore, cache_feature_table, read_alignments
 from nnkit.data.stored import aligner_archives, read_originals
 from nnkit.errors import InputError, raise_problems
+from nnkit.formats.recipe_files import MOST_SUBSAMPLING
 from nnkit.functional.sizes import ceil_div
 from nnkit.graph import Network
 from nnkit.tables import read_table
-from nnkit.training.hybrid.config import MOST_SUBSAMPLING
 from nnkit.training.hybrid.ports import Ports
 from nnkit.training.sampling import fingerprint_of
 
