@@ -81,7 +81,7 @@ def _scheduling(seed: int, nodes: int) -> Call:
         for _ in range(nodes // 2):
             h = g.past(h) + x
         g.sum(h, name="y", tags="output")
-        nnkit.graph.schedule.schedule_for.cache_clear()
+        nnkit.graph.schedule.schedule.schedule_for.cache_clear()
         g.build().look_ahead()
 
     return call

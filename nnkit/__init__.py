@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from nnkit import algebra, formats, functional, graph, layers, optim, transducer
+    from nnkit._core.errors import InputError
     from nnkit.algebra import update_options
-    from nnkit.errors import InputError
     from nnkit.formats import load, save
     from nnkit.functional import LSTMState, frame_mask
-    from nnkit.gradients import apply_stats, value_and_grad
     from nnkit.graph import Builder, Network, NetworkState
     from nnkit.layers import LSTM
+    from nnkit.layers.gradients import apply_stats, value_and_grad
     from nnkit.transducer import Transducer, rnnt_loss
 
 __version__ = "0.5.0"
@@ -45,18 +45,18 @@ __all__ = [
 _HOMES = {
     "LSTM": "layers",
     "Builder": "graph",
-    "InputError": "errors",
+    "InputError": "_core.errors",
     "LSTMState": "functional",
     "Network": "graph",
     "NetworkState": "graph",
     "Transducer": "transducer",
-    "apply_stats": "gradients",
+    "apply_stats": "layers.gradients",
     "frame_mask": "functional",
     "load": "formats",
     "rnnt_loss": "transducer",
     "save": "formats",
     "update_options": "algebra",
-    "value_and_grad": "gradients",
+    "value_and_grad": "layers.gradients",
 }
 
 # Hidden from type checkers, which would otherwise accept any misspelt name.

@@ -15,14 +15,14 @@ from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from nnkit._core.checks import check_range
+from nnkit._core.modules import copy_of, modules_of_type
 from nnkit.functional import Moments, moments
 from nnkit.functional.batch_norm import pool_statistics
-from nnkit.functional.checks import check_range
 from nnkit.functional.intercept import sum_dtype
 from nnkit.layers import BatchNorm
 from nnkit.layers.preconditioners import Preconditioner
 from nnkit.layers.rules import Rule, SumsRule
-from nnkit.modules import copy_of, modules_of_type
 from nnkit.optim import UpdateOptions
 from nnkit.optim.settings import resolve
 

@@ -12,13 +12,13 @@ from urllib.parse import quote
 
 import numpy as np
 
+from nnkit._core.errors import InputError, NaNOutputError, raise_problems
+from nnkit._core.files import OutputIsInputError
 from nnkit.ctc import Recogniser
 from nnkit.data import FeatureConfig, Utterance
 from nnkit.data.features import Features
 from nnkit.data.loading import FeatureReader
-from nnkit.errors import InputError, NaNOutputError, raise_problems
-from nnkit.files import OutputIsInputError
-from nnkit.streaming import Stream
+from nnkit.recognition.streams import Stream
 from nnkit.transducer import Hypothesis
 from nnkit.transducer.recogniser import TransducerRecogniser
 

@@ -19,6 +19,9 @@ ROOT = Path(__file__).parent.parent
 jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+if not jax.config.jax_compilation_cache_dir:
+    jax.config.update("jax_compilation_cache_dir", str(ROOT / "build/compiled"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -82,10 +85,8 @@ def kaldi():
 
 @pytest.fixture(autouse=True)
 def _compile_quickly(request):
-    """Compiling is most of the suite's time. Most against an oracle keep LLVM's optimisations."""
-    optimised = {"torch", "kaldi", "shared", "model"} & set(request.fixturenames)
-    optimised = optimised and "compile_quickly" not in request.keywords
-    jax.config.update("jax_disable_most_optimizations", not optimised)
+    """Compiling is most of the suite's time, so LLVM optimises only for the tests so marked."""
+    jax.config.update("jax_disable_most_optimizations", "optimised" not in request.keywords)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
     if "slow" in request.keywords:

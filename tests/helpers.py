@@ -1,8 +1,37 @@
 import re
 import struct
+import textwrap
 
 import jax
 import numpy as np
+import pytest
+
+from nnkit.cli import main
+from tests.conftest import ROOT
+
+
+def run(*arguments):
+    """Runs the `nnkit` command in this process, and returns its exit status."""
+    with pytest.raises(SystemExit) as stop:
+        main(list(map(str, arguments)))
+    return stop.value.code
+
+
+def text_of(page):
+    return (ROOT / page).read_text("utf-8")
+
+
+def examples_of(page):
+    fence = r"^( *)```py\w*\n(.*?)^\1```"
+    return [textwrap.dedent(code) for _, code in re.findall(fence, text_of(page), re.S | re.M)]
+
+
+def run_examples(page):
+    """Runs a page's Python blocks in order, in the working directory, and returns their names."""
+    names = {}
+    for number, block in enumerate(examples_of(page), start=1):
+        exec(compile(block, f"{page}, example {number}", "exec"), names)
+    return names
 
 
 def assert_close(actual, expected, tolerance=1e-5):

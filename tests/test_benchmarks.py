@@ -62,6 +62,7 @@ def test_it_stops_when_its_time_is_up():
     ("name", "file"),
     [("BLSTM", "blstm.proto"), ("TDNN-LSTM", "tdnn_lstm.config"), ("TDNN-F", "tdnnf.config")],
 )
+@pytest.mark.optimised
 def test_the_models_are_the_size_of_kaldis_recipes(shared, kaldi, tmp_path, name, file):
     def facts(path):
         network = nnkit.load(path)

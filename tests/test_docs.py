@@ -4,7 +4,6 @@ import ast
 import pkgutil
 import re
 import runpy
-import textwrap
 
 import numpy as np
 import pytest
@@ -16,30 +15,13 @@ from nnkit import layers, tables
 from nnkit.cli.app import app
 from nnkit.formats import read_network_config
 from tests.conftest import ROOT
-from tests.helpers import assert_close
+from tests.helpers import assert_close, examples_of, run_examples, text_of
 
 PAGES = [
     "README.md",
     "CONTRIBUTING.md",
     *(f"docs/{p.name}" for p in sorted(ROOT.glob("docs/*.md"))),
 ]
-
-
-def text_of(page):
-    return (ROOT / page).read_text("utf-8")
-
-
-def examples_of(page):
-    fence = r"^( *)```py\w*\n(.*?)^\1```"
-    return [textwrap.dedent(code) for _, code in re.findall(fence, text_of(page), re.S | re.M)]
-
-
-def run_examples(page):
-    """Runs a page's Python blocks in order, in the working directory, and returns their names."""
-    names = {}
-    for number, block in enumerate(examples_of(page), start=1):
-        exec(compile(block, f"{page}, example {number}", "exec"), names)
-    return names
 
 
 @pytest.fixture(autouse=True)

@@ -15,12 +15,13 @@ import numpy as np
 import pytest
 
 import nnkit
-from nnkit import InputError, files
+from nnkit import InputError
+from nnkit._core import files
 from nnkit.formats import save_recogniser
 from tests.decoding import models
+from tests.helpers import run
 from tests.tables.samples import assert_holds, write
 from tests.training.runs import make_task
-from tests.training.test_cli import run
 from tests.training.test_hybrid import feedforward_network
 
 NNET3 = """<Nnet3>

@@ -8,7 +8,7 @@ from flax import nnx
 
 import nnkit
 from nnkit import formats
-from nnkit.functional.host import filled, on_device, zero_key
+from nnkit._core.host import filled, on_device, zero_key
 from tests.helpers import noise
 from tests.kaldi.helpers import chain
 

@@ -70,7 +70,7 @@ def test_every_module_imports_only_what_its_row_allows():
 def test_the_table_names_real_modules_and_keeps_the_foundations_apart():
     allowed = allowed_imports()
     assert all(importlib.util.find_spec(f"nnkit.{name}") for name in allowed)
-    assert (allowed["functional"], allowed["optim"]) == ({"functional"}, {"optim"})
+    assert (allowed["functional"], allowed["optim"]) == ({"functional", "_core"}, {"optim"})
     assert not allowed["data"] & {"functional", "optim"}
     chain = ["functional", "layers", "graph", "transducer", "formats", "training", "cli"]
     assert all(set(chain[:index]) <= allowed[name] for index, name in enumerate(chain))

@@ -9,7 +9,7 @@ from flax import nnx
 
 import nnkit
 from nnkit import formats
-from nnkit.functional import platform
+from nnkit._core import xla as platform
 from nnkit.transducer import beam_search, greedy_search
 from tests.helpers import noise
 from tests.kaldi.helpers import chain

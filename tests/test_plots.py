@@ -13,7 +13,7 @@ import nnkit
 from nnkit import InputError, plots
 from nnkit import layers as L
 from nnkit.functional import moments
-from nnkit.graph.diagnosis import Traced
+from nnkit.graph.inspect.diagnosis import Traced
 from nnkit.transducer import Alignment, Hypothesis
 from nnkit.transducer.lattice import Edges
 from tests.helpers import assert_close, noise

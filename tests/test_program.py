@@ -54,7 +54,7 @@ import sys, nnkit
 assert set(nnkit.__all__) <= set(dir(nnkit))
 for name in sorted(set(nnkit.__all__) - {"formats", "load", "save"}):
     getattr(nnkit, name)
-nnkit.errors.InputError, nnkit.plots.curves
+nnkit._core.errors.InputError, nnkit.plots.curves
 print(sorted({"soundfile", "pydantic", "typer", "matplotlib"} & set(sys.modules)))
 from nnkit import *
 assert load is nnkit.formats.load and LSTM is layers.LSTM

@@ -14,11 +14,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from nnkit import __version__
-from nnkit.cli import process
+from nnkit import __version__, runtime
+from nnkit._core.errors import InputError
+from nnkit._core.files import OutputIsInputError, protecting_inputs
 from nnkit.cli.stopping import Stopped, unwinding_on_signals
-from nnkit.errors import InputError
-from nnkit.files import OutputIsInputError, protecting_inputs
 
 AllowCommands = Annotated[
     bool, typer.Option("--allow-commands", help="Run the shell commands that the data names.")
@@ -31,7 +30,7 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None)
 def main(arguments: list[str] | None = None) -> NoReturn:
     """Without `arguments` it is the whole program, and so sets up the process too."""
     if arguments is None and "jax" not in sys.modules:
-        process.set_up(sys.argv[1:])
+        runtime.set_up(sys.argv[1:])
     logging.basicConfig(format="nnkit: %(message)s")
     try:
         with unwinding_on_signals(), protecting_inputs():

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from nnkit._core.errors import InputError
 from nnkit.cli.app import AllowCommands, app, naming, report
 from nnkit.cli.kaldi_options import KaldiCommand
-from nnkit.errors import InputError
 
 if TYPE_CHECKING:
     from nnkit.graph import Network

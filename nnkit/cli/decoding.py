@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from nnkit._core.errors import InputError
+from nnkit._core.files import open_atomically, writing
 from nnkit.cli.app import AllowCommands, app, report
-from nnkit.errors import InputError
-from nnkit.files import open_atomically, writing
 
 if TYPE_CHECKING:
     from nnkit.data import Utterance, Vocabulary
@@ -112,13 +112,13 @@ class _Tally:
     """The word errors so far. A skipped recording's words count as deleted."""
 
     def __init__(self, vocabulary: "Vocabulary"):
-        from nnkit.scoring import WordErrors
+        from nnkit._core.scoring import WordErrors
 
         self.vocabulary, self.errors = vocabulary, WordErrors(0, 0, 0, 0)
         self.scored = self.unscored = self.skipped = 0
 
     def score(self, utterance: "Utterance", words: Sequence[str]) -> None:
-        from nnkit.scoring import word_errors
+        from nnkit._core.scoring import word_errors
 
         if utterance.words is None:
             self.unscored += 1

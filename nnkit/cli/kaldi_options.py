@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from typer.core import TyperCommand
 
-from nnkit.errors import InputError
-from nnkit.files import read_text
+from nnkit._core.errors import InputError
+from nnkit._core.files import read_text
 
 logger = logging.getLogger(__name__)
 

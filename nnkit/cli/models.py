@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from nnkit._core.errors import InputError
 from nnkit.cli.app import AllowCommands, app, naming, report
-from nnkit.errors import InputError
 
 if TYPE_CHECKING:
     from nnkit.graph import Network

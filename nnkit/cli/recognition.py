@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from nnkit._core.errors import InputError
 from nnkit.cli.app import AllowCommands, app, naming, report
 from nnkit.cli.stopping import ending_at_once
-from nnkit.errors import InputError
 
 if TYPE_CHECKING:
     from nnkit.training import Run

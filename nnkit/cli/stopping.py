@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from nnkit.files import remove_partial_files
+from nnkit._core.files import remove_partial_files
 
 SECONDS_TO_UNWIND = 5.0
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]

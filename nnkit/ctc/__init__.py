@@ -4,6 +4,6 @@ from nnkit.ctc.loss import ctc_loss
 from nnkit.ctc.model import CTCModel
 from nnkit.ctc.recogniser import Recogniser
 from nnkit.ctc.search import beam_search, greedy_search
-from nnkit.encoder import ModelConfig
+from nnkit.recognition.encoder import ModelConfig
 
 __all__ = ["CTCModel", "ModelConfig", "Recogniser", "beam_search", "ctc_loss", "greedy_search"]

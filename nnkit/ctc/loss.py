@@ -8,11 +8,11 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
+from nnkit._core.sharding import sharded_by_compiler, vary_like
 from nnkit.data.tokens import BLANK
 from nnkit.functional.intercept import sum_dtype
 from nnkit.functional.log_space import IMPOSSIBLE, log_add, log_likelihoods
 from nnkit.functional.sequences import Lengths, frame_mask, zero_padding
-from nnkit.functional.sharding import sharded_by_compiler, vary_like
 from nnkit.functional.transcripts import Transcripts, checked_blank, checked_transcripts
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from nnkit.encoder import LSTMEncoder, ModelConfig
 from nnkit.functional.sequences import Lengths
+from nnkit.recognition.encoder import LSTMEncoder, ModelConfig
 
 
 class CTCModel(LSTMEncoder):

@@ -8,6 +8,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from nnkit._core.errors import NaNOutputError
+from nnkit._core.settings import Settings
 from nnkit.ctc.model import CTCModel
 from nnkit.ctc.network import NetworkModel, network_of, width_mismatch
 from nnkit.ctc.search import beam_search, greedy_search
@@ -15,13 +17,11 @@ from nnkit.ctc.streaming import CTCStream
 from nnkit.data import Batch, FeatureConfig, Vocabulary
 from nnkit.data.features import Features
 from nnkit.data.shapes import recurring_batches
-from nnkit.errors import NaNOutputError
 from nnkit.graph import Network
-from nnkit.graph.encoder_calls import OutputError
-from nnkit.graph.encoder_probe import verified_call
+from nnkit.graph.build.encoder_calls import OutputError
+from nnkit.graph.build.encoder_probe import verified_call
 from nnkit.layers.structure import first_difference, overrides
-from nnkit.settings import Settings
-from nnkit.streaming import CHUNK_FRAMES, can_stream
+from nnkit.recognition.streams import CHUNK_FRAMES, can_stream
 
 METADATA_KEY = "recogniser"
 

@@ -7,8 +7,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
+from nnkit._core.checks import check_size
 from nnkit.data.tokens import BLANK
-from nnkit.functional.checks import check_size
 
 MAX_BEAM = 1024
 LogProbs = Float[ArrayLike, "steps tokens"]

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from nnkit._core.errors import NaNOutputError
 from nnkit.ctc.search import GreedySearch, PrefixSearch
 from nnkit.data import Vocabulary
-from nnkit.errors import NaNOutputError
 from nnkit.graph import Network
-from nnkit.streaming import Stream
+from nnkit.recognition.streams import Stream
 
 
 class CTCStream(Stream):

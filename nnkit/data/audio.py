@@ -9,9 +9,9 @@ import numpy as np
 import soxr
 from jaxtyping import Float
 
+from nnkit._core.errors import InputError
+from nnkit._core.files import note_input
 from nnkit.data.audio_files import AudioError, AudioFile, archive_entry, split_entry
-from nnkit.errors import InputError
-from nnkit.files import note_input
 
 if TYPE_CHECKING:
     from nnkit.data.decoders import Decoder

@@ -15,6 +15,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from nnkit._core.errors import InputError, raise_problems
+from nnkit._core.files import writing
 from nnkit.data.cmvn import CmvnConfig
 from nnkit.data.directory import Utterance
 from nnkit.data.features import FeatureConfig, Features
@@ -23,8 +25,6 @@ from nnkit.data.origins import Origin, audio_origin, table_origin
 from nnkit.data.shards import Shard, read_shard, write_shard
 from nnkit.data.store import FeatureStore
 from nnkit.data.stored import FeatureTable
-from nnkit.errors import InputError, raise_problems
-from nnkit.files import writing
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pydantic
 from jaxtyping import Float
 
-from nnkit.settings import Settings
+from nnkit._core.settings import Settings
 
 VARIANCE_FLOOR = 1e-20
 

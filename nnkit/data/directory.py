@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from nnkit._core.errors import InputError, raise_problems
 from nnkit.data.audio_files import locate_audio
 from nnkit.data.listings import Entry, read_listing
 from nnkit.data.stored import folders_above
 from nnkit.data.tokens import composed
-from nnkit.errors import InputError, raise_problems
 
 logger = logging.getLogger(__name__)
 

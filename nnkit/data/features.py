@@ -8,9 +8,9 @@ import numpy as np
 import pydantic
 from jaxtyping import Float
 
+from nnkit._core.settings import Settings
 from nnkit.data.audio import SAMPLES_PER_BLOCK, Samples
 from nnkit.data.cmvn import NO_CMVN, CmvnConfig
-from nnkit.settings import Settings
 
 Features = Float[np.ndarray, "frames features"]
 _TABLE_SETTINGS = {"table_dimension", "cmvn"}

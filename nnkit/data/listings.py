@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from nnkit.errors import InputError
-from nnkit.files import read_text
+from nnkit._core.errors import InputError
+from nnkit._core.files import read_text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1b\x7f]")
 

@@ -9,12 +9,12 @@ from typing import IO, Self
 
 import numpy as np
 
+from nnkit._core.errors import InputError, raise_problems
+from nnkit._core.files import OutputIsInputError, writing
 from nnkit.data.audio import Samples, audio_blocks
 from nnkit.data.directory import Utterance
 from nnkit.data.features import FeatureConfig, Features, feature_blocks
 from nnkit.data.stored import FeatureTable
-from nnkit.errors import InputError, raise_problems
-from nnkit.files import OutputIsInputError, writing
 from nnkit.tables import open_command
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from nnkit._core.errors import InputError
 from nnkit.data.audio_files import split_entry
 from nnkit.data.directory import Utterance
 from nnkit.data.stored import FeatureTable
-from nnkit.errors import InputError
 from nnkit.tables.commands import named_files
 from nnkit.tables.scripts import file_of
 

@@ -8,8 +8,8 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from nnkit._core.files import open_atomically, writing
 from nnkit.data.features import Features
-from nnkit.files import open_atomically, writing
 
 FRAME_TYPE = np.dtype("<f4")
 DIGEST_BYTES = 16

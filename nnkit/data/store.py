@@ -8,9 +8,9 @@ from typing import overload
 import numpy as np
 from jaxtyping import Int
 
+from nnkit._core.errors import InputError
 from nnkit.data.features import Features
 from nnkit.data.shards import ENTRY_TYPE, FRAME_TYPE, Shard, matches, stamp_of
-from nnkit.errors import InputError
 
 _PLACE_TYPE = np.dtype([("shard", "<i4"), ("first_frame", "<i8"), ("entry", ENTRY_TYPE)])
 

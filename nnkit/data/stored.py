@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from nnkit._core.errors import InputError, raise_problems
 from nnkit.data.cmvn import NO_CMVN, CmvnConfig, apply_cmvn
 from nnkit.data.listings import Entry, read_listing
-from nnkit.errors import InputError, raise_problems
 from nnkit.tables import Kind, read_table
 from nnkit.tables.scripts import EntryLoader, ScriptEntry
 

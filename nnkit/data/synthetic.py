@@ -10,7 +10,7 @@ import numpy as np
 import soundfile
 from jaxtyping import Float
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 
 SAMPLE_RATE = 8000
 SPLITS = {"train": 600, "dev": 60, "test": 100}

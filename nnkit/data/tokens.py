@@ -7,8 +7,8 @@ from typing import Literal, Self
 
 import pydantic
 
-from nnkit.scoring import words_of_pieces
-from nnkit.settings import Settings
+from nnkit._core.scoring import words_of_pieces
+from nnkit._core.settings import Settings
 
 Unit = Literal["words", "characters", "pieces"]
 BLANK = 0

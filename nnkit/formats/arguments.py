@@ -18,12 +18,12 @@ import pydantic
 from jax.typing import ArrayLike
 
 from nnkit import layers
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
+from nnkit._core.host import placeholder
+from nnkit._core.settings import Settings
 from nnkit.functional import ClipOptions
-from nnkit.functional.host import placeholder
 from nnkit.layers.affine import MatrixOptions
 from nnkit.layers.arguments import arguments_of
-from nnkit.settings import Settings
 
 MAX_SIZE = 1 << 22
 MAX_LAYERS = 1024

@@ -10,8 +10,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from nnkit.errors import InputError, raise_problems
-from nnkit.files import note_input, write_atomically
+from nnkit._core.errors import InputError, raise_problems
+from nnkit._core.files import note_input, write_atomically
 
 FORMAT_VERSION = 1
 KINDS = CTC, NETWORK, TRANSDUCER = "ctc", "network", "transducer"

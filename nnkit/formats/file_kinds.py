@@ -4,7 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 
 KALDI_MODEL = "a Kaldi model"
 DEFINITION = "the definition of a network"

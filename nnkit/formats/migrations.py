@@ -5,7 +5,7 @@ from typing import Any
 
 from nnkit import layers
 from nnkit.formats.nnet1.to_layers import bound_of, recurrent_tanh
-from nnkit.graph.draft import Draft
+from nnkit.graph.build.draft import Draft
 from nnkit.layers.affine import MatrixComponent
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nnkit.errors import InputError
-from nnkit.files import read_text, write_atomically
+from nnkit._core.errors import InputError
+from nnkit._core.files import read_text, write_atomically
 from nnkit.formats import nnet1, nnet3
 from nnkit.formats.container import CTC, TRANSDUCER, read_container, read_kind
 from nnkit.formats.file_kinds import KALDI_MODEL, is_container, kind_of, refuse_other_kinds

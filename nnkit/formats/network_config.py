@@ -9,7 +9,10 @@ import numpy as np
 import pydantic
 from flax import nnx
 
-from nnkit.errors import InputError
+from nnkit._core.budget import rehearsed
+from nnkit._core.errors import InputError
+from nnkit._core.settings import Settings
+from nnkit._core.yaml_files import read_yaml
 from nnkit.formats.arguments import (
     Numbers,
     check_widths,
@@ -17,14 +20,11 @@ from nnkit.formats.arguments import (
     layer_arguments,
     layer_kind,
 )
-from nnkit.functional.budget import rehearsed
 from nnkit.graph import Builder, Network
-from nnkit.graph.builder import Operand
+from nnkit.graph.build.builder import Operand
 from nnkit.graph.ops import OPS
 from nnkit.layers import Vector
 from nnkit.layers.arguments import construct
-from nnkit.settings import Settings
-from nnkit.yaml_files import read_yaml
 
 _METHODS = (
     *("input", "label", "sum", "product", "scale", "append", "slice", "past", "future"),

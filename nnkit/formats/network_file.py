@@ -13,7 +13,10 @@ import pydantic
 from flax import nnx
 
 from nnkit import layers
-from nnkit.errors import InputError
+from nnkit._core.budget import limiting_unstored
+from nnkit._core.errors import InputError
+from nnkit._core.modules import copy_of, modules_of_type
+from nnkit._core.settings import Settings
 from nnkit.formats.arguments import (
     check_widths,
     checked_arguments,
@@ -23,16 +26,13 @@ from nnkit.formats.arguments import (
 )
 from nnkit.formats.container import NETWORK, Container, check_tensors, write_container
 from nnkit.formats.migrations import move_settings_to_layers
-from nnkit.functional.budget import limiting_unstored
 from nnkit.graph import Network
-from nnkit.graph.draft import Absent, Draft, Function
+from nnkit.graph.build.draft import Absent, Draft, Function
 from nnkit.graph.ops import OPS
 from nnkit.graph.topology import listed
 from nnkit.layers.arguments import abstract_layer
 from nnkit.layers.preconditioners import Preconditioner
-from nnkit.modules import copy_of, modules_of_type
 from nnkit.optim import UpdateOptions
-from nnkit.settings import Settings
 
 _MOST_MISSING_TENSORS = 50_000
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
+from nnkit._core.errors import InputError
+from nnkit._core.files import is_stream, read_text
 from nnkit.data.cmvn import CmvnConfig, cmvn_of
-from nnkit.errors import InputError
-from nnkit.files import is_stream, read_text
 from nnkit.graph import Network
 from nnkit.tables import open_input
 

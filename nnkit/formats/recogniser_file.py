@@ -6,9 +6,10 @@ from typing import Any
 
 from flax import nnx
 
+from nnkit._core.errors import InputError
+from nnkit._core.settings import Settings
 from nnkit.ctc import CTCModel, ModelConfig, Recogniser
 from nnkit.data import FeatureConfig, Vocabulary
-from nnkit.errors import InputError
 from nnkit.formats.container import (
     CTC,
     TRANSDUCER,
@@ -20,7 +21,6 @@ from nnkit.formats.file_kinds import KALDI_MODEL, kind_of, refuse_other_kinds
 from nnkit.formats.network_file import network_from, save_network
 from nnkit.formats.transducer_file import save_transducer, transducer_from
 from nnkit.formats.weights import check_finite, fill_weights, weights_of
-from nnkit.settings import Settings
 from nnkit.transducer.recogniser import TransducerRecogniser
 
 

@@ -7,14 +7,14 @@ from typing import Any
 import pydantic
 from flax import nnx
 
+from nnkit._core.errors import InputError
+from nnkit._core.settings import Settings
 from nnkit.data import FeatureConfig, Vocabulary
-from nnkit.errors import InputError
 from nnkit.formats.container import NETWORK, TRANSDUCER, Container, write_container
 from nnkit.formats.network_file import network_from, stored_form
 from nnkit.formats.weights import check_finite, fill_weights, weights_of
 from nnkit.graph import Network
 from nnkit.layers.structure import overrides
-from nnkit.settings import Settings
 from nnkit.transducer import Transducer
 from nnkit.transducer.architecture import MOST_SYMBOLS, Architecture, encoder_width
 from nnkit.transducer.recogniser import TransducerRecogniser

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from nnkit.errors import raise_problems
+from nnkit._core.errors import raise_problems
+from nnkit._core.modules import modules_of_type
 from nnkit.formats.container import Container, check_tensors
-from nnkit.modules import modules_of_type
 
 
 def weights_of(modules: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from nnkit.functional.checks import check_divides, check_permutation, check_range, check_size
+from nnkit._core.checks import check_divides, check_permutation, check_range, check_size
 from nnkit.functional.intercept import sum_dtype
 
 Rows = Float[Array, "*rows width"]

@@ -5,7 +5,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from nnkit.functional.checks import check_divides
+from nnkit._core.checks import check_divides
 from nnkit.functional.intercept import along_rows, sum_dtype
 
 Inputs = Float[Array, "*rows in_features"]

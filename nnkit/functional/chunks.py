@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from nnkit.functional.checks import check_size
+from nnkit._core.checks import check_size
 from nnkit.functional.intercept import Mask
 
 

@@ -9,11 +9,11 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from nnkit.functional.checks import check_range
-from nnkit.functional.host import filled
+from nnkit._core.checks import check_range
+from nnkit._core.host import filled
+from nnkit._core.sharding import vary_like
 from nnkit.functional.intercept import Mask, Valid, intercept, sum_dtype
 from nnkit.functional.self_repair import REPAIR_PROBABILITY
-from nnkit.functional.sharding import vary_like
 
 Rows = Float[Array, "*rows width"]
 LARGE_UNIT = 2.0**64

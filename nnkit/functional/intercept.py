@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from nnkit.functional.sharding import manual_axes, vary_like
+from nnkit._core.sharding import manual_axes, vary_like
 
 Mask = Bool[Array, "*rows"] | None
 """True on the frames that are not padding; `None` if none is."""

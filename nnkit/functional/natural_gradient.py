@@ -18,11 +18,11 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from nnkit._core.checks import check_range, check_size
+from nnkit._core.host import filled, is_large_and_traced, on_device
+from nnkit._core.sharding import vary_like
 from nnkit.functional.affine_maps import blocks
-from nnkit.functional.checks import check_range, check_size
-from nnkit.functional.host import filled, is_large_and_traced, on_device
 from nnkit.functional.intercept import Mask, Valid, intercept, sum_dtype, valid_rows
-from nnkit.functional.sharding import vary_like
 from nnkit.functional.windows import Frames, Rows, spliced_affine
 
 WARM_UP_PASSES = 3

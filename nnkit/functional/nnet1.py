@@ -8,9 +8,9 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from nnkit._core.checks import check_divides, check_size
 from nnkit.functional.activations import softmax
 from nnkit.functional.affine_maps import affine
-from nnkit.functional.checks import check_divides, check_size
 
 Inputs = Float[Array, "*rows in_features"]
 Outputs = Float[Array, "*rows out_features"]

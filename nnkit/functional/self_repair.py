@@ -10,11 +10,11 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from nnkit._core.checks import check_range, check_size
+from nnkit._core.host import filled
+from nnkit._core.sharding import vary_like
 from nnkit.functional import activations
-from nnkit.functional.checks import check_range, check_size
-from nnkit.functional.host import filled
 from nnkit.functional.intercept import Mask, Valid, along_rows, intercept, sum_dtype
-from nnkit.functional.sharding import vary_like
 
 Rows = Float[Array, "*rows width"]
 Kind = Literal["sigmoid", "tanh", "relu", "softmax", "log_softmax"]

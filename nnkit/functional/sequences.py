@@ -2,19 +2,14 @@
 
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int, Shaped
 
+from nnkit._core.checks import is_traced
+
 Lengths = ArrayLike | Sequence[int]
-
-
-def is_traced(*trees: object) -> bool:
-    """Whether any of their arrays has no value yet, as under `jit`."""
-    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def checked_lengths(

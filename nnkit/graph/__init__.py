@@ -1,10 +1,22 @@
 """Networks: graphs of named nodes that can be run, edited and drawn."""
 
 from nnkit.graph import ops
-from nnkit.graph.builder import Builder, Ref
-from nnkit.graph.call import Result
+from nnkit.graph.build.builder import Builder, Ref
+from nnkit.graph.metadata import KaldiMetadata
 from nnkit.graph.network import Network
-from nnkit.graph.streams import NetworkState
+from nnkit.graph.run.call import Result
+from nnkit.graph.run.streams import NetworkState
+from nnkit.graph.signature import Signature
 from nnkit.graph.topology import Node
 
-__all__ = ["Builder", "Network", "NetworkState", "Node", "Ref", "Result", "ops"]
+__all__ = [
+    "Builder",
+    "KaldiMetadata",
+    "Network",
+    "NetworkState",
+    "Node",
+    "Ref",
+    "Result",
+    "Signature",
+    "ops",
+]

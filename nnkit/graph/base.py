@@ -9,13 +9,15 @@ import jax
 import numpy as np
 from flax import nnx
 
-from nnkit.functional.checks import check_size
+from nnkit._core.checks import check_size
+from nnkit._core.modules import copy_of, modules_of_type
 from nnkit.graph import ops
-from nnkit.graph.draft import Draft, Function
-from nnkit.graph.loops import Block, find_blocks
+from nnkit.graph.build.draft import Draft, Function
+from nnkit.graph.metadata import KaldiMetadata
+from nnkit.graph.schedule.loops import Block, find_blocks
+from nnkit.graph.signature import Signature, signature_of
 from nnkit.graph.topology import Node, Topology, below, checked_tags, look_up, matching
 from nnkit.layers.module import Module
-from nnkit.modules import copy_of, modules_of_type
 
 Names = str | Iterable[str]
 
@@ -50,6 +52,27 @@ class Graph(Module):
     def metadata(self) -> dict[str, Any]:
         """A copy of the JSON values that are saved with the network, such as its tokens."""
         return json.loads(self._metadata)
+
+    @property
+    def kaldi(self) -> KaldiMetadata:
+        """What the network keeps of a Kaldi file, such as its transition model and priors."""
+        return KaldiMetadata.of(self.metadata)
+
+    def signature(self, outputs: Names | None = None) -> Signature:
+        """Finds the input of features and any i-vector that some outputs need.
+
+        Args:
+            outputs: The nodes to read. By default, the output named `output`, or else the first.
+
+        Returns:
+            The names of the input, the i-vector and the outputs.
+
+        Raises:
+            ValueError: There is no output, or the inputs are not one of frames and at most one
+                i-vector.
+        """
+        names = self.topology.main_output if outputs is None else self._resolved(outputs)
+        return signature_of(self.topology, names)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Lets `nnx.view` choose the mode.

@@ -1,8 +1,8 @@
 """The network that users hold."""
 
-from nnkit.graph.editing import Editable
-from nnkit.graph.inspection import Inspectable
-from nnkit.graph.tuning import Tunable
+from nnkit.graph.edit.editing import Editable
+from nnkit.graph.edit.tuning import Tunable
+from nnkit.graph.inspect.inspection import Inspectable
 
 
 class Network(Editable, Tunable, Inspectable):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
-from nnkit.functional.checks import check_size
+from nnkit._core.checks import check_size
 from nnkit.functional.intercept import Mask, sum_dtype
 from nnkit.functional.windows import MAX_SHIFT, Window
 from nnkit.graph.user_code import call_on_frames, call_on_sequences, traced_width

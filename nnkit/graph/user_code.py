@@ -10,9 +10,9 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array
 
+from nnkit._core.modules import copy_of, modules_of_type
 from nnkit.functional.intercept import Mask
 from nnkit.functional.sequences import frame_mask
-from nnkit.modules import copy_of, modules_of_type
 
 # Their `mask` picks features, not frames.
 FEATURE_NORMS = nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm

@@ -13,11 +13,11 @@ import jax
 import numpy as np
 from flax import nnx
 
-from nnkit.functional.sizes import ceil_div
+from nnkit._core.sizes import ceil_div
 from nnkit.graph import Network
-from nnkit.graph.layouts import Margins
-from nnkit.graph.running import run_in_room
-from nnkit.graph.schedule import Schedule
+from nnkit.graph.run.layouts import Margins
+from nnkit.graph.run.running import run_packed
+from nnkit.graph.schedule.schedule import Schedule
 from nnkit.inference.packing import Packer
 from nnkit.inference.pieces import Frames, Piece
 from nnkit.inference.shapes import Shape, Shapes
@@ -181,5 +181,5 @@ def _output(
 ) -> Any:
     graph, state = structure
     network = nnx.merge(graph, state.unflatten(weights), copy=True)
-    (output,) = run_in_room(network, inputs, lengths, subsampling, context).outputs.values()
+    (output,) = run_packed(network, inputs, lengths, subsampling, context).outputs.values()
     return output

@@ -8,8 +8,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
-from nnkit.errors import InputError
-from nnkit.functional.checks import check_range, check_size
+from nnkit._core.checks import check_range, check_size
+from nnkit._core.errors import InputError
 from nnkit.graph import Network
 from nnkit.inference.batches import Task
 from nnkit.inference.normalisation import Cmvn

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 from nnkit.graph import Network
 from nnkit.inference.pieces import Frames
 from nnkit.tables import Lookup

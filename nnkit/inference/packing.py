@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from nnkit.functional.sizes import ceil_div, round_up
+from nnkit._core.sizes import ceil_div, round_up
 from nnkit.inference.shapes import Shape
 
 # A row has places for sequences that average this many frames.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from nnkit.functional.checks import check_range, check_size
-from nnkit.functional.sizes import ceil_div, round_up
+from nnkit._core.checks import check_range, check_size
+from nnkit._core.sizes import ceil_div, round_up
 
 Frames = Float[np.ndarray, "frames features"]
 KALDI_FRAMES_PER_CHUNK = 50

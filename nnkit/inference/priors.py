@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 from nnkit.graph import Network
 from nnkit.tables import open_input
 

@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnkit.errors import InputError
-from nnkit.functional.checks import check_range, check_size
-from nnkit.functional.sizes import ceil_div
+from nnkit._core.checks import check_range, check_size
+from nnkit._core.errors import InputError
+from nnkit._core.modules import copy_of
+from nnkit._core.sizes import ceil_div
 from nnkit.graph import Network, ops
-from nnkit.graph.loops import edges
-from nnkit.graph.schedule import MAX_MODULUS, schedule_for
+from nnkit.graph.edit.precision import set_compute_dtype
+from nnkit.graph.schedule.loops import edges
+from nnkit.graph.schedule.schedule import MAX_MODULUS, schedule_for
 from nnkit.graph.topology import Topology, below, listed
 from nnkit.inference.batches import Batches, Task
 from nnkit.inference.normalisation import Cmvn, normaliser
 from nnkit.inference.pieces import Chunking, Frames, Piece, Timing, chunks
 from nnkit.inference.scores import Scores
 from nnkit.inference.streaming import streamed
-from nnkit.modules import copy_of
-from nnkit.precision import set_compute_dtype
 
 # Online i-vectors may stop this many frames before their features do.
 MOST_MISSING_FRAMES = 50
@@ -70,7 +70,7 @@ class Runner:
         self.has_vector = bool(network.find(where=lambda n: getattr(n.op, "per_sequence", False)))
         self.network = network = _with_only(network, output)
         if dtype is not None:
-            set_compute_dtype(network, dtype, for_good=True)
+            set_compute_dtype(network, dtype, cast_weights=True)
         inputs = network.inputs_of(output)
         vectors = [name for name in inputs if getattr(network.node(name).op, "per_sequence", False)]
         frames = [name for name in inputs if name not in vectors]

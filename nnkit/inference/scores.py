@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnkit.functional.sizes import ceil_div, round_up
+from nnkit._core.sizes import ceil_div, round_up
 
 # Compiling takes about as long as computing this many frames.
 COMPILE_FRAMES = 25_000

@@ -4,8 +4,8 @@ from typing import ClassVar
 
 from jaxtyping import Array
 
+from nnkit._core.checks import check_divides, check_range
 from nnkit.functional import activations
-from nnkit.functional.checks import check_divides, check_range
 from nnkit.functional.intercept import Mask
 from nnkit.functional.self_repair import Kind, RepairOptions
 from nnkit.layers.component import Component, Place

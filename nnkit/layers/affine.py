@@ -9,9 +9,9 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
+from nnkit._core.checks import check_divides
+from nnkit._core.host import on_device
 from nnkit.functional.affine_maps import affine, block_affine, repeated_affine
-from nnkit.functional.checks import check_divides
-from nnkit.functional.host import on_device
 from nnkit.functional.intercept import Mask
 from nnkit.functional.natural_gradient import FisherOptions, watch_affine
 from nnkit.layers.component import PLAIN_UPDATE, Component, Fixed, given, normal
@@ -125,7 +125,7 @@ class Affine(MatrixComponent, Preconditioned):
 
     def forward(self, x: Array, mask: Mask) -> Array:
         y = self.apply(affine, x)
-        watch = self.preconditioner and self.preconditioner.opened()
+        watch = self.preconditioner and self.preconditioner.active_hook()
         return y if watch is None else watch_affine(x, y, mask, watch)
 
     def precondition(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from nnkit.functional.budget import is_rehearsal, reserve
+from nnkit._core.budget import is_rehearsal, reserve
 from nnkit.layers.activations import Activation
 from nnkit.layers.affine import Affine, BlockAffine, FixedAffine, RepeatedAffine
 from nnkit.layers.clipping import ClipGradient

@@ -10,14 +10,14 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from nnkit._core.checks import check_divides, check_range
+from nnkit._core.host import filled
 from nnkit.functional.batch_norm import (
     BatchStatistics,
     batch_normalise,
     batch_statistics,
     pool_statistics,
 )
-from nnkit.functional.checks import check_divides, check_range
-from nnkit.functional.host import filled
 from nnkit.functional.intercept import Mask
 from nnkit.layers.component import Component
 

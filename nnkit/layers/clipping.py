@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from nnkit.functional.checks import check_range, check_size
+from nnkit._core.checks import check_range, check_size
 from nnkit.functional.clipping import ClipOptions, clip_gradient, scale_gradient, truncate_gradient
 from nnkit.functional.intercept import Mask
 from nnkit.layers.component import Component, Place, masked
@@ -39,7 +39,7 @@ class ClipGradient(Component):
 
     def forward(self, x: Array, mask: Mask) -> Array:
         counter = self.counter
-        sink, strength = counter.opened() or (None, None)
+        sink, strength = counter.active_hook() or (None, None)
         axes = counter.repair_axes()
         return clip_gradient(x, counter.options, mask, repair=strength, sink=sink, axes=axes)
 

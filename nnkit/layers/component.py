@@ -10,8 +10,8 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
-from nnkit.functional.checks import check_range, check_size
-from nnkit.functional.host import filled, on_device
+from nnkit._core.checks import check_range, check_size
+from nnkit._core.host import filled, on_device
 from nnkit.functional.intercept import Mask
 from nnkit.functional.lstm.cell import LSTMState
 from nnkit.layers.module import Module

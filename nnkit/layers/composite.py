@@ -5,7 +5,7 @@ from itertools import pairwise
 from flax import nnx
 from jaxtyping import Array
 
-from nnkit.functional.checks import check_size
+from nnkit._core.checks import check_size
 from nnkit.functional.chunks import map_row_chunks
 from nnkit.functional.intercept import Mask
 from nnkit.layers.batch_norm import BatchNorm

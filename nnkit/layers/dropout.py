@@ -5,9 +5,9 @@ from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 
+from nnkit._core.checks import check_divides, check_range, check_size
 from nnkit.functional import activations, masks
 from nnkit.functional.affine_maps import blocks
-from nnkit.functional.checks import check_divides, check_range, check_size
 from nnkit.layers.component import Component, Place, checked_rngs, masked
 
 

@@ -9,14 +9,14 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
+from nnkit._core.checks import check_divides
+from nnkit._core.host import filled
 from nnkit.functional.affine_maps import (
     constant_function,
     per_element_offset,
     per_element_scale,
     scale_and_offset,
 )
-from nnkit.functional.checks import check_divides
-from nnkit.functional.host import filled
 from nnkit.functional.intercept import Mask, valid_rows
 from nnkit.functional.natural_gradient import FisherOptions
 from nnkit.layers.component import PLAIN_UPDATE, Component, Fixed, given, normal

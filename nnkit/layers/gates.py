@@ -8,8 +8,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from nnkit._core.checks import check_range, check_size
 from nnkit.functional.affine_maps import affine, per_element_scale
-from nnkit.functional.checks import check_range, check_size
 from nnkit.functional.intercept import Mask
 from nnkit.functional.lstm.cell import CellVectors, LSTMOptions, gated
 from nnkit.functional.natural_gradient import FisherOptions, watch_affine
@@ -147,7 +147,7 @@ class GruNonlinearity(_Gru):
         z, r, h_part, c, _ = jnp.split(x, np.cumsum([cell, width, cell, cell]), axis=-1)
         reset = r * x[..., -width:]
         product = affine(reset, self.kernel[...])
-        if watch := self.preconditioner and self.preconditioner.opened():
+        if watch := self.preconditioner and self.preconditioner.active_hook():
             product = watch_affine(reset, product, mask, watch)
         return self.mixed(h_part + product, z, c, mask)
 

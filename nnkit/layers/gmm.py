@@ -5,7 +5,7 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
-from nnkit.functional.checks import check_size
+from nnkit._core.checks import check_size
 from nnkit.functional.gmm import gmm_log_likelihood
 from nnkit.layers.component import Component, masked, normal
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Array
 
+from nnkit._core.budget import reserve
+from nnkit._core.checks import check_divides, check_permutation, check_range, check_size
 from nnkit.functional import activations
 from nnkit.functional.affine_maps import blocks
-from nnkit.functional.budget import reserve
-from nnkit.functional.checks import check_divides, check_permutation, check_range, check_size
 from nnkit.functional.intercept import Mask
 from nnkit.layers.component import Component
 

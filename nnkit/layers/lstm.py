@@ -14,8 +14,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from nnkit import functional
+from nnkit._core.host import on_device, zero_key
 from nnkit.functional import LSTMOptions, LSTMSpec, LSTMStack, LSTMState, LSTMWeights
-from nnkit.functional.host import on_device, zero_key
 from nnkit.functional.lstm.cell import CellWatch
 from nnkit.functional.lstm.stack import check_dropout, with_dtype, zero_state
 from nnkit.functional.lstm.weights import Merge, blank_lstm
@@ -49,8 +49,8 @@ class LSTMCellParameters(Module, Preconditioned):
         )
 
     def watch(self) -> CellWatch | None:
-        gates = self.gate_preconditioner and self.gate_preconditioner.opened()
-        projection = self.projection_preconditioner and self.projection_preconditioner.opened()
+        gates = self.gate_preconditioner and self.gate_preconditioner.active_hook()
+        projection = self.projection_preconditioner and self.projection_preconditioner.active_hook()
         return gates and CellWatch(gates, projection)
 
     def precondition(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 from flax import nnx
 
-from nnkit.functional.named_tuples import FieldName
+from nnkit._core.named_tuples import FieldName
 
 _FORWARD_PASSES = "step", "loss"
 

@@ -10,8 +10,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from nnkit._core.checks import check_range, check_size
 from nnkit.functional import nnet1
-from nnkit.functional.checks import check_range, check_size
 from nnkit.functional.clipping import clip_elements
 from nnkit.functional.intercept import Mask
 from nnkit.layers.activations import Softmax, Tanh

@@ -9,8 +9,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from nnkit._core.budget import reserve
 from nnkit.functional import natural_gradient
-from nnkit.functional.budget import reserve
 from nnkit.functional.intercept import Mask
 from nnkit.functional.natural_gradient import (
     AffineWatch,
@@ -60,7 +60,9 @@ class Preconditioner(Rule):
 
     def apply(self, gradient: Float[Array, "... n dimension"]) -> Float[Array, "... n dimension"]:
         precondition = partial(natural_gradient.precondition, options=self.options)
-        return self.per_layer(precondition)(gradient, self.state.get_value(), self.opened().sink)
+        return self.per_layer(precondition)(
+            gradient, self.state.get_value(), self.active_hook().sink
+        )
 
     def apply_to_vector(self, gradient: nnx.Variable) -> None:
         gradient.set_value(self.apply(gradient[..., None, :])[..., 0, :])
@@ -139,10 +141,10 @@ class AffinePreconditioner(Module):
         self.inputs = Preconditioner(ins + bias, inputs, dtype)
         self.outputs = Preconditioner(outs, outputs, dtype)
 
-    def opened(self) -> AffineWatch | None:
+    def active_hook(self) -> AffineWatch | None:
         if self.inputs.tap is None:
             return None
-        return AffineWatch(self.inputs.opened(), self.outputs.opened())
+        return AffineWatch(self.inputs.active_hook(), self.outputs.active_hook())
 
     def apply(self, kernels: Sequence[nnx.Variable], bias: nnx.Variable | None) -> None:
         """Changes the gradients of kernels that stand side by side, and of their bias."""
@@ -178,7 +180,7 @@ def vector_preconditioner(
 def watched(
     preconditioner: Preconditioner | None, y: Array, mask: Mask, factor: Array | None = None
 ) -> Array:
-    watch = preconditioner and preconditioner.opened()
+    watch = preconditioner and preconditioner.active_hook()
     return y if watch is None else watch_vector(y, mask, watch, factor)
 
 

@@ -13,9 +13,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from nnkit.functional.budget import reserve
+from nnkit._core.budget import reserve
+from nnkit._core.host import filled
+from nnkit._core.sharding import BATCH_AXIS, checks_variance, manual_axes
 from nnkit.functional.clipping import ClipCounts, ClipOptions, clip_repair_strength
-from nnkit.functional.host import filled
 from nnkit.functional.intercept import Mask
 from nnkit.functional.self_repair import (
     REPAIR_PROBABILITY,
@@ -24,7 +25,6 @@ from nnkit.functional.self_repair import (
     repair_strengths,
     repaired_activation,
 )
-from nnkit.functional.sharding import BATCH_AXIS, checks_variance, manual_axes
 from nnkit.layers.module import Module
 
 # Kaldi clears its sums for each training job, about this many frames. So they follow the model,
@@ -78,7 +78,7 @@ class Rule(Module):
         """What the rule has seen, by name."""
         raise NotImplementedError
 
-    def opened(self) -> Any:
+    def active_hook(self) -> Any:
         if self.tap is None:
             return None
         # Shards that hold the same rows would each add them, with a share of their derivative.
@@ -144,7 +144,7 @@ class SelfRepair(SumsRule):
 
     def activate(self, x: Float[Array, "*rows width"], mask: Mask) -> Float[Array, "*rows width"]:
         """The activation, with its statistics and repair if the rule is on."""
-        tap, kind = self.opened(), self.options.kind
+        tap, kind = self.active_hook(), self.options.kind
         if tap is None:
             return repaired_activation(kind, x)
         strengths = tap.strengths if self.options.scale else None

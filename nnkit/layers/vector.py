@@ -7,7 +7,7 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
-from nnkit.functional.checks import check_size
+from nnkit._core.checks import check_size
 from nnkit.layers.component import PLAIN_UPDATE, Fixed, given, normal
 from nnkit.optim import UpdateOptions
 

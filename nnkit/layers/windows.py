@@ -9,9 +9,9 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
+from nnkit._core.checks import check_divides, check_range, check_size
 from nnkit.functional import windows
 from nnkit.functional.affine_maps import per_element_offset
-from nnkit.functional.checks import check_divides, check_range, check_size
 from nnkit.functional.intercept import Mask
 from nnkit.functional.natural_gradient import watch_spliced
 from nnkit.functional.windows import MAX_SHIFT, Frames, Window
@@ -94,7 +94,7 @@ class Tdnn(WindowComponent, MatrixComponent, Preconditioned):
 
     def on_frames(self, frames: Frames, mask: Mask) -> Array:
         y = self.apply(partial(windows.spliced_affine, self.time_offsets), frames)
-        watch = self.preconditioner and self.preconditioner.opened()
+        watch = self.preconditioner and self.preconditioner.active_hook()
         return y if watch is None else watch_spliced(self.time_offsets, frames, y, mask, watch)
 
     def precondition(self) -> None:

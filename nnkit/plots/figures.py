@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from nnkit.errors import InputError
-from nnkit.files import write_atomically
+from nnkit._core.errors import InputError
+from nnkit._core.files import write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist

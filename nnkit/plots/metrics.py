@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from nnkit.errors import InputError
-from nnkit.files import note_input
+from nnkit._core.errors import InputError
+from nnkit._core.files import note_input
 
 METRICS_FILE = "metrics.jsonl"
 Metrics = str | Path | Iterable[Mapping[str, Any]]

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from flax import nnx
 
+from nnkit._core.modules import modules_of_type
 from nnkit.layers.preconditioners import Preconditioner
 from nnkit.layers.rules import ClipCounter, SelfRepair
-from nnkit.modules import modules_of_type
 from nnkit.plots.figures import add_legend, figure_and_axes, matching, name_rows
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 from nnkit.plots.figures import WIDTH, new_figure
 from nnkit.plots.metrics import Metrics, Run
 

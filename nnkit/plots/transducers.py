@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nnkit._core.scoring import word_errors
 from nnkit.plots.figures import VERBATIM, figure_and_axes, name_rows
-from nnkit.scoring import word_errors
 from nnkit.transducer import Alignment, Hypothesis
 from nnkit.transducer.lattice import Edges
 from nnkit.transducer.risk import Spell, Words

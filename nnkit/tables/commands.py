@@ -10,8 +10,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import IO
 
-from nnkit.errors import InputError
-from nnkit.files import check_output, inputs_are_protected, note_input, writing
+from nnkit._core.errors import InputError
+from nnkit._core.files import check_output, inputs_are_protected, note_input, writing
 from nnkit.tables.specifiers import parse_specifier
 
 # A stage that feeds `head` ends this way, though nothing went wrong.

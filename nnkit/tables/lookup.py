@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 from nnkit.tables.scripts import EntryLoader, ScriptEntry, index_script, note_targets
 from nnkit.tables.sequential import Entries, read_table
 from nnkit.tables.specifiers import parse_specifier

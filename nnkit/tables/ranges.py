@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 
 # Like Kaldi, forgive a last row that was worked out from rounded times.
 MOST_ROWS_OVERSHOT = 3

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 from nnkit.tables import compression
 from nnkit.tables.ranges import select, split_range
 from nnkit.tables.source import Source, open_source

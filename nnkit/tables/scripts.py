@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nnkit.errors import InputError
-from nnkit.files import OutputIsInputError, inputs_are_protected, note_input
+from nnkit._core.errors import InputError
+from nnkit._core.files import OutputIsInputError, inputs_are_protected, note_input
 from nnkit.tables.commands import CommandRefusedError
 from nnkit.tables.ranges import select, split_range
 from nnkit.tables.reader import TokenReader

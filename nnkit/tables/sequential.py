@@ -6,7 +6,7 @@ from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 from nnkit.tables.reader import TokenReader
 from nnkit.tables.scripts import EntryLoader, note_table_inputs, read_script
 from nnkit.tables.source import Reopener, open_source

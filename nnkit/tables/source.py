@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from nnkit.errors import InputError
-from nnkit.files import MOST_STREAMED_TEXT_BYTES, note_input
+from nnkit._core.errors import InputError
+from nnkit._core.files import MOST_STREAMED_TEXT_BYTES, note_input
 from nnkit.tables.commands import open_command
 
 CHUNK_BYTES = 1 << 16

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 
 _READ_OPTIONS = ("b", "t", "o", "no", "p", "np", "s", "ns", "cs", "ncs", "bg")
 _WRITE_OPTIONS = ("b", "t", "f", "nf", "p")

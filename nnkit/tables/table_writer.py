@@ -8,8 +8,8 @@ from os.path import realpath
 from pathlib import Path
 from typing import Any
 
-from nnkit.errors import InputError
-from nnkit.files import replacing
+from nnkit._core.errors import InputError
+from nnkit._core.files import replacing
 from nnkit.tables.compression import Form
 from nnkit.tables.scripts import ScriptEntry, file_of, index_script
 from nnkit.tables.specifiers import parse_specifier

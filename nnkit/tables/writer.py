@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnkit.files import open_atomically, writing
+from nnkit._core.files import open_atomically, writing
 from nnkit.tables import compression
 from nnkit.tables.commands import open_command
 from nnkit.tables.reader import BINARY_HEADER

@@ -1,6 +1,6 @@
 """Training a recogniser from data directories, and scoring its transcripts."""
 
-from nnkit.scoring import FrameScore, WordErrors, word_errors
+from nnkit._core.scoring import FrameScore, WordErrors, word_errors
 from nnkit.training import hybrid
 from nnkit.training.config import Config, TransducerConfig
 from nnkit.training.corpus import Corpus, load_corpora

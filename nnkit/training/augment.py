@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from nnkit.data.features import Features
-from nnkit.graph.precomputing import Accumulator
+from nnkit.graph.edit.precomputing import Accumulator
 from nnkit.training.config import RecogniserConfig
 from nnkit.training.loop_config import MaskConfig
 from nnkit.training.sampling import sample_of

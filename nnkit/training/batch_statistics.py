@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
+from nnkit._core.modules import modules_of_type
 from nnkit.functional.batch_norm import BatchStatistics
 from nnkit.layers import BatchNorm
-from nnkit.modules import modules_of_type
 from nnkit.training.job import Job
 from nnkit.training.prefetch import Prefetched
 from nnkit.training.step import Outcome, Trainer, TrainState

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import orbax.checkpoint as ocp
 
-from nnkit.files import open_atomically, writing
+from nnkit._core.files import open_atomically, writing
 
 _ARRAYS, _POSITION, _COPIES, _DIGESTS = "arrays", "position/metadata", "copies", "digests.json"
 

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from nnkit.errors import InputError, raise_problems
+from nnkit._core.errors import InputError, raise_problems
 from nnkit.training.checkpoint_files import (
     Content,
     read_checkpoint,

@@ -8,14 +8,14 @@ import numpy as np
 import pydantic
 from jaxtyping import Float
 
+from nnkit._core.budget import check_values
+from nnkit._core.settings import Settings
+from nnkit._core.sizes import ceil_div
 from nnkit.ctc.model import steps_needed
 from nnkit.data import FeatureConfig
 from nnkit.data.tokens import Unit
-from nnkit.encoder import ModelConfig
 from nnkit.functional import LSTMSpec
-from nnkit.functional.budget import check_values
-from nnkit.functional.sizes import ceil_div
-from nnkit.settings import Settings
+from nnkit.recognition.encoder import ModelConfig
 from nnkit.training.loop_config import LoopConfig, MaskConfig
 from nnkit.transducer.architecture import MOST_SYMBOLS, JointConfig, PredictorConfig
 from nnkit.transducer.search import MAX_BEAM, MAX_SYMBOLS

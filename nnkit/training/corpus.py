@@ -8,10 +8,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from nnkit._core.errors import InputError, raise_problems
 from nnkit.data import Utterance, Vocabulary, cache_features, read_data_directory
 from nnkit.data.batching import lengths_of
 from nnkit.data.features import Features
-from nnkit.errors import InputError, raise_problems
 from nnkit.training.config import RecogniserConfig
 from nnkit.training.sampling import fingerprint_of
 from nnkit.training.team import Team

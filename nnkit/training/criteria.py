@@ -9,12 +9,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from nnkit._core.modules import copy_of
 from nnkit.ctc import CTCModel, Recogniser, ctc_loss, greedy_search
 from nnkit.ctc.network import NetworkModel
 from nnkit.data import Batch, Batcher
-from nnkit.encoder import LSTMEncoder
 from nnkit.graph import Builder, Network
-from nnkit.modules import copy_of
+from nnkit.recognition.encoder import LSTMEncoder
 from nnkit.training.config import Config, RecogniserConfig, TransducerConfig
 from nnkit.training.corpus import Corpus
 from nnkit.training.sampling import sample_of

@@ -15,10 +15,10 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
-from nnkit.errors import InputError
-from nnkit.functional.sizes import ceil_div
-from nnkit.precision import set_compute_dtype
-from nnkit.settings import Settings
+from nnkit._core.errors import InputError
+from nnkit._core.settings import Settings
+from nnkit._core.sizes import ceil_div
+from nnkit.graph.edit.precision import set_compute_dtype
 from nnkit.training.batch_statistics import BatchStatisticsPass
 from nnkit.training.job import Job, Tally, Validation
 from nnkit.training.monitor import Monitor

@@ -11,6 +11,7 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from nnkit._core.scoring import word_errors
 from nnkit.algebra import update_options
 from nnkit.ctc import Recogniser
 from nnkit.data import Batch, Batcher
@@ -19,7 +20,6 @@ from nnkit.formats import load_recogniser, save_recogniser
 from nnkit.formats.network_file import own_components
 from nnkit.graph import Network
 from nnkit.optim import with_update_options
-from nnkit.scoring import word_errors
 from nnkit.training.augment import Augmenter, mask_value
 from nnkit.training.config import RecogniserConfig
 from nnkit.training.corpus import Corpus

@@ -4,7 +4,7 @@ from typing import Literal
 
 import pydantic
 
-from nnkit.settings import Settings
+from nnkit._core.settings import Settings
 
 
 class LoopConfig(Settings):

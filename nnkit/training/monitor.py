@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from flax import nnx
 
-from nnkit.scoring import FrameScore, WordErrors
+from nnkit._core.scoring import FrameScore, WordErrors
 
 
 class Evaluation(NamedTuple):

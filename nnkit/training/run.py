@@ -11,9 +11,9 @@ from typing import Any, Literal, Self
 
 import filelock
 
-from nnkit.errors import InputError
-from nnkit.files import check_output, write_atomically, writing
-from nnkit.settings import Settings
+from nnkit._core.errors import InputError
+from nnkit._core.files import check_output, write_atomically, writing
+from nnkit._core.settings import Settings
 from nnkit.training.sampling import same_signature
 from nnkit.training.team import Team
 

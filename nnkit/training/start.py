@@ -5,9 +5,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from nnkit._core.errors import InputError
 from nnkit.ctc.recogniser import METADATA_KEY, stored_settings
 from nnkit.data import Batcher, Vocabulary
-from nnkit.errors import InputError
 from nnkit.graph import Network
 from nnkit.training.config import RecogniserConfig, TransducerConfig
 from nnkit.transducer.recogniser import TransducerRecogniser

@@ -11,8 +11,8 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from nnkit.gradients import value_and_grad
-from nnkit.modules import copy_of
+from nnkit._core.modules import copy_of
+from nnkit.layers.gradients import value_and_grad
 from nnkit.training.team import Team
 
 Optimiser = Callable[[optax.Schedule], optax.GradientTransformation]

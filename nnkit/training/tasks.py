@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
+from nnkit._core.yaml_files import parse_yaml, read_yaml
 from nnkit.training.config import Config, TransducerConfig
 from nnkit.training.hybrid import HybridConfig
-from nnkit.yaml_files import parse_yaml, read_yaml
 
 DEMO_CONFIG = Path(__file__).with_name("demo.yaml")
 _TRANSDUCER_ONLY = TransducerConfig.model_fields.keys() - Config.model_fields.keys()

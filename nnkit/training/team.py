@@ -12,9 +12,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from nnkit._core.errors import InputError
+from nnkit._core.sharding import BATCH_AXIS
 from nnkit.data.batching import Share
-from nnkit.errors import InputError
-from nnkit.functional.sharding import BATCH_AXIS
 
 Item = TypeVar("Item")
 

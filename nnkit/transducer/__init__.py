@@ -1,6 +1,6 @@
 """Transducers (RNN-T): the model, its losses, its searches and minimum-risk training."""
 
-from nnkit.scoring import WordErrors, word_errors, words_of_pieces
+from nnkit._core.scoring import WordErrors, word_errors, words_of_pieces
 from nnkit.transducer.best_first import best_first_search
 from nnkit.transducer.hypotheses import Hypotheses, Hypothesis, SearchState
 from nnkit.transducer.joint import Joint

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from nnkit.graph.probing import NUDGE, StandIn, differs, probed
+from nnkit.graph.build.probing import NUDGE, StandIn, differs, probed
 from nnkit.layers.structure import overrides
 from nnkit.transducer.joint import Joint, checked_logits, has_own_call, logits_of_pairs
 from nnkit.transducer.predictors import LSTMPredictor, StatelessPredictor

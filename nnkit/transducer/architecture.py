@@ -6,10 +6,10 @@ import jax
 import pydantic
 from flax import nnx
 
+from nnkit._core.settings import Settings
 from nnkit.graph import Network
 from nnkit.layers import LSTM
 from nnkit.layers.structure import first_difference
-from nnkit.settings import Settings
 from nnkit.transducer.joint import Joint
 from nnkit.transducer.joint_weights import Activation
 from nnkit.transducer.model import SimpleJoint, Transducer

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from nnkit.errors import NaNOutputError
-from nnkit.functional.checks import check_size
+from nnkit._core.checks import check_size
+from nnkit._core.errors import NaNOutputError
 from nnkit.functional.sequences import Lengths
 from nnkit.transducer.decoder import Decoder, Prediction
 from nnkit.transducer.hypotheses import Hypotheses, SearchState, ranked

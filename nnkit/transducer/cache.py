@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, UInt32
 
-from nnkit.functional.platform import launch_bound
+from nnkit._core.xla import launch_bound
 from nnkit.transducer.decoder import Decoder, Prediction
 from nnkit.transducer.sparse import visit
 

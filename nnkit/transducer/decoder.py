@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from nnkit.functional.checks import check_range
+from nnkit._core.checks import check_range
+from nnkit._core.modules import copy_of
 from nnkit.functional.intercept import sum_dtype
 from nnkit.layers.structure import overrides
-from nnkit.modules import copy_of
 from nnkit.transducer.agreement import check_searchable
 from nnkit.transducer.joint import Joint, has_own_call, logits_of_pairs
 from nnkit.transducer.model import Transducer

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from nnkit.functional.sequences import is_traced, zero_padding
+from nnkit._core.checks import is_traced
+from nnkit.functional.sequences import zero_padding
 from nnkit.graph import Network
-from nnkit.graph.encoder_calls import Call, OutputError, named_arguments, parameters_of
-from nnkit.graph.encoder_probe import MASK_ADVICE, verified_call
+from nnkit.graph.build.encoder_calls import Call, OutputError, named_arguments, parameters_of
+from nnkit.graph.build.encoder_probe import MASK_ADVICE, verified_call
 from nnkit.layers.structure import overrides
 
 _KNOWN_TYPES = nnx.Linear, nnx.Embed, nnx.Dropout, nnx.BatchNorm, nnx.MultiHeadAttention

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from nnkit.functional.platform import launch_bound
+from nnkit._core.sharding import per_shard, vary_like
+from nnkit._core.sizes import ceil_div
+from nnkit._core.xla import launch_bound
 from nnkit.functional.sequences import zero_padding
-from nnkit.functional.sharding import per_shard, vary_like
-from nnkit.functional.sizes import ceil_div
 from nnkit.transducer.edges import edges_and_normalisers, edges_of
 from nnkit.transducer.joint_weights import JointWeights
 from nnkit.transducer.lattice import Edges

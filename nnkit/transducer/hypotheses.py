@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from nnkit.errors import NaNOutputError
+from nnkit._core.errors import NaNOutputError
 
 
 class Hypothesis(NamedTuple):

@@ -9,14 +9,15 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from nnkit.functional.checks import check_size
-from nnkit.graph.factorising import check_truncation, svd_factors
+from nnkit._core.checks import check_size
+from nnkit._core.modules import copy_of
+from nnkit.graph.edit.factorising import check_truncation, svd_factors
+from nnkit.layers.module import Module
 from nnkit.layers.structure import overrides
-from nnkit.modules import copy_of
 from nnkit.transducer.joint_weights import Activation, JointWeights
 
 
-class Joint(nnx.Module):
+class Joint(Module):
     """Sums a frame and a prediction, and applies an activation and an output layer.
 
     A subclass may have its own `__call__`, whose logits for a frame and a prediction depend on

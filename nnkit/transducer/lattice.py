@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from nnkit._core.sharding import vary_like
+from nnkit._core.xla import launch_bound
 from nnkit.functional.log_space import IMPOSSIBLE, log_add, log_likelihoods
-from nnkit.functional.platform import launch_bound
 from nnkit.functional.sequences import frame_mask
-from nnkit.functional.sharding import vary_like
 from nnkit.transducer.transcripts import Targets
 
 # Diagonals that a GPU starts together.

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from nnkit.functional.checks import check_range, check_size
+from nnkit._core.checks import check_range, check_size
+from nnkit._core.sharding import sharded_by_compiler
 from nnkit.functional.sequences import Lengths
-from nnkit.functional.sharding import sharded_by_compiler
 from nnkit.functional.transcripts import checked_blank
 from nnkit.transducer.joint_weights import JointWeights
 from nnkit.transducer.lattice import (

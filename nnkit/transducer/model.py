@@ -8,10 +8,10 @@ from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from nnkit.functional.checks import check_range
+from nnkit._core.checks import check_range
+from nnkit._core.modules import copy_of
 from nnkit.functional.sequences import Lengths, lengths_or_full
 from nnkit.functional.transcripts import checked_blank
-from nnkit.modules import copy_of
 from nnkit.transducer import losses
 from nnkit.transducer.agreement import check_causal
 from nnkit.transducer.encoders import run_encoder

@@ -8,8 +8,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from nnkit._core.checks import check_size
 from nnkit.functional import LSTMState
-from nnkit.functional.checks import check_size
 from nnkit.functional.lstm.stack import check_dropout
 from nnkit.layers import LSTM
 

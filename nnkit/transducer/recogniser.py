@@ -9,17 +9,17 @@ import jax
 import numpy as np
 from flax import nnx
 
+from nnkit._core.errors import NaNOutputError
+from nnkit._core.modules import copy_of
 from nnkit.data import FeatureConfig, Vocabulary
 from nnkit.data.batching import DECODING_BATCH_SIZE
 from nnkit.data.features import Features
 from nnkit.data.shapes import recurring_batches
 from nnkit.data.tokens import BLANK
-from nnkit.errors import NaNOutputError
 from nnkit.graph import Network
-from nnkit.graph.encoder_probe import PROBE_FRAMES
+from nnkit.graph.build.encoder_probe import PROBE_FRAMES
 from nnkit.layers.structure import overrides
-from nnkit.modules import copy_of
-from nnkit.streaming import CHUNK_FRAMES, can_stream
+from nnkit.recognition.streams import CHUNK_FRAMES, can_stream
 from nnkit.transducer.hypotheses import Hypotheses, Hypothesis
 from nnkit.transducer.model import Transducer
 from nnkit.transducer.risk import select_minimum_risk

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from nnkit.scoring import word_errors
+from nnkit._core.scoring import word_errors
 from nnkit.transducer.hypotheses import Hypotheses, Hypothesis
 
 Words = Sequence[str]

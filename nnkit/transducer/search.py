@@ -9,8 +9,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
-from nnkit.functional.checks import check_range, check_size
-from nnkit.functional.sequences import Lengths, is_traced, lengths_or_full
+from nnkit._core.checks import check_range, check_size, is_traced
+from nnkit.functional.sequences import Lengths, lengths_or_full
 from nnkit.transducer.beam import beam_chunk, beam_memory
 from nnkit.transducer.decoder import Decoder, Prediction, where_rows
 from nnkit.transducer.greedy import greedy_chunk

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from nnkit.functional.sizes import ceil_div, round_up
+from nnkit._core.sizes import ceil_div, round_up
 
 Tree = TypeVar("Tree")
 

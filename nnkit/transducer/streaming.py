@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from nnkit._core.modules import copy_of
 from nnkit.data import Vocabulary
 from nnkit.layers.structure import overrides
-from nnkit.modules import copy_of
-from nnkit.streaming import Stream
+from nnkit.recognition.streams import Stream
 from nnkit.transducer.hypotheses import Hypotheses, Hypothesis
 from nnkit.transducer.model import Transducer
 from nnkit.transducer.search import beam_search, check_beam, greedy_search

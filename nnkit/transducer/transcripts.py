@@ -7,7 +7,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
-from nnkit.functional.sequences import Lengths, frame_mask, is_traced
+from nnkit._core.checks import is_traced
+from nnkit.functional.sequences import Lengths, frame_mask
 from nnkit.functional.transcripts import checked_transcripts
 
 

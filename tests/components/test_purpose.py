@@ -70,6 +70,7 @@ def test_an_exploding_recurrence_trains_only_with_clipping(clip):
     assert losses[-1] < 0.1 if clip else np.isnan(losses[-1])
 
 
+@pytest.mark.optimised
 def test_natural_gradient_beats_sgd_on_real_speech(shared, kaldi, tmp_path):
     data = convergence.load(shared / "kaldi/fsdd_hybrid/train", kaldi, tmp_path)
     results = [convergence.losses(data, natural, width=64, steps=200) for natural in (False, True)]

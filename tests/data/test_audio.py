@@ -7,6 +7,7 @@ import pytest
 import soundfile
 from scipy.io import wavfile
 
+from nnkit._core.errors import InputError
 from nnkit.data import (
     FeatureConfig,
     Utterance,
@@ -15,7 +16,6 @@ from nnkit.data import (
     read_audio,
     read_data_directory,
 )
-from nnkit.errors import InputError
 from tests.helpers import assert_close, kaldi_arrays, noise
 
 # Longer than a block, and exact in 8 bits.

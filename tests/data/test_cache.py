@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import soundfile
 
+from nnkit._core.errors import InputError
 from nnkit.data import (
     CmvnConfig,
     FeatureConfig,
@@ -26,7 +27,6 @@ from nnkit.data import (
     read_data_directory,
     read_feature_table,
 )
-from nnkit.errors import InputError
 from tests.helpers import noise
 from tests.tables.samples import write
 

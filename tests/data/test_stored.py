@@ -8,11 +8,11 @@ import pytest
 import soundfile
 
 from nnkit import data
+from nnkit._core.errors import InputError
 from nnkit.data import CmvnConfig, FeatureConfig, read_alignments, read_feature_table
-from nnkit.errors import InputError
 from nnkit.tables import read_table
+from tests.helpers import run
 from tests.tables.samples import write
-from tests.training.test_cli import run
 
 FRAMES = dict(zip("cab", np.random.default_rng(0).normal(5, 3, (3, 20, 4)), strict=True))
 MEANS = CmvnConfig(means=True)

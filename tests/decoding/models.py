@@ -8,7 +8,7 @@ from flax import nnx
 from nnkit import Builder
 from nnkit.ctc import CTCModel, ModelConfig, Recogniser
 from nnkit.data import FeatureConfig, Vocabulary
-from nnkit.encoder import LSTMEncoder
+from nnkit.recognition.encoder import LSTMEncoder
 from nnkit.transducer.architecture import Architecture, JointConfig, PredictorConfig
 from nnkit.transducer.recogniser import TransducerRecogniser
 

@@ -7,9 +7,9 @@ import soundfile
 from flax import nnx
 
 from nnkit import decoding
+from nnkit._core.errors import InputError, NaNOutputError
 from nnkit.data import Utterance, load_features
 from nnkit.data.shapes import recurring_batches
-from nnkit.errors import InputError, NaNOutputError
 from tests.decoding import models
 
 

@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 
 from tests.decoding import models
-from tests.test_docs import run_examples
+from tests.helpers import run_examples
 
 
 def test_the_data_page(tmp_path, monkeypatch):

@@ -17,8 +17,7 @@ from nnkit.layers.arguments import arguments_of
 from nnkit.optim import UpdateOptions
 from tests.components.test_layers import LAYERS
 from tests.graph.examples import BATCH, LENGTHS, X, around, builder, elman, out
-from tests.helpers import assert_close, noise
-from tests.training.test_cli import run
+from tests.helpers import assert_close, noise, run
 from tests.training.test_model_file import small_recogniser
 
 STORED = Path(__file__).parent / "stored"

@@ -11,8 +11,9 @@ from flax import nnx
 
 import nnkit
 from nnkit import layers as L
+from nnkit._core import budget
 from nnkit.formats import read_definition
-from nnkit.functional import FisherOptions, budget, natural_gradient
+from nnkit.functional import FisherOptions, natural_gradient
 from nnkit.training import read_config
 from tests.graph.examples import around, builder
 from tests.helpers import assert_close

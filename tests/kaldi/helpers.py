@@ -1,8 +1,7 @@
 import numpy as np
 
 from nnkit import inference, tables
-from tests.helpers import assert_close, noise
-from tests.training.test_cli import run
+from tests.helpers import assert_close, noise, run
 
 
 def archive(path, kind="matrix"):

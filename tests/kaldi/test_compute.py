@@ -10,7 +10,7 @@ from nnkit import layers as L
 from nnkit.inference import batches
 from nnkit.inference.shapes import Shapes
 from tests.graph.examples import around
-from tests.helpers import assert_close, noise
+from tests.helpers import assert_close, noise, run
 from tests.kaldi.helpers import (
     archive,
     assert_tables_close,
@@ -19,7 +19,6 @@ from tests.kaldi.helpers import (
     features,
     write_archive,
 )
-from tests.training.test_cli import run
 
 DATA = features(3, 25, 4, 13)
 
@@ -44,6 +43,7 @@ def model(tmp_path_factory):
         "--extra-left-context=3 --extra-left-context-initial=1 --frame-subsampling-factor=3",
     ],
 )
+@pytest.mark.optimised
 def test_kaldis_flags(kaldi, model, tmp_path, monkeypatch, flags):
     monkeypatch.chdir(tmp_path)
     write_archive("speakers", {"a": noise(0, 2), "b": noise(1, 2)}, "vector")
@@ -63,6 +63,7 @@ def test_kaldis_flags(kaldi, model, tmp_path, monkeypatch, flags):
         ({"new": noise(0, 4, 3)}, "has no entry for new"),
     ],
 )
+@pytest.mark.optimised
 def test_a_fault_names_the_utterance_and_leaves_no_output(model, tmp_path, capsys, change, message):
     vectors = write_archive(tmp_path / "v", {key: noise(0, 2) for key in DATA}, "vector")
     table = write_archive(tmp_path / "in", DATA | change)
@@ -121,12 +122,14 @@ def test_sorted_lengths_take_few_shapes_too(order):
     assert len(shapes.shapes) <= 10
 
 
+@pytest.mark.optimised
 def test_info_and_plot(model, tmp_path, capsys):
     assert run("info", model) == run("plot", model, tmp_path / "a.svg") == 0
     assert "1 loops, 52 parameters\ncontext 2 left, 1 right; 0 priors" in capsys.readouterr().out
     assert nnkit.load(model).context() == (2, 1)
 
 
+@pytest.mark.optimised
 def test_a_node_that_ignores_the_ivector(model, tmp_path):
     net, utterance = nnkit.load(model), inference.Utterance("a", DATA["utt1"], noise(0, 2))
     assert_close(dict(inference.compute(net, [utterance], output="input")), {"a": DATA["utt1"]}, 0)
@@ -134,6 +137,7 @@ def test_a_node_that_ignores_the_ivector(model, tmp_path):
     assert nnkit.load(tmp_path / "m").tagged("feature") == ["input", "ivector"]
 
 
+@pytest.mark.optimised
 def test_kaldis_file_names_get_its_format(model, tmp_path, monkeypatch, capsysbinary):
     monkeypatch.chdir(tmp_path)
     assert run("factorise", model, "small.raw", "--rank=1") == 0

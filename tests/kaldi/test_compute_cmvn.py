@@ -11,12 +11,8 @@ import nnkit
 from nnkit import inference, tables
 from nnkit import layers as L
 from tests.graph.examples import around
-from tests.helpers import assert_close
+from tests.helpers import assert_close, run, run_examples
 from tests.kaldi.helpers import archive, compute, features, write_archive
-from tests.test_docs import run_examples
-from tests.training.test_cli import run
-
-pytestmark = pytest.mark.compile_quickly
 
 DATA = {key: 3 * x + 5 for key, x in features(3, 12, 7, 9).items()}
 SPEAKERS = {"a": ["utt0", "utt2"], "b": ["utt1"]}

@@ -10,7 +10,7 @@ from flax import nnx
 import nnkit
 from nnkit import formats, inference
 from nnkit.inference import batches
-from tests.helpers import assert_close, noise
+from tests.helpers import assert_close, noise, run
 from tests.kaldi.helpers import (
     archive,
     assert_tables_close,
@@ -19,9 +19,6 @@ from tests.kaldi.helpers import (
     features,
     write_archive,
 )
-from tests.training.test_cli import run
-
-pytestmark = pytest.mark.compile_quickly
 
 DATA = features(3, 131, 4, 50, 77)
 ONLINE = "--online-ivectors=ark:online --online-ivector-period=2 "

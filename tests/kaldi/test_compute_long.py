@@ -21,7 +21,6 @@ from tests.kaldi.helpers import (
     write_archive,
 )
 
-pytestmark = pytest.mark.compile_quickly
 HOUR = 360_000
 
 

@@ -12,8 +12,6 @@ from tests.graph.examples import X, around, builder, elman
 from tests.graph.random_graphs import random_network
 from tests.kaldi.helpers import assert_kaldi_agrees, features
 
-pytestmark = pytest.mark.compile_quickly
-
 
 def check(kaldi, tmp_path, net):
     formats.save_kaldi(net, tmp_path / "model")

@@ -9,7 +9,7 @@ from flax import nnx
 
 import nnkit
 from nnkit import layers
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 from nnkit.formats import nnet1
 from nnkit.formats.nnet1.flattening import flatten
 from nnkit.formats.nnet1.reading import read_records
@@ -139,6 +139,7 @@ def every_type(prototype):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.optimised
 def test_stored_outputs(shared, name):
     folder = shared / "kaldi/nnet1" / name
     x, expected = matrices(folder / "feats.ark"), matrices(folder / "expected.ark")
@@ -147,6 +148,7 @@ def test_stored_outputs(shared, name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.optimised
 def test_kaldi_runs_a_model_that_has_been_saved_and_written_back(shared, kaldi, tmp_path, name):
     folder = shared / "kaldi/nnet1" / name
     network = reloaded(stored(folder, "nnet"), tmp_path)
@@ -156,6 +158,7 @@ def test_kaldi_runs_a_model_that_has_been_saved_and_written_back(shared, kaldi, 
         assert_close(run_kaldi(kaldi, model, x), expected, 1e-4)
 
 
+@pytest.mark.optimised
 def test_the_hybrid_s_posteriors(shared):
     folder = shared / "kaldi/fsdd_hybrid"
     model, transform = (read(folder / f"nnet1/{n}.nnet") for n in ("final", "feature_transform"))
@@ -165,6 +168,7 @@ def test_the_hybrid_s_posteriors(shared):
 
 
 @pytest.mark.parametrize("name", ["nnet1_lstm", "nnet1_blstm"])
+@pytest.mark.optimised
 def test_one_update(shared, name):
     folder, rate = shared / "kaldi/one_step" / name, 0.01
     network = nnet1.without_softmax(read(folder / "before.nnet"))
@@ -188,6 +192,7 @@ def test_one_update(shared, name):
         assert np.linalg.norm(ours.ravel() - theirs.ravel()) < 1e-3 * np.linalg.norm(theirs)
 
 
+@pytest.mark.optimised
 def test_every_type_as_kaldi_initialises_runs_and_rewrites_it(
     kaldi, prototype, every_type, tmp_path
 ):
@@ -203,6 +208,7 @@ def test_every_type_as_kaldi_initialises_runs_and_rewrites_it(
     assert_close(run_kaldi(kaldi, logits, x), run_kaldi(kaldi, theirs, x, "--no-softmax=true"))
 
 
+@pytest.mark.optimised
 def test_initial_weights_are_spread_like_kaldi_s(kaldi, tmp_path):
     kinds = ["AffineTransform", "LinearTransform", "RecurrentComponent", "ParametricRelu"]
     lines = [f"<{kind}> <InputDim> 400 <OutputDim> 400" for kind in kinds]
@@ -219,6 +225,7 @@ def test_initial_weights_are_spread_like_kaldi_s(kaldi, tmp_path):
         assert pair[0].std() == pytest.approx(pair[1].std(), rel=0.1)
 
 
+@pytest.mark.optimised
 def test_kaldi_runs_an_edited_model(kaldi, every_type, tmp_path):
     edited = nnet1.without_softmax(every_type).replace("output", layers.Affine, out_features=9)
     edited, report = edited.factorise("recurrent*", rank=2)
@@ -229,6 +236,7 @@ def test_kaldi_runs_an_edited_model(kaldi, every_type, tmp_path):
     assert_close(run_kaldi(kaldi, write(edited, tmp_path / "model"), x), run(edited, x), 1e-4)
 
 
+@pytest.mark.optimised
 def test_kaldi_runs_a_network_from_the_builder(kaldi, tmp_path):
     g = nnkit.Builder(rngs=nnx.Rngs(0))
     options = {"bidirectional": True, "merge": "sum", "dropout": 0.5, "recurrent_bias": True}

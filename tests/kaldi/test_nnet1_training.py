@@ -32,7 +32,6 @@ LIMITED = {
 }
 
 
-@pytest.mark.compile_quickly
 @pytest.mark.parametrize("case", LIMITED)
 def test_an_update_is_kaldis(kaldi, tmp_path, case):
     text = f"{AFFINE}\n{LIMITED[case]}\n{AFFINE}\n<Softmax> <InputDim> 4 <OutputDim> 4\n"
@@ -73,7 +72,6 @@ def test_both_loops_clip_alike_with_padding_and_two_directions(batch):
     assert np.abs(tuned["cells"][1]["bias"][...]).max() <= 0.05 * batch * 64
 
 
-@pytest.mark.compile_quickly
 def test_a_wired_lstm_is_clipped_like_the_lstm(tmp_path):
     line = LIMITED["both"].replace("<GradClip> 0", "<GradClip> 0.5")
     network = formats.read_definition(written(tmp_path / "proto", f"{line}\n{AFFINE}"))
@@ -124,6 +122,7 @@ def test_a_file_of_0_4_0_gives_its_settings_to_the_layers(tmp_path):
     assert loaded.metadata == network.metadata
 
 
+@pytest.mark.optimised
 def test_a_clipped_recurrence_is_written_as_nnet3(kaldi, tmp_path):
     network = formats.read_definition(written(tmp_path / "proto", LIMITED["recurrent"]))
     formats.save_kaldi(network.with_metadata(kaldi={}), tmp_path / "model", binary=False)
@@ -132,6 +131,7 @@ def test_a_clipped_recurrence_is_written_as_nnet3(kaldi, tmp_path):
 
 
 @pytest.mark.parametrize(("options", "scale"), [("", 0.02), ("<ParamScale> 0.5", 0.5)])
+@pytest.mark.optimised
 def test_the_2015_prototype_builds_the_2015_layer(kaldi, tmp_path, options, scale):
     line = f"<BLstmProjectedStreams> <InputDim> 4 <OutputDim> 7 <CellDim> 9 {options}"
     network = formats.read_definition(written(tmp_path / "proto", line))
@@ -154,6 +154,7 @@ def test_the_old_marker_with_later_tokens_builds_todays_layer(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.optimised
 def test_the_defaults_train_a_blstm_at_a_rate_that_can_make_it_chaotic(tmp_path, shared, seed):
     """With no limit on its steps, seed 0 gives 11%. Kaldi gives 15% to 41%, by batch order."""
     data, scores = shared / "kaldi/fsdd_hybrid", Scores()

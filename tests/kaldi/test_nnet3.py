@@ -133,6 +133,7 @@ def test_these_tests_have_every_type():
     assert used | {"SigmoidComponent"} == set(KINDS)
 
 
+@pytest.mark.optimised
 def test_the_simple_components(kaldi, tmp_path):
     model = initialised(kaldi, tmp_path, chain(12, *SIMPLE))
     net = nnkit.load(model)
@@ -151,7 +152,6 @@ def test_the_simple_components(kaldi, tmp_path):
     assert made.topology == net.topology
 
 
-@pytest.mark.compile_quickly
 @pytest.mark.parametrize("case", TRAINED)
 def test_three_steps_of_nnet3_train(kaldi, tmp_path, case):
     model = initialised(kaldi, tmp_path, chain(12, *TRAINED[case], "LogSoftmax dim=6"))
@@ -190,6 +190,7 @@ def test_three_steps_of_nnet3_train(kaldi, tmp_path, case):
         ("ng", "ng_3steps", 3),
     ],
 )
+@pytest.mark.optimised
 def test_the_stored_updates(shared, case, before, after, steps):
     folder = shared / "kaldi/one_step" / case
     labels = np.stack(list(archive(folder / "ali.txt", "integers").values()))
@@ -198,6 +199,7 @@ def test_the_stored_updates(shared, case, before, after, steps):
     assert_same_update(found, before, nnkit.load(folder / f"after_{after}.raw"))
 
 
+@pytest.mark.optimised
 def test_every_descriptor(kaldi, tmp_path):
     descriptors = (
         "Switch(Offset({}, -1), Offset({}, 2), {}), Round(Offset({}, 1), 3), {}, "
@@ -223,6 +225,7 @@ def test_every_descriptor(kaldi, tmp_path):
     )
 
 
+@pytest.mark.optimised
 def test_an_optional_switch_is_kaldis_or_is_refused(kaldi, tmp_path):
     switch = "Switch(Offset({}, 3), {}, Offset({}, -2))"
     optional = f"NoOp dim=2 <Sum({{}}, IfDefined({switch}), Failover({switch}, Offset({{}}, 1)))"
@@ -241,6 +244,7 @@ def test_a_chain_model_has_no_priors_to_subtract(small_model):
     assert inference.stored_log_priors(small_model) is None
 
 
+@pytest.mark.optimised
 def test_older_layouts(kaldi, tmp_path):
     components = {
         "a": "<NaturalGradientAffineComponent> <LearningRate> 0.1 <LinearParams> [\n 1 2\n 3 -4 ]\n"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import nnkit
 from nnkit import formats, inference
-from nnkit.functional.sizes import round_up
+from nnkit._core.sizes import round_up
 from nnkit.inference import batches
 from nnkit.inference.packing import Packer
 from nnkit.inference.shapes import Shapes
@@ -72,6 +72,7 @@ def test_short_jobs_share_their_shapes():
 
 @pytest.mark.parametrize("subsampling", [1, 3])
 @pytest.mark.parametrize("feedback", ["Offset(input, 2)", "IfDefined(Offset(c2, -3))"])
+@pytest.mark.optimised
 def test_beside_kaldi(kaldi, shapes, tmp_path, monkeypatch, feedback, subsampling):
     monkeypatch.chdir(tmp_path)
     inputs = f"{{}}, ReplaceIndex(ivector, t, 0), {feedback}"
@@ -96,7 +97,6 @@ def test_beside_kaldi(kaldi, shapes, tmp_path, monkeypatch, feedback, subsamplin
     assert all(shape.places for shape in shapes)
 
 
-@pytest.mark.compile_quickly
 @every_recipe
 def test_a_recipes_model(shared, shapes, recipe):
     (path,) = (shared / "kaldi/recipes" / recipe).glob("*.raw")

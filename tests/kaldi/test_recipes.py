@@ -8,8 +8,8 @@ import pytest
 
 import nnkit
 from nnkit import formats
+from tests.helpers import run
 from tests.kaldi.helpers import assert_tables_close, compute
-from tests.training.test_cli import run
 
 QUICK = "fast_lstmp", "tdnn_stats_sad", "xvector"
 _SLOW = """
@@ -19,9 +19,12 @@ _SLOW = """
     tdnn_lstmb tdnn_norm_opgru tdnn_output_bottleneck tdnn_xent tdnnf tdnnf_no_ivector
 """
 SLOW = _SLOW.split()
-SLOW_MARKS = pytest.mark.slow, pytest.mark.compile_quickly
 every_recipe = pytest.mark.parametrize(
-    "recipe", [*QUICK, *(pytest.param(name, marks=SLOW_MARKS) for name in SLOW)]
+    "recipe",
+    [
+        *(pytest.param(name, marks=pytest.mark.optimised) for name in QUICK),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW),
+    ],
 )
 
 
@@ -31,6 +34,7 @@ def folder(shared, recipe, monkeypatch):
     return shared / "kaldi/recipes" / recipe
 
 
+@pytest.mark.optimised
 def test_no_recipe_is_left_out(shared):
     folders = (shared / "kaldi/recipes").glob("*/")
     assert {each.name for each in folders if each.is_dir()} == {*QUICK, *SLOW}
@@ -100,6 +104,7 @@ def test_its_config_gives_the_same_structure(folder):
         ),
     ],
 )
+@pytest.mark.optimised
 def test_the_hybrid_system(shared, tmp_path, monkeypatch, flags, model, expected):
     monkeypatch.chdir(shared / "kaldi/fsdd_hybrid")
     # As a user runs it, with TF32 as a GPU's default.
@@ -109,6 +114,7 @@ def test_the_hybrid_system(shared, tmp_path, monkeypatch, flags, model, expected
 
 
 @pytest.mark.parametrize("to", ["kaldi", "kaldi-text"])
+@pytest.mark.optimised
 def test_the_transition_model_and_priors_are_kept(shared, kaldi, tmp_path, to):
     original = shared / "kaldi/fsdd_hybrid/nnet3/final.mdl"
     kaldi("nnet3-am-copy", "--binary=false", original, tmp_path / "text")

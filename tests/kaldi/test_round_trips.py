@@ -8,9 +8,8 @@ from flax import nnx
 
 import nnkit
 from nnkit import InputError, algebra, formats, layers
-from tests.helpers import assert_close, noise
+from tests.helpers import assert_close, noise, run
 from tests.kaldi.helpers import assert_kaldi_agrees, chain, features
-from tests.training.test_cli import run
 
 AFFINE = "Affine input-dim=4 output-dim=4"
 INNER = "type=AffineComponent input-dim=4 output-dim=4 learning-rate=0.25"
@@ -23,6 +22,7 @@ def initialised(kaldi, folder, *components):
     return folder / "theirs"
 
 
+@pytest.mark.optimised
 def test_rates_and_test_modes_are_written_as_kaldi_writes_them(kaldi, tmp_path):
     theirs = initialised(
         kaldi,
@@ -47,6 +47,7 @@ def test_rates_and_test_modes_are_written_as_kaldi_writes_them(kaldi, tmp_path):
     assert re.search(r"c2 .*<LearningRate> 0 ", (tmp_path / "ours").read_text())
 
 
+@pytest.mark.optimised
 def test_a_gradients_file_keeps_its_natural_gradient_flags(shared, kaldi, tmp_path):
     theirs = shared / "kaldi/chain/model/before_frozen.raw"
     kaldi("nnet3-copy", "--binary=false", theirs, tmp_path / "theirs")
@@ -59,6 +60,7 @@ def test_a_gradients_file_keeps_its_natural_gradient_flags(shared, kaldi, tmp_pa
     assert "<UseNaturalGradient> T" in found
 
 
+@pytest.mark.optimised
 def test_a_component_in_test_mode_stays_so_in_training(kaldi, tmp_path):
     parts = "BatchNorm dim=4 test-mode=true", "Dropout dim=4 dropout-proportion=0.5 test-mode=true"
     network, x = nnkit.load(initialised(kaldi, tmp_path, *parts)), 3 + noise(0, 2, 9, 4)
@@ -78,6 +80,7 @@ def normaliser(frames):
     return network
 
 
+@pytest.mark.optimised
 def test_averaging_pools_batch_statistics_as_nnet3_average_does(kaldi, tmp_path):
     frames = noise(0, 30, 4), 5 + 3 * noise(1, 70, 4)
     first, second = map(normaliser, frames)
@@ -102,6 +105,7 @@ def test_batch_statistics_add_subtract_and_clear():
 
 
 @pytest.mark.parametrize("bias", ["true", "false"])
+@pytest.mark.optimised
 def test_a_tdnn_is_factorised(kaldi, tmp_path, bias):
     tdnn = f"Tdnn input-dim=4 output-dim=9 time-offsets=-2,0,1 use-bias={bias} learning-rate=0"
     block = "BlockAffine input-dim=9 output-dim=9 num-blocks=3"
@@ -117,6 +121,7 @@ def test_a_tdnn_is_factorised(kaldi, tmp_path, bias):
         assert_kaldi_agrees(kaldi, tmp_path, same, tmp_path / "small", features(4, 2, 8))
 
 
+@pytest.mark.optimised
 def test_what_is_not_a_network_is_named(shared, tmp_path, capsys):
     assert run("info", shared / "kaldi/fsdd_hybrid/gmm/final.mdl") == 1
     assert "holds a GMM" in capsys.readouterr().err

@@ -8,8 +8,8 @@ from flax import nnx
 
 import nnkit
 from nnkit import functional as F
-from nnkit.functional import platform
-from nnkit.functional.platform import launch_bound
+from nnkit._core import xla as platform
+from nnkit._core.xla import launch_bound
 from nnkit.functional.recurrence import plan
 from tests.graph import test_random_graphs
 from tests.helpers import assert_close, noise

@@ -28,6 +28,7 @@ def flat(arrays):
 
 
 @pytest.mark.parametrize("merge", ["sum", "concat"])
+@pytest.mark.optimised
 def test_the_2015_models(shared, merge):
     folder = shared / "kaldi/nnet1" / f"legacy_blstm_streams_{merge}"
     arrays = kaldi_arrays(folder / "model.nnet")
@@ -37,6 +38,7 @@ def test_the_2015_models(shared, merge):
     assert_close(F.pack_kaldi(lstm.weights), flat(arrays), 0)
 
 
+@pytest.mark.optimised
 def test_parameter_count_and_weight_moments_are_nnet_info_s(shared):
     folder = shared / "kaldi/nnet1/legacy_blstm_streams_concat"
     lstm, info = from_arrays(kaldi_arrays(folder / "model.nnet")), (folder / "info.txt").read_text()
@@ -62,6 +64,7 @@ def cross_entropy_gradient(folder):
     return flat(arrays), F.pack_kaldi(jax.grad(loss)(from_arrays(arrays)).weights)
 
 
+@pytest.mark.optimised
 def test_the_blstm_gradient_is_the_true_one_and_not_kaldi_s(shared):
     folder = shared / "kaldi/one_step/nnet1_blstm"
     before, gradient = cross_entropy_gradient(folder)
@@ -75,6 +78,7 @@ def test_the_blstm_gradient_is_the_true_one_and_not_kaldi_s(shared):
     assert np.linalg.norm(backward - kaldis_backward) > 0.02 * np.linalg.norm(backward)
 
 
+@pytest.mark.optimised
 def test_one_update_is_kaldi_s(shared):
     folder = shared / "kaldi/one_step/nnet1_lstm"
     before, gradient = cross_entropy_gradient(folder)
@@ -83,6 +87,7 @@ def test_one_update_is_kaldi_s(shared):
     assert_close(update, flat(kaldi_arrays(folder / "after.nnet")[:7]) - before, 1e-4)
 
 
+@pytest.mark.optimised
 def test_kaldi_runs_our_weights_to_the_same_outputs_past_the_cell_clip(kaldi, tmp_path):
     lstm = nnkit.LSTM.kaldi_blstm(3, 5, 4, merge="concat", init_scale=0.03, rngs=nnx.Rngs(0))
     for cell in lstm.cells:

@@ -131,6 +131,7 @@ def test_a_parameters_hook_is_heeded():
 
 
 @pytest.mark.parametrize("kind", ["GRU", "RNN"])
+@pytest.mark.optimised
 def test_another_kind_of_torch_layer_is_named(torch, kind):
     """A width of 4 gives a whole number of rows for each of an LSTM's gates."""
     with pytest.raises(ValueError, match=f"is of a torch.nn.{kind}"):

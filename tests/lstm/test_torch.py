@@ -57,6 +57,7 @@ def run_torch(torch, peer, x, lengths, state, d_y=None, d_state=None):
         (2, 300, True, {"bidirectional": True, "projection": 3}),
     ],
 )
+@pytest.mark.optimised
 def test_values_and_gradients(torch, batch, time, packed, sizes):
     peer = torch_lstm(torch, F.LSTMSpec(6, 11, **sizes))
     lstm = nnkit.LSTM.from_torch(peer.state_dict())
@@ -73,6 +74,7 @@ def test_values_and_gradients(torch, batch, time, packed, sizes):
     assert_close((d_lstm.to_torch(), d_x, d_state), expected_gradients)
 
 
+@pytest.mark.optimised
 def test_round_trip_is_exact_and_shares_no_memory(torch):
     peer = torch_lstm(torch, F.LSTMSpec(64, 32, layers=2, projection=16, bidirectional=True))
     before = {name: value.numpy().copy() for name, value in peer.state_dict().items()}
@@ -84,6 +86,7 @@ def test_round_trip_is_exact_and_shares_no_memory(torch):
     assert lstm.parameter_count == sum(weight.numel() for weight in peer.parameters())
 
 
+@pytest.mark.optimised
 def test_from_torch_takes_parameters_and_bfloat16(torch):
     peer = torch_lstm(torch, F.LSTMSpec(3, 5)).bfloat16()
     arrays = nnkit.LSTM.from_torch(dict(peer.named_parameters())).to_torch()
@@ -93,6 +96,7 @@ def test_from_torch_takes_parameters_and_bfloat16(torch):
     )
 
 
+@pytest.mark.optimised
 def test_a_model_with_one_bias_loads_in_torch(torch):
     lstm = nnkit.LSTM(5, 8, layers=2, projection=3, rngs=nnx.Rngs(0))
     peer = torch_lstm(torch, lstm.spec)
@@ -150,6 +154,7 @@ X, LENGTHS = noise(0, 3, 5, 24), np.array([5, 2, 4])
 
 
 @pytest.mark.parametrize("has_state", [True, False], ids=["forward", "without hx, cx, hy, cy"])
+@pytest.mark.optimised
 def test_ccv_forward(torch, has_state):
     spec, peer, buffer, state = ccv_case(torch)
     state = state if has_state else None
@@ -163,6 +168,7 @@ def test_ccv_forward(torch, has_state):
     [(24, False, 1200), (12, False, 744), (12, True, 1968)],
     ids=["with dropout", "with projection", "with projection, bidirectional"],
 )
+@pytest.mark.optimised
 def test_ccv_forward_with_dropout(torch, monkeypatch, projection, bidirectional, rows):
     spec, peer, buffer, state = ccv_case(torch, projection, bidirectional)
     assert buffer.shape == (rows, 24)
@@ -198,6 +204,7 @@ def test_ccv_forward_with_dropout(torch, monkeypatch, projection, bidirectional,
     [(True, True), (True, False), (False, False)],
     ids=["backward", "without dhy, dcy, dhx, dcx", "without any state"],
 )
+@pytest.mark.optimised
 def test_ccv_backward(torch, has_state, has_d_state):
     spec, peer, buffer, state = ccv_case(torch)
     d_y, d_state = noise(1, 3, 5, 24), random_state(F.LSTMSpec(24, 24, 6), 3, seed=2)

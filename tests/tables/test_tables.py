@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 from nnkit.tables import open_lookup, open_table, read_table
 from tests.tables.samples import MATRICES, SAMPLES, assert_holds, write
 

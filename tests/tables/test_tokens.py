@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 from nnkit.tables import open_input, open_output, read_table, source
 from tests.tables.samples import MATRICES, SAMPLES, write
 

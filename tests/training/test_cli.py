@@ -11,20 +11,12 @@ from flax import nnx
 
 import nnkit
 from nnkit import InputError, training
-from nnkit.cli import main
 from nnkit.data import synthesise_corpus
 from nnkit.training.tasks import DEMO_CONFIG
 from tests.conftest import ROOT
-from tests.helpers import assert_close
-from tests.test_docs import run_examples
+from tests.helpers import assert_close, run, run_examples
 
 DEMO = DEMO_CONFIG
-
-
-def run(*arguments):
-    with pytest.raises(SystemExit) as stop:
-        main(list(map(str, arguments)))
-    return stop.value.code
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +48,7 @@ def add_utterance(data, samples, words, rate=8000):
 
 
 @pytest.mark.parametrize("search", [[], ["--beam", 4]], ids=str)
+@pytest.mark.optimised
 def test_the_demo_transcribes_held_out_audio_in_order(corpus, model, capsys, search):
     assert run("decode", model, "--data", corpus / "test", *search) == 0
     output, report = capsys.readouterr()
@@ -67,6 +60,7 @@ def test_the_demo_transcribes_held_out_audio_in_order(corpus, model, capsys, sea
     assert word_error_rate(report) <= 2
 
 
+@pytest.mark.optimised
 def test_decoding_needs_no_transcripts_and_takes_a_mere_click(model, data, capsys):
     add_utterance(data, np.zeros(10), "")
     (data / "text").unlink()
@@ -76,6 +70,7 @@ def test_decoding_needs_no_transcripts_and_takes_a_mere_click(model, data, capsy
     assert report == ""
 
 
+@pytest.mark.optimised
 def test_an_existing_model_is_not_overwritten(corpus, model, capsys):
     before = model.read_bytes()
     assert run("train", DEMO, "--data", corpus / "dev", "--out", model.parent) == 1
@@ -155,6 +150,7 @@ def test_the_synthetic_corpus_follows_its_seed_and_overwrites_nothing(corpus, tm
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_it_learns_real_speech(shared, tmp_path, capsys, monkeypatch):
     """A short run of the demo's model; `configs/digits.yaml` takes minutes."""
     monkeypatch.chdir(ROOT)
@@ -167,6 +163,7 @@ def test_it_learns_real_speech(shared, tmp_path, capsys, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_factorising_and_fine_tuning(corpus, model, tmp_path, capsys):
     small, config = tmp_path / "small", tmp_path / "tune.yaml"
     config.write_text("training: {epochs: 3, batch_size: 16}")

@@ -59,6 +59,7 @@ def loss_and_gradient(logits, *targets):
 
 
 @pytest.mark.parametrize(("seed", "scale"), [(0, 1), (1, 1), (2, 5), (3, 1e5)])
+@pytest.mark.optimised
 def test_the_loss_and_its_gradient_are_pytorch_s(torch, float64, seed, scale):
     rng, logits = np.random.default_rng(seed), scale * noise(seed, 40, 9, 4, dtype=np.float64)
     steps, counts = rng.integers(1, 10, 40), rng.integers(0, 7, 40)

@@ -12,9 +12,8 @@ import nnkit
 from nnkit import InputError, training, transducer
 from nnkit.data import Batcher
 from nnkit.data.batching import Share
-from tests.helpers import assert_close, noise
+from tests.helpers import assert_close, noise, run
 from tests.training.runs import finish, launch, make_task, metrics, tensors
-from tests.training.test_cli import run
 from tests.training.test_resuming import damaged_run
 
 

@@ -14,9 +14,8 @@ from nnkit.formats.nnet3.transition_ids import TransitionIds
 from nnkit.optim import UpdateOptions
 from nnkit.training import hybrid
 from tests.conftest import ROOT
-from tests.helpers import assert_close, noise
+from tests.helpers import assert_close, noise, run
 from tests.kaldi.helpers import archive, write_archive
-from tests.training.test_cli import run
 from tests.training.test_hybrid import (
     FEATURES,
     LABELS,
@@ -29,7 +28,7 @@ from tests.training.test_hybrid import (
     write_data,
 )
 
-pytestmark = [pytest.mark.compile_quickly, pytest.mark.usefixtures("folder")]
+pytestmark = pytest.mark.usefixtures("folder")
 PRIORS = [0.1, 0.2, 0.3, 0.1, 0.25, 0.05]
 X = np.concatenate([*FEATURES.values()])
 

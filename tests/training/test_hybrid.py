@@ -17,8 +17,7 @@ from nnkit.training.hybrid import loop
 from nnkit.training.hybrid.dropout import parse_schedules
 from nnkit.training.hybrid.optimisers import learning_rates
 from tests.conftest import ROOT
-from tests.helpers import assert_close, noise
-from tests.training.test_cli import run
+from tests.helpers import assert_close, noise, run
 
 LENGTHS = {"a": 11, "b": 4, "c": 7, "d": 9}
 FEATURES = {key: 3 + 2 * noise(n, n, 3) for key, n in LENGTHS.items()}
@@ -256,6 +255,7 @@ def test_a_loss_that_is_not_finite_stops_training(folder):
         fit(folder, model={"definition": "net.proto"})
 
 
+@pytest.mark.optimised
 def test_kaldis_files_are_taken_in(tmp_path, shared):
     data = shared / "kaldi/fsdd_hybrid"
     model = {
@@ -277,6 +277,7 @@ def test_kaldis_files_are_taken_in(tmp_path, shared):
 
 @pytest.mark.accuracy
 @pytest.mark.parametrize(("recipe", "kaldis_accuracy"), [("blstm", 0.824), ("tdnn_lstm", 0.848)])
+@pytest.mark.optimised
 def test_kaldi_decodes_the_recipes_models(tmp_path, kaldi, shared, recipe, kaldis_accuracy):
     data, config = shared / "kaldi/fsdd_hybrid", ROOT / f"configs/hybrid/{recipe}.yaml"
     assert run("train", config, "--data", data / "train", "--out", tmp_path) == 0

@@ -10,7 +10,8 @@ import safetensors.numpy
 from flax import nnx
 
 import nnkit
-from nnkit import InputError, files, training
+from nnkit import InputError, training
+from nnkit._core import files
 from nnkit.ctc import CTCModel, ModelConfig, Recogniser, greedy_search
 from nnkit.ctc.network import NetworkModel
 from nnkit.data import Batcher, FeatureConfig, Vocabulary

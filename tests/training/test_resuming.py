@@ -13,9 +13,8 @@ import nnkit
 from nnkit import InputError, training
 from nnkit.training.checkpoints import Checkpoints
 from nnkit.training.signals import HeldSignals
-from tests.helpers import assert_close, noise
+from tests.helpers import assert_close, noise, run
 from tests.training.runs import finish, fit, launch, make_task, metrics, tensors
-from tests.training.test_cli import run
 from tests.training.test_hybrid import feedforward_network, weights, write_data
 
 STORED = Path(__file__).parent / "stored/run_version_1"

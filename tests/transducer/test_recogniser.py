@@ -15,8 +15,8 @@ from nnkit import InputError, formats, training
 from nnkit.data import Utterance, Vocabulary
 from nnkit.transducer import LSTMPredictor
 from nnkit.transducer.recogniser import TransducerRecogniser
-from tests.helpers import assert_close, noise
-from tests.training.test_cli import run, word_error_rate
+from tests.helpers import assert_close, noise, run
+from tests.training.test_cli import word_error_rate
 
 STORED = Path(__file__).parent / "stored/transducer_version_1.safetensors"
 CONFIG = {
@@ -55,6 +55,7 @@ def model(corpus):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("search", ["", "--beam 4 --mbr --length-normalise"])
+@pytest.mark.optimised
 def test_a_transducer_transcribes_held_out_audio(corpus, model, tmp_path, capsys, search):
     nbest = tmp_path / "n best.jsonl"
     assert run("decode", model, "--data", corpus / "test", "--nbest", nbest, *search.split()) == 0
@@ -73,6 +74,7 @@ def test_a_transducer_transcribes_held_out_audio(corpus, model, tmp_path, capsys
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_minimum_risk_training_lowers_the_expected_risk(corpus, model, capsys):
     config = {"task": "transducer", "mbr": {"beam": 4, "posterior_scale": 0.5, "rnnt_weight": 0}}
     config["training"] = {"epochs": 4, "learning_rate": 0.002}

@@ -7,10 +7,10 @@ import re
 
 from flax import nnx
 
+from nnkit._core.host import zero_key
 from nnkit.formats.nnet1.editing import BIASES_ALONE, make_output
 from nnkit.formats.nnet1.fields import Record
 from nnkit.formats.nnet1.to_layers import KEPT_SETTINGS, layer_of, recurrent_tanh
-from nnkit.functional.host import zero_key
 from nnkit.graph import Builder, Network, Ref
 
 

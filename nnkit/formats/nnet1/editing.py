@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 from nnkit.graph import Network, ops
-from nnkit.graph.draft import Draft
+from nnkit.graph.build.draft import Draft
 from nnkit.graph.topology import below
 from nnkit.layers import LogSoftmax, Softmax
 from nnkit.layers.nnet1 import BlockSoftmax

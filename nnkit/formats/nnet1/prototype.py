@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from nnkit.errors import InputError
-from nnkit.files import read_text
+from nnkit._core.budget import is_rehearsal, rehearsed, reserve
+from nnkit._core.errors import InputError
+from nnkit._core.files import read_text
 from nnkit.formats.nnet1.building import build_network
 from nnkit.formats.nnet1.checks import check_data, check_header, check_settings
 from nnkit.formats.nnet1.fields import MAX_NESTING, ComponentType, Record
 from nnkit.formats.nnet1.reading import read_records
 from nnkit.formats.nnet1.table import TYPES, kind_of, setting_tokens, store_setting, type_of_2015
-from nnkit.functional.budget import is_rehearsal, rehearsed, reserve
 from nnkit.graph import Network
 from nnkit.tables import open_input
 

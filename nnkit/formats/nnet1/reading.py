@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 from nnkit.formats.nnet1.building import build_network
 from nnkit.formats.nnet1.checks import check_data, check_header, check_settings
 from nnkit.formats.nnet1.fields import MAX_NESTING, Record

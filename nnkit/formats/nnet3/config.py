@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from nnkit.errors import InputError, raise_problems
-from nnkit.files import read_text
+from nnkit._core.budget import check_values, is_rehearsal, rehearsed
+from nnkit._core.checks import check_range
+from nnkit._core.errors import InputError, raise_problems
+from nnkit._core.files import read_text
+from nnkit._core.host import placeholder
 from nnkit.formats.nnet3.components import Made, make_component
 from nnkit.formats.nnet3.fields import Codec, Values
 from nnkit.formats.nnet3.lines import Line
 from nnkit.formats.nnet3.table import KINDS
 from nnkit.formats.nnet3.wiring import wire
-from nnkit.functional.budget import check_values, is_rehearsal, rehearsed
-from nnkit.functional.checks import check_range
-from nnkit.functional.host import placeholder
 from nnkit.graph import Network
 from nnkit.tables import open_input
 

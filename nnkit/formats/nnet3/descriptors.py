@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nnkit.graph import ops
-from nnkit.graph.draft import Draft
+from nnkit.graph.build.draft import Draft
 
 MAX_NESTING = 64
 KEYWORDS = frozenset(

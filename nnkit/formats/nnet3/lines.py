@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 
 # A value runs up to the next key, so it may contain spaces.
 _KEY = re.compile(r"(?:^|\s)([^\s=]+)=")

@@ -8,9 +8,9 @@ from nnkit import layers as L
 from nnkit.formats.nnet3.components import type_of
 from nnkit.formats.nnet3.switches import check_switches
 from nnkit.graph import Network, Node, ops
-from nnkit.graph.lstm_wiring import wire_lstm
-from nnkit.graph.schedule import Schedule
-from nnkit.graph.spans import Span
+from nnkit.graph.edit.lstm_wiring import wire_lstm
+from nnkit.graph.schedule.schedule import Schedule
+from nnkit.graph.schedule.spans import Span
 from nnkit.graph.topology import Topology, below, listed
 
 _NATIVE = (

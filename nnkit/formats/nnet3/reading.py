@@ -4,15 +4,15 @@ import re
 
 from flax import nnx
 
-from nnkit.errors import InputError
+from nnkit._core.budget import limiting_unstored
+from nnkit._core.errors import InputError
+from nnkit._core.host import aligned_zeros, zero_key
 from nnkit.formats.nnet3.components import Made, make_component
 from nnkit.formats.nnet3.fields import read_fields
 from nnkit.formats.nnet3.lines import Line
 from nnkit.formats.nnet3.table import KINDS
 from nnkit.formats.nnet3.transitions import read_transitions
 from nnkit.formats.nnet3.wiring import wire
-from nnkit.functional.budget import limiting_unstored
-from nnkit.functional.host import aligned_zeros, zero_key
 from nnkit.graph import Network
 from nnkit.tables import TokenReader
 

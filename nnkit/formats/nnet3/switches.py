@@ -1,8 +1,8 @@
 """A `Switch` is defined where all its inputs are, but in Kaldi wherever the chosen one is."""
 
 from nnkit.graph import ops
-from nnkit.graph.loops import edges
-from nnkit.graph.schedule import Schedule
+from nnkit.graph.schedule.loops import edges
+from nnkit.graph.schedule.schedule import Schedule
 from nnkit.graph.topology import Topology
 
 

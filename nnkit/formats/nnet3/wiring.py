@@ -5,7 +5,7 @@ from typing import Any
 
 from flax import nnx
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 from nnkit.formats.arguments import check_widths
 from nnkit.formats.nnet3.components import Made
 from nnkit.formats.nnet3.descriptors import Descriptors
@@ -14,7 +14,7 @@ from nnkit.formats.nnet3.lines import Line
 from nnkit.formats.nnet3.switches import check_switches
 from nnkit.formats.nnet3.table import INPUTLESS
 from nnkit.graph import Network, ops
-from nnkit.graph.draft import Draft
+from nnkit.graph.build.draft import Draft
 
 _LINES = "input-node", "component", "component-node", "dim-range-node", "output-node"
 

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from nnkit._core.sharding import per_shard, sharded_by_compiler, vary_like
+from nnkit._core.xla import launch_bound
 from nnkit.functional.lstm.cell import (
     CellWatch,
     Frame,
@@ -33,9 +35,7 @@ from nnkit.functional.lstm.stack import (
 )
 from nnkit.functional.lstm.tuned import run_tuned
 from nnkit.functional.lstm.weights import LSTMSpec, LSTMStack, Merge
-from nnkit.functional.platform import launch_bound
 from nnkit.functional.sequences import Lengths, checked_lengths
-from nnkit.functional.sharding import per_shard, sharded_by_compiler, vary_like
 
 DEFAULTS = LSTMOptions()
 _BATCH_AXES = (0, LSTMState._make((1, 1)))

@@ -13,13 +13,13 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from nnkit._core.checks import check_range
+from nnkit._core.named_tuples import indexable_paths
+from nnkit._core.xla import launch_bound
 from nnkit.functional.activations import clip_straight_through
-from nnkit.functional.checks import check_range
 from nnkit.functional.clipping import clip_elements
 from nnkit.functional.intercept import sum_dtype
-from nnkit.functional.named_tuples import indexable_paths
 from nnkit.functional.natural_gradient import AffineWatch
-from nnkit.functional.platform import launch_bound
 
 LAYER_NORM_EPSILON = 1e-5
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from nnkit.functional.host import on_device
+from nnkit._core.host import on_device
 from nnkit.functional.lstm.cell import LSTMWeights
 from nnkit.functional.lstm.weights import LSTMSpec, LSTMStack
 

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from nnkit._core.checks import check_range
+from nnkit._core.sharding import vary_like
 from nnkit.functional.activations import inverted_dropout
-from nnkit.functional.checks import check_range
 from nnkit.functional.lstm.cell import CellWatch, LSTMOptions, LSTMState, LSTMWeights
 from nnkit.functional.lstm.weights import LSTMSpec, LSTMStack, Merge
-from nnkit.functional.sharding import vary_like
 
 
 class Direction(NamedTuple):

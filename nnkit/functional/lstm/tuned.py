@@ -17,7 +17,7 @@ from nnkit.functional.lstm.cell import (
 )
 from nnkit.functional.lstm.stack import Direction
 from nnkit.functional.natural_gradient import AffineWatch
-from nnkit.functional.recurrence import Moment, Product, Recurrence, plan_loop, recur
+from nnkit.functional.recurrence import Matmul, Recurrence, StepContext, plan_loop, recur
 
 
 def run_tuned(
@@ -34,8 +34,8 @@ def run_tuned(
         # As one more column of the kernel, the bias and its gradient come with the products.
         bias, vectors = weights.total_bias, vectors._replace(bias=None)
 
-    def product(kernel: Array, watch: AffineWatch | None) -> Product:
-        plain = Product(kernel, dtype=options.dtype, precision=options.precision)
+    def product(kernel: Array, watch: AffineWatch | None) -> Matmul:
+        plain = Matmul(kernel, dtype=options.dtype, precision=options.precision)
         if watch is None:
             return plain
         return replace(plain, watches=(watch,), watched_rows=((0, len(kernel)),))
@@ -46,7 +46,7 @@ def run_tuned(
         products.append(product(weights.projection, watch and watch.projection))
 
     def step(
-        constants: tuple[CellVectors, PRNGKeyArray | None], state: LSTMState, moment: Moment
+        constants: tuple[CellVectors, PRNGKeyArray | None], state: LSTMState, moment: StepContext
     ) -> tuple[LSTMState, list[Array]]:
         vectors, key = constants
         held = draw_zoneout(key, moment.time, len(state.h) + len(state.c), plan.batch, options)
@@ -54,7 +54,7 @@ def run_tuned(
             held = jnp.pad(held, ((0, 0), (0, plan.width - plan.batch)))
         project = partial(moment.multiply, 1) if projected else None
         gates, frame = moment.multiply(0, state.h), Frame(moment.valid, held)
-        state = advance(vectors, project, gates, moment.fenced(state), frame, options)
+        state = advance(vectors, project, gates, moment.barrier(state), frame, options)
         return state, [state.h]
 
     widths = (weights.out_features,)

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
-from nnkit.functional.checks import check_range, check_size
-from nnkit.functional.host import filled
+from nnkit._core.checks import check_range, check_size
+from nnkit._core.host import filled
 from nnkit.functional.lstm.cell import LSTMWeights
 
 Merge = Literal["concat", "sum"]

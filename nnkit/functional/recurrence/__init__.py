@@ -7,6 +7,6 @@ derivatives come from `jax.vjp` of the step, so no equation is written twice.
 
 from nnkit.functional.recurrence.plan import Plan, plan_loop
 from nnkit.functional.recurrence.run import recur
-from nnkit.functional.recurrence.step import Moment, Product, Recurrence
+from nnkit.functional.recurrence.step import Matmul, Recurrence, StepContext
 
-__all__ = ["Moment", "Plan", "Product", "Recurrence", "plan_loop", "recur"]
+__all__ = ["Matmul", "Plan", "Recurrence", "StepContext", "plan_loop", "recur"]

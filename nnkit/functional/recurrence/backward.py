@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from nnkit.functional.natural_gradient import AffineWatch, FisherSums, Watch, fisher_sums
 from nnkit.functional.recurrence.forward import Saved, forward_block, step_kernels
 from nnkit.functional.recurrence.loop import Inputs, Loop, Tape, flipped, get, repeat, rows
-from nnkit.functional.recurrence.step import Product
+from nnkit.functional.recurrence.step import Matmul
 
 
 class _Left(NamedTuple):
@@ -99,14 +99,14 @@ def _backward_block(
 
             moment = loop.moment(block, slot, frames, multiply)
             if plan.unroll > 1:
-                moment = moment._replace(fenced=partial(jax.tree.map, _fenced_derivative))
+                moment = moment._replace(barrier=partial(jax.tree.map, _barrier_on_derivative))
             return loop.recurrence.step(constants, taped.old_state, moment), inner
 
         point = loop.inputs.constants, flipped(get(frames, slot)), get(tape, offset + slot)
         _, pull_back, inner = jax.vjp(replay, *point, has_aux=True)
         d_constants, d_frames, d_taped = pull_back((d_state, flipped(get(d_outputs, slot))))
         d_constants = jax.tree.map(jnp.add, d_earlier, _floats(d_constants))
-        carry = d_taped.old_state, plan.fenced(d_constants)
+        carry = d_taped.old_state, plan.barrier(d_constants)
         return carry, [flipped(_Left(inner, d_taped.products, _floats(d_frames)))]
 
     first = loop.timeline.enter(steps.d_state, block), steps.d_constants
@@ -127,15 +127,15 @@ _replayed.defvjp(
 
 
 @jax.custom_jvp
-def _fenced_derivative(state: Array) -> Array:
+def _barrier_on_derivative(state: Array) -> Array:
     """The state itself is on the tape, and a fence would make a kernel of reading it."""
     return state
 
 
-_fenced_derivative.defjvps(lambda tangent, result, state: lax.optimization_barrier(tangent))
+_barrier_on_derivative.defjvps(lambda tangent, result, state: lax.optimization_barrier(tangent))
 
 
-def _no_totals(loop: Loop, product: Product) -> _Totals:
+def _no_totals(loop: Loop, product: Matmul) -> _Totals:
     shape = len(product.kernel), product.operand_width(loop.recurrence.plan.alignment)
     return _Totals(
         loop.zeros(*(shape[::-1] if _expands(product) else shape)),
@@ -145,7 +145,7 @@ def _no_totals(loop: Loop, product: Product) -> _Totals:
 
 
 def _add_block(
-    loop: Loop, block: Array, product: Product, totals: _Totals, inner: Array, d_block: Array
+    loop: Loop, block: Array, product: Matmul, totals: _Totals, inner: Array, d_block: Array
 ) -> _Totals:
     timeline = loop.timeline
     x, counted = timeline.read((product.x, product.counted), block)
@@ -171,7 +171,7 @@ def _add_block(
     )
 
 
-def _gradient(product: Product, totals: _Totals) -> Product:
+def _gradient(product: Matmul, totals: _Totals) -> Matmul:
     d_weights = totals.d_weights.T if _expands(product) else totals.d_weights
     outer = 0 if product.x is None else product.x.shape[-1]
     return replace(
@@ -187,7 +187,7 @@ def _gradient(product: Product, totals: _Totals) -> Product:
     )
 
 
-def _expands(product: Product) -> bool:
+def _expands(product: Matmul) -> bool:
     """A weight gradient needs one side transposed, so that is the narrower."""
     return len(product.kernel) > product.operand_width(1)
 

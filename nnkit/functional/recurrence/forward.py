@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from nnkit.functional.recurrence.loop import Loop, Tape, flipped, get, put, repeat, rows
-from nnkit.functional.recurrence.step import Product
+from nnkit.functional.recurrence.step import Matmul
 
 
 class Saved(NamedTuple):
@@ -41,7 +41,7 @@ def forward(loop: Loop, saving: bool) -> tuple[list[Array], Any, Saved]:
 def step_kernels(loop: Loop) -> list[Array]:
     """The left side of each of a step's products, in its operands' type."""
 
-    def kernel(product: Product) -> Array:
+    def kernel(product: Matmul) -> Array:
         if not _fused(loop, product):
             return product.kernel
         bias = [] if product.bias is None else [product.bias[:, None]]
@@ -89,11 +89,11 @@ def forward_block(
     return state, outputs, tape
 
 
-def _fused(loop: Loop, product: Product) -> bool:
+def _fused(loop: Loop, product: Matmul) -> bool:
     return product.x is not None and not loop.recurrence.plan.hoist
 
 
-def _outer_part(loop: Loop, product: Product, block: Array) -> Array | None:
+def _outer_part(loop: Loop, product: Matmul, block: Array) -> Array | None:
     """A block of the product's `x` or, if that is not fused, of its share of the result."""
     x = loop.timeline.read(product.x, block)
     if product.input_kernel is None or _fused(loop, product):

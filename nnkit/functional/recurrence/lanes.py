@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from nnkit._core.sizes import ceil_div
 from nnkit.functional.recurrence.plan import Plan, Tree
 from nnkit.functional.recurrence.timeline import Reverse, longest
-from nnkit.functional.sizes import ceil_div
 
 
 @dataclass(frozen=True)

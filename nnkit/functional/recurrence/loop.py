@@ -13,14 +13,14 @@ from jaxtyping import Array, Float, Int
 
 from nnkit.functional.recurrence.lanes import Lanes
 from nnkit.functional.recurrence.plan import Tree
-from nnkit.functional.recurrence.step import Moment, Product, Recurrence
+from nnkit.functional.recurrence.step import Matmul, Recurrence, StepContext
 from nnkit.functional.recurrence.timeline import Reverse, Timeline
 
 
 class Inputs(NamedTuple):
     """A loop's arrays. `constants` and `frames` are flat, and may hold integers."""
 
-    products: list[Product]
+    products: list[Matmul]
     constants: list[Array]
     frames: list[Array]
     state: Any
@@ -81,10 +81,12 @@ class Loop:
     def empty_states(self, count: int) -> Any:
         return self.zeros_like(self.timeline.enter(self.inputs.state, jnp.int32(0)), count)
 
-    def moment(self, block: Array, slot: Array, frames: list[Array], multiply: Callable) -> Moment:
+    def moment(
+        self, block: Array, slot: Array, frames: list[Array], multiply: Callable
+    ) -> StepContext:
         time = self.timeline.time_of(block, slot)
         valid = self.timeline.active(time)
-        return Moment(frames, time, valid, multiply, self.recurrence.plan.fenced)
+        return StepContext(frames, time, valid, multiply, self.recurrence.plan.barrier)
 
     def sweep(
         self,

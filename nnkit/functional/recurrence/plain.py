@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from nnkit.functional.natural_gradient import watch_affine
 from nnkit.functional.recurrence.loop import Inputs
-from nnkit.functional.recurrence.step import Moment, Product, Recurrence
+from nnkit.functional.recurrence.step import Matmul, Recurrence, StepContext
 
 
 def plain_scan(recurrence: Recurrence, inputs: Inputs) -> tuple[list[Array], Any]:
@@ -30,7 +30,9 @@ def plain_scan(recurrence: Recurrence, inputs: Inputs) -> tuple[list[Array], Any
             x, counted = outer[index]
             return _multiply(inputs.products[index], x, h, valid if counted is None else counted[0])
 
-        state, ys = recurrence.step(inputs.constants, state, Moment(frames, time, valid, multiply))
+        state, ys = recurrence.step(
+            inputs.constants, state, StepContext(frames, time, valid, multiply)
+        )
         return state, [plan.rows(masked(y)) for y in ys]
 
     sequences = inputs.frames, [(product.x, product.counted) for product in inputs.products]
@@ -39,7 +41,7 @@ def plain_scan(recurrence: Recurrence, inputs: Inputs) -> tuple[list[Array], Any
     return [y.swapaxes(0, 1) for y in ys], state
 
 
-def _multiply(product: Product, x: Array | None, h: Array, counted: Array) -> Array:
+def _multiply(product: Matmul, x: Array | None, h: Array, counted: Array) -> Array:
     kernel = product.kernel
     if x is not None and product.input_kernel is not None:
         kernel, h = jnp.hstack([product.input_kernel, kernel]), jnp.vstack([x, h])

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from nnkit.functional.platform import launch_bound
-from nnkit.functional.sizes import ceil_div, round_up
+from nnkit._core.sizes import ceil_div, round_up
+from nnkit._core.xla import launch_bound
 
 Tree = TypeVar("Tree")
 
@@ -65,7 +65,7 @@ class Plan:
     def rows(self, columns: Float[Array, "features width"]) -> Float[Array, "batch features"]:
         return columns.T[: self.batch]
 
-    def fenced(self, carried: Tree) -> Tree:
+    def barrier(self, carried: Tree) -> Tree:
         """Stops an unrolled step from recomputing `carried` out of all the steps before it."""
         return jax.lax.optimization_barrier(carried) if self.unroll > 1 else carried
 

@@ -11,13 +11,13 @@ from nnkit.functional.recurrence.backward import backward
 from nnkit.functional.recurrence.forward import Saved, forward
 from nnkit.functional.recurrence.loop import Inputs, Loop
 from nnkit.functional.recurrence.plain import plain_scan
-from nnkit.functional.recurrence.step import Moment, Product, Recurrence
+from nnkit.functional.recurrence.step import Matmul, Recurrence, StepContext
 from nnkit.functional.recurrence.timeline import Reverse
 
 
 def recur(
     recurrence: Recurrence,
-    products: Sequence[Product],
+    products: Sequence[Matmul],
     constants: Any,
     frames: Any,
     state: Any,
@@ -41,7 +41,7 @@ def recur(
     constants, constant_structure = jax.tree.flatten(constants)
     frames, frame_structure = jax.tree.flatten(frames)
 
-    def step(constants: list[Array], state: Any, moment: Moment) -> tuple[Any, list[Array]]:
+    def step(constants: list[Array], state: Any, moment: StepContext) -> tuple[Any, list[Array]]:
         moment = moment._replace(frames=frame_structure.unflatten(moment.frames))
         return recurrence.step(constant_structure.unflatten(constants), state, moment)
 

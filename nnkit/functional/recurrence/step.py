@@ -19,7 +19,7 @@ _STATIC = {"static": True}
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     """`input_kernel @ x[t] + kernel @ h + bias`, where a step supplies `h`, once.
 
     Attributes:
@@ -58,7 +58,7 @@ class Product:
         return width if self.bias is None else (width // alignment + 1) * alignment
 
 
-class Moment(NamedTuple):
+class StepContext(NamedTuple):
     """One step's view of the loop.
 
     Attributes:
@@ -66,14 +66,14 @@ class Moment(NamedTuple):
         time: With `Plan.lanes`, each column's own.
         valid: False for the columns that are on padding; `None` if none is.
         multiply: Gives the product with this index, for this `h`.
-        fenced: `Plan.fenced`, for the state that a step uses other than in a product.
+        barrier: `Plan.barrier`, for the state that a step uses other than in a product.
     """
 
     frames: Any
     time: Int[Array, "..."]
     valid: Bool[Array, " width"] | None
     multiply: Callable[[int, Float[Array, "inner width"]], Float[Array, "out width"]]
-    fenced: Callable[[Any], Any] = lambda state: state
+    barrier: Callable[[Any], Any] = lambda state: state
 
 
 class Recurrence(NamedTuple):
@@ -88,7 +88,7 @@ class Recurrence(NamedTuple):
         custom_vjp: If false, the loop is a plain scan, which JAX can differentiate in any way.
     """
 
-    step: Callable[[Any, Any, Moment], tuple[Any, list[Array]]]
+    step: Callable[[Any, Any, StepContext], tuple[Any, list[Array]]]
     plan: Plan
     out_features: tuple[int, ...]
     dtype: DTypeLike

@@ -5,9 +5,9 @@ from typing import Any, Literal, Self
 
 import pydantic
 
+from nnkit._core.settings import Settings
 from nnkit.data import CmvnConfig
 from nnkit.formats.recipe_files import MOST_SUBSAMPLING
-from nnkit.settings import Settings
 from nnkit.training.config import DataConfig
 from nnkit.training.hybrid.dropout import parse_schedules
 from nnkit.training.loop_config import LoopConfig, MaskConfig

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from nnkit._core.errors import InputError, raise_problems
+from nnkit._core.sizes import ceil_div
 from nnkit.data import CmvnConfig, FeatureStore, cache_feature_table, read_alignments
 from nnkit.data.stored import aligner_archives, read_originals
-from nnkit.errors import InputError, raise_problems
 from nnkit.formats.recipe_files import MOST_SUBSAMPLING
-from nnkit.functional.sizes import ceil_div
 from nnkit.graph import Network
 from nnkit.tables import read_table
 from nnkit.training.hybrid.ports import Ports

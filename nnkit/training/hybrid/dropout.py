@@ -7,8 +7,8 @@ import numpy as np
 from flax import nnx
 
 from nnkit import layers
-from nnkit.errors import InputError
-from nnkit.functional.sequences import is_traced
+from nnkit._core.checks import is_traced
+from nnkit._core.errors import InputError
 from nnkit.graph import Network
 from nnkit.graph.topology import matching
 

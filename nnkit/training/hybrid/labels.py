@@ -5,8 +5,8 @@ from typing import Literal
 
 import numpy as np
 
+from nnkit._core.errors import InputError, raise_problems
 from nnkit.data.stored import aligner_archives
-from nnkit.errors import InputError, raise_problems
 from nnkit.formats.nnet3.transition_ids import TransitionIds
 from nnkit.formats.nnet3.transitions import read_transition_model
 from nnkit.training.hybrid.corpus import AlignedCorpus

@@ -10,11 +10,11 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from nnkit import formats
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
+from nnkit._core.scoring import FrameScore
 from nnkit.formats.network_file import own_components
 from nnkit.formats.recipe_files import COUNTS_FILE
 from nnkit.graph import Network
-from nnkit.scoring import FrameScore
 from nnkit.training.augment import mask_value, masked, utterance_rng
 from nnkit.training.epochs import run_epochs
 from nnkit.training.hybrid.batches import FrameBatch, Streams, Utterances

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from nnkit._core.scoring import FrameScore
 from nnkit.graph import Network
-from nnkit.graph.streams import NetworkState
-from nnkit.scoring import FrameScore
+from nnkit.graph.run.streams import NetworkState
 from nnkit.training.hybrid.batches import FrameBatch
 from nnkit.training.hybrid.dropout import set_proportions
 from nnkit.training.hybrid.ports import Ports

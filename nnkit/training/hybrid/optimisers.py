@@ -10,10 +10,10 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from nnkit import layers
+from nnkit._core.modules import modules_of_type
 from nnkit.algebra import count, update_options
 from nnkit.formats.nnet1.editing import BIASES_ALONE, kept_settings
 from nnkit.graph import Network
-from nnkit.modules import modules_of_type
 from nnkit.optim import UpdateOptions, clipped_momentum, kaldi_sgd, with_update_options
 from nnkit.training.hybrid.config import HybridTrainingConfig
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from flax import nnx
 
 from nnkit import layers
-from nnkit.errors import InputError
-from nnkit.functional.budget import check_values
+from nnkit._core.budget import check_values
+from nnkit._core.errors import InputError
 from nnkit.graph import Network, ops
 from nnkit.graph.topology import Node
 from nnkit.layers.arguments import arguments_of, construct

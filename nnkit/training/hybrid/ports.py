@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Self
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 from nnkit.graph import Network, ops
 from nnkit.graph.topology import listed
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
 from nnkit.formats.recipe_files import counts_beside
 from nnkit.graph import Network
 from nnkit.tables import open_output

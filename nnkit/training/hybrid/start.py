@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from nnkit import formats, layers
+from nnkit._core.errors import InputError
 from nnkit.data.cmvn import NO_CMVN, CmvnConfig, cmvn_of
-from nnkit.errors import InputError
 from nnkit.formats import nnet1, nnet3, recipe_files
 from nnkit.formats.file_kinds import is_container
 from nnkit.formats.nnet3.transition_ids import TransitionIds
 from nnkit.formats.nnet3.transitions import pdf_count
 from nnkit.graph import Network
-from nnkit.graph.precomputing import Accumulator
+from nnkit.graph.edit.precomputing import Accumulator
 from nnkit.training.corpus import cache_options
 from nnkit.training.hybrid.batches import Utterances
 from nnkit.training.hybrid.config import HybridConfig, HybridModelConfig

@@ -3,9 +3,9 @@
 from flax import nnx
 
 from nnkit import layers
-from nnkit.errors import InputError
+from nnkit._core.errors import InputError
+from nnkit._core.modules import copy_of, modules_of_type
 from nnkit.graph import Network, ops
-from nnkit.modules import copy_of, modules_of_type
 from nnkit.optim import UpdateOptions
 from nnkit.training.hybrid.config import HybridConfig, HybridModelConfig
 from nnkit.training.hybrid.optimisers import prepare_for_nnet1

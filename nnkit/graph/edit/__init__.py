@@ -1,0 +1,1 @@
+"""Edits of a network's wiring, weights and settings."""

@@ -1,0 +1,178 @@
+"""Looking inside a run: nodes' values, the first NaN, each node's cost, and a gradient check."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from nnkit._core.modules import modules_of_type
+from nnkit.graph.inspect.describing import describe_loop
+from nnkit.graph.inspect.table import Table
+from nnkit.graph.run import call
+from nnkit.graph.run.call import Feed, Mode
+from nnkit.graph.run.grids import Value
+from nnkit.graph.schedule.loops import Block
+from nnkit.layers.component import masked
+from nnkit.layers.reminder import without_reminder
+
+TIMED_RUNS = 5
+
+
+class Traced(NamedTuple):
+    """The frames of a node that a call computed, which may reach outside the sequence.
+
+    Attributes:
+        times: Each frame's time in its sequence.
+        valid: The frames that were of use. The others are zero.
+    """
+
+    values: Float[Array, "batch frames features"]
+    times: Int[Array, "batch frames"]
+    valid: Bool[Array, "batch frames"]
+
+
+class NonFinite(NamedTuple):
+    """Where a value first was NaN or infinite."""
+
+    node: str
+    row: int
+    time: int
+    value: float
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def trace(mode: Mode, names: tuple[str, ...], graph: Any, weights: Any, feed: Feed) -> dict:
+    execution = call.start(mode, nnx.merge(graph, weights, copy=True), feed, names)
+    execution.run()
+    layout, traces = execution.layout, {}
+    for name in names:
+        grid, mask = layout.grid(name), layout.mask(name)
+        shape = layout.batch, grid.size
+        traces[name] = Traced(
+            masked(execution.value(name).at(grid.positions), mask),
+            jnp.broadcast_to(layout.clock(grid).times, shape),
+            jnp.ones(shape, bool) if mask is None else mask,
+        )
+    return traces
+
+
+def first_fault(
+    blocks: list[Block], traces: dict[str, Traced], faulty: Callable[[np.ndarray], np.ndarray]
+) -> NonFinite | None:
+    """A loop spreads a fault to all its nodes, so there the earliest step decides."""
+    for block in blocks:
+        found = []
+        for name in block.names:
+            values, times = np.asarray(traces[name].values), np.asarray(traces[name].times)
+            if len(places := np.argwhere(faulty(values))):
+                steps = places[:, 1] * (block.direction or 1)
+                row, frame, feature = places[steps.argmin()]
+                value = float(values[row, frame, feature])
+                found.append(
+                    (steps.min(), NonFinite(name, int(row), int(times[row, frame]), value))
+                )
+        if found:
+            return min(found, key=lambda each: each[0])[1]
+    return None
+
+
+def profile(mode: Mode, components: dict[str, Any], feed: Feed) -> Table:
+    """Compiles and times each block on its own, with the values that it really gets."""
+    schedule, rows, loops = mode.schedule, [], 0
+    whole = call.start(mode, components, feed)
+    for block in schedule.blocks:
+        sources = {edge.source for edge in schedule.outer_edges(block)}
+        grids = {name: whole.values[name].grid for name in sources if name in whole.values}
+        used = {schedule.nodes[name].component for name in block.names}
+        graph, weights = nnx.split({name: components[name] for name in used if name})
+
+        def run(
+            weights: Any,
+            feed: Feed,
+            data: dict,
+            vectors: dict,
+            setup: tuple = (block, graph, grids),
+        ) -> dict:
+            block, graph, grids = setup
+            execution = call.start(mode, nnx.merge(graph, weights, copy=True), feed)
+            execution.values = {name: Value(data[name], grids[name]) for name in grids}
+            execution.vectors = dict(vectors)
+            execution.run_block(block)
+            made = execution.vectors | {name: each.data for name, each in execution.values.items()}
+            return {name: made[name] for name in block.names if name in made}
+
+        data = {name: whole.values[name].data for name in grids}
+        arguments = weights, feed, data, {n: whole.vectors[n] for n in sources - grids.keys()}
+        program = jax.jit(run).lower(*arguments).compile()
+        made, memory = program(*arguments), program.memory_analysis()
+        for name, array in made.items():
+            if schedule.nodes[name].op.timeless:
+                whole.vectors[name] = array
+            else:
+                whole.values[name] = Value(array, whole.layout.grid(name))
+        loops += block.direction != 0
+        cost = 1e3 * _seconds(partial(program, *arguments)), memory and memory.temp_size_in_bytes
+        for name in block.names:
+            own = components.get(schedule.nodes[name].component or "")
+            sizes = (
+                made[name].nbytes if name in made else 0,
+                sum(each.get_value().nbytes for each in modules_of_type(own, nnx.Param).values()),
+            )
+            loop = describe_loop(loops, block) if block.direction else None
+            rows.append((name, loop, *cost, *sizes))
+            cost = None, None
+    columns = "node", "loop", "ms", "scratch bytes", "value bytes", "parameter bytes"
+    total = sum(row[2] or 0 for row in rows)
+    return Table(columns, rows, f"{total:.3g} ms; a loop's time and scratch are on its first node")
+
+
+def _seconds(run: Callable[[], Any]) -> float:
+    times = []
+    for _ in range(TIMED_RUNS):
+        start = time.perf_counter()
+        jax.block_until_ready(run())
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
+
+
+class GradientCheck(NamedTuple):
+    """For each parameter and input, how far its gradient is from finite differences."""
+
+    errors: dict[str, float]
+    tolerance: float
+
+    @property
+    def failed(self) -> list[str]:
+        return [name for name, error in self.errors.items() if not error <= self.tolerance]
+
+    def __bool__(self) -> bool:
+        return not self.failed
+
+    def __repr__(self) -> str:
+        verdict = f"{len(self.failed)} of {len(self.errors)} are above {self.tolerance:g}"
+        return str(Table(("array", "relative error"), list(self.errors.items()), verdict))
+
+
+def gradient_errors(
+    loss: Callable[[dict[str, Array]], Array], point: dict[str, Array], step: float, seed: int
+) -> dict[str, float]:
+    """Compares slopes along one random direction for each array, which tests all its elements."""
+    rng, errors, loss = np.random.default_rng(seed), {}, jax.jit(loss)
+    with without_reminder():
+        value, gradients = jax.jit(jax.value_and_grad(loss))(point)
+    # Rounding leaves this much in a difference quotient, however small the slope is.
+    noise = 1e-10 * (abs(float(value)) + 1e-6) / step
+    for name, array in point.items():
+        direction = rng.normal(size=array.shape)
+        direction /= np.linalg.norm(direction)
+        ahead, behind = (loss(point | {name: array + s * direction}) for s in (step, -step))
+        measured = float(ahead - behind) / (2 * step)
+        claimed = float(np.vdot(gradients[name], direction))
+        errors[name] = abs(measured - claimed) / max(abs(measured), abs(claimed), noise)
+    return errors

@@ -1,0 +1,1 @@
+"""A schedule as one compiled program, on whole, packed or streamed sequences."""

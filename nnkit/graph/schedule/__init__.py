@@ -1,0 +1,1 @@
+"""Which frames of which nodes a call computes. It sees no data."""

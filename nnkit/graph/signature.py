@@ -1,0 +1,41 @@
+"""Which nodes of a network take features and an i-vector, and which give its results."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nnkit.graph.ops import Input
+from nnkit.graph.topology import Topology, below, listed
+
+
+class Signature(NamedTuple):
+    """The nodes through which a network is fed features and read. `Network.signature` finds it.
+
+    Attributes:
+        input: The input that takes frames of features.
+        ivector: The input that takes one vector for each sequence, if the outputs need one.
+        outputs: The nodes that are read.
+    """
+
+    input: str
+    ivector: str | None
+    outputs: tuple[str, ...]
+
+    @property
+    def output(self) -> str:
+        """The first of the outputs."""
+        return self.outputs[0]
+
+
+def signature_of(topology: Topology, outputs: Sequence[str]) -> Signature:
+    if not outputs:
+        raise ValueError("The network has no output; name a node to compute.")
+    nodes = below(topology.nodes, outputs, run=True)
+    inputs = {name: node.op for name, node in nodes.items() if isinstance(node.op, Input)}
+    vectors = [name for name, op in inputs.items() if op.per_sequence]
+    frames = [name for name in inputs if name not in vectors]
+    if len(frames) != 1 or len(vectors) > 1:
+        raise ValueError(
+            f"{listed(outputs)} needs the inputs [{listed(inputs)}], expected one of frames and "
+            "at most one i-vector."
+        )
+    return Signature(frames[0], next(iter(vectors), None), tuple(outputs))

@@ -1,0 +1,1 @@
+"""From features to words: the recogniser, its encoder and its streams."""
