@@ -12,7 +12,6 @@ from nnkit._core.files import read_text
 
 logger = logging.getLogger(__name__)
 
-_TRUTH = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 # These tune Kaldi's compiler, logging and GPU, and change none of its results.
 _IGNORED_GROUPS = "--optimization.", "--computation."
 _IGNORED_FLAGS = {
@@ -95,13 +94,16 @@ def _read_config(path: Path) -> Iterator[_Option]:
 
 def _spelt(option: _Option, parameter: Any) -> list[str]:
     """The option as Typer takes it."""
+    # Only now, so that --help does not wait for NumPy.
+    from nnkit.tables import parse_boolean
+
     name, value, place = option
     if name in _IGNORED_FLAGS or _is_flag(parameter):
-        if value is not None and value.lower() not in _TRUTH:
+        if value == "" or (is_set := parse_boolean(value or "")) is None:
             raise InputError(f"{place}{name} is {value!r}, expected true or false.")
         if parameter is None:
             return []
-        return [name] if _TRUTH[(value or "true").lower()] else parameter.secondary_opts
+        return [name] if is_set else parameter.secondary_opts
     if parameter is None and name not in _IGNORED_VALUES:
         if place:
             raise InputError(f"{place}there is no option {name[:40]}.")

@@ -5,9 +5,8 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
-from nnkit._core.errors import InputError
 from nnkit.graph import Network
-from nnkit.tables import open_input
+from nnkit.tables import read_counts
 
 # As in nnet-forward: large enough to rule a pdf out, and small enough to square.
 _RULED_OUT = float(np.sqrt(np.finfo(np.float32).max))
@@ -36,10 +35,7 @@ def log_priors_from_counts(
         floor: A pdf with a smaller share gets a log prior so large that it is ruled out.
         allow_commands: Whether `path` may be a shell command.
     """
-    with open_input(path, allow_commands=allow_commands) as reader:
-        counts = reader.vector().astype(np.float64)
-    if not (np.isfinite(counts).all() and (counts >= 0).all() and counts.sum() > 0):
-        raise InputError(f"{path}: expected frame counts that are not negative, and not all 0.")
+    counts = read_counts(path, allow_commands=allow_commands)
     shares = counts / counts.sum()
     # Kaldi's floor is a float32, which decides for a share that equals it.
     return np.where(shares < np.float32(floor), _RULED_OUT, np.log(shares + 1e-20)).astype(

@@ -1,7 +1,9 @@
 """Kaldi's files and tables: tokens, matrices, archives and scripts. It needs only NumPy."""
 
 from nnkit.tables.commands import open_command
+from nnkit.tables.counts import read_counts
 from nnkit.tables.lookup import Lookup, open_lookup
+from nnkit.tables.options import parse_boolean
 from nnkit.tables.reader import TokenReader, open_input
 from nnkit.tables.sequential import read_table
 from nnkit.tables.table_writer import TableWriter, open_table
@@ -19,5 +21,7 @@ __all__ = [
     "open_lookup",
     "open_output",
     "open_table",
+    "parse_boolean",
+    "read_counts",
     "read_table",
 ]
