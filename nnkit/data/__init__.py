@@ -1,4 +1,8 @@
-"""Kaldi data directories, audio, features, tokens and batches. All of it runs on the host."""
+"""Kaldi data directories, audio, features, tokens and batches. All of it runs on the host.
+
+The audio libraries are imported by the functions that call them, so a program that reads only
+stored features never loads them.
+"""
 
 from nnkit.data.audio import read_audio
 from nnkit.data.batching import Batch, Batcher

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 import numpy as np
-import soxr
 from jaxtyping import Float
 
 from nnkit._core.errors import InputError
@@ -71,7 +70,6 @@ def audio_blocks(
     resample: bool,
 ) -> Iterator[Samples]:
     """Like `read_audio`, in blocks, and for an open file too. Errors call it `name`."""
-    # FFmpeg takes 17 MB, which a program that only loads a model can do without.
     from nnkit.data.decoders import open_decoder
 
     try:
@@ -167,6 +165,8 @@ def _scaled(samples: Samples) -> Samples:
 
 
 def _resampled(blocks: Iterator[Samples], rate: int, new_rate: int) -> Iterator[Samples]:
+    import soxr
+
     resampler = soxr.ResampleStream(rate, new_rate, 1)
     for block in blocks:
         yield resampler.resample_chunk(block)

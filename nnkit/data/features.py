@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, Self
 
-import kaldi_native_fbank as knf
 import numpy as np
 import pydantic
 from jaxtyping import Float
@@ -144,7 +143,9 @@ def feature_blocks(blocks: Iterable[Samples], config: FeatureConfig) -> Iterator
     yield take()
 
 
-def _extractor(config: FeatureConfig) -> knf.OnlineMfcc | knf.OnlineFbank:
+def _extractor(config: FeatureConfig) -> Any:
+    import kaldi_native_fbank as knf
+
     if config.kind == "table":
         raise ValueError("The features are of kind table, so they cannot be computed from audio.")
     if config.kind == "mfcc":

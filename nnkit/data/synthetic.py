@@ -7,7 +7,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import soundfile
 from jaxtyping import Float
 
 from nnkit._core.errors import InputError
@@ -22,6 +21,8 @@ WORDS = ("ai", "ia", "eu", "ue", "oi", "io", "aua", "eoe")
 
 def synthesise_corpus(directory: str | Path, seed: int = 0) -> None:
     """Writes the data directories `train`, `dev` and `test`, with their audio, to a new folder."""
+    import soundfile
+
     directory = Path(directory).resolve()
     if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
         raise InputError(f"{directory}: already exists; name a new or empty directory.")

@@ -2,26 +2,21 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nnkit._core.errors import InputError
+from nnkit.data.cmvn import CmvnConfig, apply_cmvn, cmvn_of
+from nnkit.data.stored import FeatureTable
 from nnkit.graph import Network
 from nnkit.inference.pieces import Frames
 from nnkit.tables import Lookup
-
-if TYPE_CHECKING:
-    from nnkit.data import CmvnConfig
 
 APPLIED = "applied"
 Normalise = Callable[[str, Frames], Frames]
 Cmvn = str | Path | Normalise
 
 
-def stored_cmvn(network: Network) -> "CmvnConfig | None":
+def stored_cmvn(network: Network) -> CmvnConfig | None:
     """Returns how a network's features were normalised in training, or `None` if they were not."""
-    # Only now, since that package loads the audio libraries.
-    from nnkit.data.cmvn import cmvn_of
-
     return cmvn_of(network.metadata)
 
 
@@ -43,20 +38,15 @@ def normaliser(network: Network, cmvn: Cmvn | None) -> Normalise:
 
 
 def directory_normaliser(
-    config: "CmvnConfig", directory: str | Path, allow_commands: bool
+    config: CmvnConfig, directory: str | Path, allow_commands: bool
 ) -> Normalise:
-    from nnkit.data.stored import FeatureTable
-
     table = FeatureTable(directory, config, allow_commands)
     table.check_shared()
     return table.normalise
 
 
-def table_normaliser(
-    config: "CmvnConfig", statistics: Lookup, speakers: Lookup | None
-) -> Normalise:
+def table_normaliser(config: CmvnConfig, statistics: Lookup, speakers: Lookup | None) -> Normalise:
     """The statistics are keyed by `speakers[key]` if the config is per speaker and has those."""
-    from nnkit.data.cmvn import apply_cmvn
 
     def normalise(key: str, frames: Frames) -> Frames:
         owner = speakers[key] if config.per_speaker and speakers else key

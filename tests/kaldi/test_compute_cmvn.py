@@ -102,9 +102,17 @@ def test_python_has_to_be_told():
         inference.compute(saved(), DATA.items())
 
 
-def test_inference_alone_loads_no_audio_library():
-    code = "import sys, nnkit.inference; sys.exit('nnkit.data' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_running_a_kaldi_model_on_stored_features_loads_no_audio_library():
+    nnkit.formats.save_kaldi(around(L.Tanh), "final.raw")
+    code = """
+import sys, nnkit
+from nnkit.data import *
+network = nnkit.load("final.raw")
+features = read_feature_table("data", CmvnConfig(means=True))
+assert len(dict(nnkit.inference.compute(network, features.items()))) == 3
+print(*{"soundfile", "av", "soxr", "kaldi_native_fbank"} & set(sys.modules))
+"""
+    assert not subprocess.check_output([sys.executable, "-c", code], text=True).strip()
 
 
 def test_the_compute_page():
