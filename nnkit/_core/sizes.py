@@ -1,6 +1,9 @@
-"""Rounding whole numbers, or arrays of them."""
+"""Limits on sizes, and rounding of whole numbers or arrays of them. It needs no JAX."""
 
 from typing import Any
+
+MAX_BEAM = 1024
+"""The widest beam that a search takes."""
 
 
 def ceil_div(numerator: Any, denominator: Any) -> Any:

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from nnkit._core.checks import check_size
+from nnkit._core.sizes import ceil_div
 from nnkit.functional.intercept import Mask
 
 
@@ -25,8 +26,8 @@ def map_row_chunks(
         check_size("max_rows", max_rows)
     if max_rows is None or rows <= max_rows:
         return jax.checkpoint(function)(x, mask)
-    chunks = -(-rows // max_rows)
-    size = -(-rows // chunks)
+    chunks = ceil_div(rows, max_rows)
+    size = ceil_div(rows, chunks)
 
     def cut(array: Array) -> Array:
         flat = jnp.pad(array.reshape(rows, -1), ((0, chunks * size - rows), (0, 0)))

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from nnkit._core.checks import check_range
 from nnkit._core.host import filled
 from nnkit._core.sharding import vary_like
+from nnkit._core.xla import in_backward_pass
 from nnkit.functional.intercept import Mask, Valid, intercept, sum_dtype
 from nnkit.functional.self_repair import REPAIR_PROBABILITY
 
@@ -128,8 +129,7 @@ def _clip(
 
     total = summed(clipped_norms)
     repairs = (strength > 0) & (total > 0)
-    # Because it depends on the derivative, XLA computes this here and not in the forward pass.
-    x = jnp.where(valid & repairs, x, 0).astype(derivative.dtype)
+    x = in_backward_pass(x, valid & repairs).astype(derivative.dtype)
     excess = x - jnp.clip(x, -target, target) if target else x
 
     def weights() -> tuple[Array, Array]:

@@ -21,6 +21,7 @@ from jaxtyping import Array, Bool, Float, Int
 from nnkit._core.checks import check_range, check_size
 from nnkit._core.host import filled, is_large_and_traced, on_device
 from nnkit._core.sharding import vary_like
+from nnkit._core.xla import stored_transpose
 from nnkit.functional.affine_maps import blocks
 from nnkit.functional.intercept import Mask, Valid, intercept, sum_dtype, valid_rows
 from nnkit.functional.windows import Frames, Rows, spliced_affine
@@ -121,8 +122,7 @@ def fisher_sums(rows: Float[Array, "*rows width"], mask: Mask, watch: Watch) -> 
         along += jnp.where(valid, basis[None, :, width], 0)
 
     def product() -> Array:
-        # Behind a barrier, or XLA folds the transpose into the product, which is then slower.
-        of_rows = _matmul(lax.optimization_barrier(along.T), rows)
+        of_rows = _matmul(stored_transpose(along), rows)
         return jnp.hstack([of_rows, along.sum(axis=0)[:, None]]) if has_one else of_rows
 
     return FisherSums(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, UInt32
 
-from nnkit._core.xla import launch_bound
+from nnkit._core.xla import on_accelerator
 from nnkit.transducer.decoder import Decoder, Prediction
 from nnkit.transducer.sparse import visit
 
@@ -83,7 +83,7 @@ class Cache(NamedTuple):
                 decoder.predict(tokens[rows, columns], states),
             )
 
-        if launch_bound():
+        if on_accelerator():
             # Asking the host whether any is missing would take longer than predicting them all.
             entries = predict(jnp.arange(missing.size), self.entries)
         else:

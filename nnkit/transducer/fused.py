@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from nnkit._core.sharding import per_shard, vary_like
 from nnkit._core.sizes import ceil_div
-from nnkit._core.xla import launch_bound
+from nnkit._core.xla import on_accelerator
 from nnkit.functional.sequences import zero_padding
 from nnkit.transducer.edges import edges_and_normalisers, edges_of
 from nnkit.transducer.joint_weights import JointWeights
@@ -40,7 +40,7 @@ class _Tiling(NamedTuple):
     def of(cls, batch: int, time: int, positions: int, width: int) -> "_Tiling":
         rows, columns = ceil_div(time, TILE_FRAMES), ceil_div(positions, TILE_POSITIONS)
         tile = ceil_div(time, rows), ceil_div(positions, columns)
-        size = ACCELERATOR_STEP_SIZE if launch_bound() else CPU_STEP_SIZE
+        size = ACCELERATOR_STEP_SIZE if on_accelerator() else CPU_STEP_SIZE
         tiles = batch * rows * columns
         steps = ceil_div(tiles, max(size // (tile[0] * tile[1] * width), 1))
         return cls(batch, rows, tile[0], columns, tile[1], ceil_div(tiles, steps))

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from nnkit._core.sharding import vary_like
-from nnkit._core.xla import launch_bound
+from nnkit._core.xla import on_accelerator, step_barrier
 from nnkit.functional.log_space import IMPOSSIBLE, log_add, log_likelihoods
 from nnkit.functional.sequences import frame_mask
 from nnkit.transducer.transcripts import Targets
@@ -94,11 +94,10 @@ def _total(edges: Edges, targets: Targets, add: Callable[[Array, Array], Array])
     label = jnp.where(has_label, jnp.maximum(edges.label, IMPOSSIBLE), IMPOSSIBLE)
     label = _diagonals(label, IMPOSSIBLE)
 
-    unroll = ACCELERATOR_UNROLL if launch_bound() else 1
+    unroll = ACCELERATOR_UNROLL if on_accelerator() else 1
 
     def step(reached: Array, leaving: tuple[Array, Array]) -> tuple[Array, None]:
-        # Or each unrolled step would recompute those before it.
-        reached = lax.optimization_barrier(reached) if unroll > 1 else reached
+        reached = step_barrier(reached, unroll)
         by_blank, by_label = reached + leaving[0], (reached + leaving[1])[:, :-1]
         return add(by_blank, jnp.pad(by_label, ((0, 0), (1, 0)), constant_values=IMPOSSIBLE)), None
 

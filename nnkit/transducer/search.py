@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
 from nnkit._core.checks import check_range, check_size, is_traced
+from nnkit._core.sizes import MAX_BEAM
 from nnkit.functional.sequences import Lengths, lengths_or_full
 from nnkit.transducer.beam import beam_chunk, beam_memory
 from nnkit.transducer.decoder import Decoder, Prediction, where_rows
@@ -18,7 +19,6 @@ from nnkit.transducer.hypotheses import Hypotheses, SearchState, ranked
 from nnkit.transducer.model import Transducer
 from nnkit.transducer.predictors import Stepper
 
-MAX_BEAM = 1024
 MAX_SYMBOLS = 10
 Encoded = Float[ArrayLike, "batch time features"]
 

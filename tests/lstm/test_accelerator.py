@@ -9,7 +9,7 @@ from flax import nnx
 import nnkit
 from nnkit import functional as F
 from nnkit._core import xla as platform
-from nnkit._core.xla import launch_bound
+from nnkit._core.xla import on_accelerator
 from nnkit.functional.recurrence import plan
 from tests.graph import test_random_graphs
 from tests.helpers import assert_close, noise
@@ -83,6 +83,6 @@ def test_blocks_cover_the_time_axis_with_under_a_step_a_group_to_spare(batch, re
 
 def test_a_cpu_that_is_chosen_beside_a_gpu_gets_the_cpu_s_plan(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert launch_bound()
+    assert on_accelerator()
     with jax.default_device(jax.devices("cpu")[0]):
-        assert not launch_bound()
+        assert not on_accelerator()

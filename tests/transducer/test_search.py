@@ -207,7 +207,7 @@ def test_max_tokens_bounds_a_hypothesis(name):
 
 
 def test_a_cpu_predicts_once_for_a_hypothesis_that_stays_in_the_beam(monkeypatch):
-    monkeypatch.setattr(cache, "launch_bound", lambda: False)
+    monkeypatch.setattr(cache, "on_accelerator", lambda: False)
     calls = []
 
     class Counting(StatelessPredictor):

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from nnkit._core.sharding import per_shard, sharded_by_compiler, vary_like
-from nnkit._core.xla import launch_bound
+from nnkit._core.xla import on_accelerator
 from nnkit.functional.lstm.cell import (
     CellWatch,
     Frame,
@@ -231,7 +231,7 @@ def _run_layers(
             return per_shard(on_rows, *arguments)
 
         # The tuned loop alone can take its direction as an array.
-        together = options.custom_vjp and launch_bound()
+        together = options.custom_vjp and on_accelerator()
         return run_stack(run, weights, x, state, merge, dropout, key, options, watches, together)
 
     return sharded_by_compiler(run_all, x, _BATCH_AXES)(weights, x, lengths, state, key, watches)

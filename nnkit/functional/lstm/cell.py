@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from nnkit._core.checks import check_range
 from nnkit._core.named_tuples import indexable_paths
-from nnkit._core.xla import launch_bound
+from nnkit._core.xla import keep_flat, on_accelerator, one_pass_tanh
 from nnkit.functional.activations import clip_straight_through
 from nnkit.functional.clipping import clip_elements
 from nnkit.functional.intercept import sum_dtype
@@ -152,7 +152,7 @@ class CellVectors(NamedTuple):
     def of(cls, weights: LSTMWeights, batch: int, options: LSTMOptions) -> "CellVectors":
         def spread(weight: Array) -> list[Array]:
             rows = weight.astype(options.sum_dtype).reshape(-1, weights.hidden_features)
-            shape = (-1, batch) if launch_bound() else (-1,)
+            shape = (-1, batch) if on_accelerator() else (-1,)
             return [jnp.repeat(row, batch).reshape(shape) for row in rows]
 
         vectors = (weights.total_bias, weights.peepholes, weights.norm_scales, weights.norm_offset)
@@ -176,16 +176,15 @@ def activate(
 ) -> tuple[Float[Array, "hidden batch"], Float[Array, "hidden batch"]]:
     """`gated`, laid out for speed."""
     shape = cell.shape
-    if launch_bound():
+    if on_accelerator():
         return gated(vectors, products, cell, options, probe)
-    # XLA vectorises a flat array twice as well as one whose rows are only a batch long,
-    # unless layer norm makes it broadcast along those rows.
+    # Layer norm broadcasts along the rows, and so needs them.
     layout = (cell.size,) if vectors.norm_scales is None else shape
     vectors, products, cell = jax.tree.map(
         lambda part: part.reshape(layout), (vectors, products, cell)
     )
-    products, cell = lax.optimization_barrier((products, cell))
-    hidden, cell = lax.optimization_barrier(gated(vectors, products, cell, options, probe))
+    products, cell = keep_flat((products, cell))
+    hidden, cell = keep_flat(gated(vectors, products, cell, options, probe))
     return hidden.reshape(shape), cell.reshape(shape)
 
 
@@ -219,7 +218,7 @@ def gated(
 
     input_gate = probe("input_gate", _sigmoid, gate(0, 0, cell))
     forget_gate = probe("forget_gate", _sigmoid, gate(1, 1, cell))
-    candidate = probe("candidate", _tanh, gate(2, None, cell))
+    candidate = probe("candidate", one_pass_tanh, gate(2, None, cell))
     cell = forget_gate * cell + input_gate * candidate
     if options.cell_clip is not None:
         cell = clip_straight_through(cell, options.cell_clip)
@@ -231,7 +230,9 @@ def gated(
         exposed = _standardise(cell) * vectors.norm_scales[4]
     if vectors.norm_offset is not None:
         exposed += vectors.norm_offset[0]
-    return probe("hidden", _identity, output_gate * probe("cell_tanh", _tanh, exposed)), cell
+    return probe(
+        "hidden", _identity, output_gate * probe("cell_tanh", one_pass_tanh, exposed)
+    ), cell
 
 
 class Frame(NamedTuple):
@@ -293,21 +294,9 @@ def _identity(value: Array) -> Array:
     return value
 
 
-@jax.custom_jvp
-def _tanh(value: Array) -> Array:
-    return jnp.tanh(value)
-
-
-@_tanh.defjvp
-def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # JAX's own rule uses the tangent twice, which costs XLA another pass over memory.
-    result = _tanh(*primals)
-    return result, tangents[0] * (1 - result * result)
-
-
 def _sigmoid(value: Array) -> Array:
     # Faster on a CPU than the exponential, and within 1e-7 of it.
-    return 0.5 * _tanh(0.5 * value) + 0.5
+    return 0.5 * one_pass_tanh(0.5 * value) + 0.5
 
 
 def _standardise(value: Float[Array, "hidden batch"]) -> Float[Array, "hidden batch"]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from nnkit._core.xla import step_barrier
 from nnkit.functional.recurrence.loop import Loop, Tape, flipped, get, put, repeat, rows
 from nnkit.functional.recurrence.step import Matmul
 
@@ -41,14 +42,14 @@ def forward(loop: Loop, saving: bool) -> tuple[list[Array], Any, Saved]:
 def step_kernels(loop: Loop) -> list[Array]:
     """The left side of each of a step's products, in its operands' type."""
 
-    def kernel(product: Matmul) -> Array:
-        if not _fused(loop, product):
-            return product.kernel
-        bias = [] if product.bias is None else [product.bias[:, None]]
-        assert product.input_kernel is not None
-        return jnp.hstack([product.input_kernel, product.kernel, *bias])
+    def kernel(matmul: Matmul) -> Array:
+        if not _fused(loop, matmul):
+            return matmul.kernel
+        bias = [] if matmul.bias is None else [matmul.bias[:, None]]
+        assert matmul.input_kernel is not None
+        return jnp.hstack([matmul.input_kernel, matmul.kernel, *bias])
 
-    return [kernel(product).astype(product.dtype) for product in loop.inputs.products]
+    return [kernel(matmul).astype(matmul.dtype) for matmul in loop.inputs.matmuls]
 
 
 def forward_block(
@@ -60,28 +61,28 @@ def forward_block(
     offset: Array | int,
 ) -> tuple[Any, list[Float[Array, "frames width output"]], Tape | None]:
     """Runs one block, and records its steps on `tape` from `offset` on."""
-    products = loop.inputs.products
+    matmuls = loop.inputs.matmuls
     frames = loop.timeline.read(loop.inputs.frames, block)
-    outer = [_outer_part(loop, product, block) for product in products]
+    outer = [_outer_part(loop, matmul, block) for matmul in matmuls]
 
     def step(state: Any, slot: Array) -> tuple[Any, list]:
-        results: list[Any] = [None] * len(products)
+        results: list[Any] = [None] * len(matmuls)
 
         def multiply(index: int, h: Array) -> Array:
-            product, kernel, x = products[index], kernels[index], flipped(get(outer[index], slot))
-            if _fused(loop, product):
-                result = product.matmul(kernel, product.operand(x, h, axis=0))
+            matmul, kernel, x = matmuls[index], kernels[index], flipped(get(outer[index], slot))
+            if _fused(loop, matmul):
+                result = matmul.dot(kernel, matmul.operand(x, h, axis=0))
             else:
-                result = product.matmul(kernel, h)
+                result = matmul.dot(kernel, h)
                 if x is not None:
                     result += x
-                elif product.bias is not None:
-                    result += product.bias[:, None]
+                elif matmul.bias is not None:
+                    result += matmul.bias[:, None]
             results[index] = result
             return result
 
-        moment = loop.moment(block, slot, flipped(get(frames, slot)), multiply)
-        new_state, ys = loop.recurrence.step(loop.inputs.constants, state, moment)
+        context = loop.context(block, slot, flipped(get(frames, slot)), multiply, step_barrier)
+        new_state, ys = loop.recurrence.step(loop.inputs.constants, state, context)
         return new_state, [flipped(ys), None if tape is None else Tape(results, state)]
 
     outputs = [loop.block(features) for features in loop.recurrence.out_features]
@@ -89,16 +90,16 @@ def forward_block(
     return state, outputs, tape
 
 
-def _fused(loop: Loop, product: Matmul) -> bool:
-    return product.x is not None and not loop.recurrence.plan.hoist
+def _fused(loop: Loop, matmul: Matmul) -> bool:
+    return matmul.x is not None and not loop.recurrence.plan.hoist
 
 
-def _outer_part(loop: Loop, product: Matmul, block: Array) -> Array | None:
-    """A block of the product's `x` or, if that is not fused, of its share of the result."""
-    x = loop.timeline.read(product.x, block)
-    if product.input_kernel is None or _fused(loop, product):
+def _outer_part(loop: Loop, matmul: Matmul, block: Array) -> Array | None:
+    """A block of the matmul's `x` or, if that is not fused, of its share of the result."""
+    x = loop.timeline.read(matmul.x, block)
+    if matmul.input_kernel is None or _fused(loop, matmul):
         return x
-    part = product.matmul(rows(x), product.input_kernel.T)
-    if product.bias is not None:
-        part += product.bias[None]
+    part = matmul.dot(rows(x), matmul.input_kernel.T)
+    if matmul.bias is not None:
+        part += matmul.bias[None]
     return part.reshape(*x.shape[:2], -1)

@@ -11,7 +11,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from nnkit.functional.recurrence.lanes import Lanes
+from nnkit._core.xla import zero_after
+from nnkit.functional.recurrence.packing import PackedTimeline
 from nnkit.functional.recurrence.plan import Tree
 from nnkit.functional.recurrence.step import Matmul, Recurrence, StepContext
 from nnkit.functional.recurrence.timeline import Reverse, Timeline
@@ -20,7 +21,7 @@ from nnkit.functional.recurrence.timeline import Reverse, Timeline
 class Inputs(NamedTuple):
     """A loop's arrays. `constants` and `frames` are flat, and may hold integers."""
 
-    products: list[Matmul]
+    matmuls: list[Matmul]
     constants: list[Array]
     frames: list[Array]
     state: Any
@@ -40,27 +41,23 @@ class Loop:
     """One pass's constants.
 
     Attributes:
-        zero: Given constant zeros, XLA fills every loop's buffers at the start of the program, and
-            by copying one another. A zero that it computes from this pass's inputs prevents both.
+        zero: What the pass's buffers are filled with. See `zero_after`.
     """
 
     recurrence: Recurrence
     inputs: Inputs
-    timeline: Timeline | Lanes
+    timeline: Timeline | PackedTimeline
     zero: Array
 
     @classmethod
     def of(cls, recurrence: Recurrence, inputs: Inputs, awaited: Any) -> "Loop":
         """`awaited` has the arrays that this pass has to wait for."""
-        kernels = [product.kernel for product in inputs.products]
-        firsts = [leaf for tree in (awaited, kernels) for leaf in jax.tree.leaves(tree)[:1]]
-        magnitude = jnp.abs(sum((leaf[(0,) * leaf.ndim] for leaf in firsts), jnp.float32(0)))
+        kernels = [matmul.kernel for matmul in inputs.matmuls]
+        zero = zero_after(awaited, kernels)
         assert inputs.reverse is not None
-        if recurrence.plan.lanes and inputs.lengths is not None:
-            timeline = Lanes.of(recurrence.plan, inputs.lengths, inputs.reverse)
-        else:
-            timeline = Timeline.of(recurrence.plan, inputs.lengths, inputs.reverse)
-        return cls(recurrence, inputs, timeline, magnitude < -magnitude)
+        kind = PackedTimeline if recurrence.plan.packed else Timeline
+        timeline = kind.of(recurrence.plan, inputs.lengths, inputs.reverse)
+        return cls(recurrence, inputs, timeline, zero)
 
     def zeros(self, *shape: int, dtype: DTypeLike | None = None) -> Array:
         dtype = self.recurrence.dtype if dtype is None else dtype
@@ -75,18 +72,19 @@ class Loop:
 
     def empty_tape(self, steps: int) -> Tape:
         width = self.recurrence.plan.width
-        products = [self.zeros(steps, len(each.kernel), width) for each in self.inputs.products]
+        products = [self.zeros(steps, len(each.kernel), width) for each in self.inputs.matmuls]
         return Tape(products, self.empty_states(steps))
 
     def empty_states(self, count: int) -> Any:
         return self.zeros_like(self.timeline.enter(self.inputs.state, jnp.int32(0)), count)
 
-    def moment(
-        self, block: Array, slot: Array, frames: list[Array], multiply: Callable
+    def context(
+        self, block: Array, slot: Array, frames: list[Array], multiply: Callable, barrier: Callable
     ) -> StepContext:
         time = self.timeline.time_of(block, slot)
         valid = self.timeline.active(time)
-        return StepContext(frames, time, valid, multiply, self.recurrence.plan.barrier)
+        barrier = partial(barrier, unroll=self.recurrence.plan.unroll)
+        return StepContext(frames, time, valid, multiply, barrier)
 
     def sweep(
         self,

@@ -28,27 +28,27 @@ def plain_scan(recurrence: Recurrence, inputs: Inputs) -> tuple[list[Array], Any
 
         def multiply(index: int, h: Array) -> Array:
             x, counted = outer[index]
-            return _multiply(inputs.products[index], x, h, valid if counted is None else counted[0])
+            return _multiply(inputs.matmuls[index], x, h, valid if counted is None else counted[0])
 
         state, ys = recurrence.step(
             inputs.constants, state, StepContext(frames, time, valid, multiply)
         )
         return state, [plan.rows(masked(y)) for y in ys]
 
-    sequences = inputs.frames, [(product.x, product.counted) for product in inputs.products]
+    sequences = inputs.frames, [(matmul.x, matmul.counted) for matmul in inputs.matmuls]
     scanned = jnp.arange(plan.time), jax.tree.map(lambda each: each.swapaxes(0, 1), sequences)
     state, ys = lax.scan(step, inputs.state, scanned, reverse=bool(inputs.reverse))
     return [y.swapaxes(0, 1) for y in ys], state
 
 
-def _multiply(product: Matmul, x: Array | None, h: Array, counted: Array) -> Array:
-    kernel = product.kernel
-    if x is not None and product.input_kernel is not None:
-        kernel, h = jnp.hstack([product.input_kernel, kernel]), jnp.vstack([x, h])
-    result = product.matmul(kernel, h)
-    if product.bias is not None:
-        result += product.bias[:, None]
-    for watch, (start, stop) in zip(product.watches, product.watched_rows, strict=True):
+def _multiply(matmul: Matmul, x: Array | None, h: Array, counted: Array) -> Array:
+    kernel = matmul.kernel
+    if x is not None and matmul.input_kernel is not None:
+        kernel, h = jnp.hstack([matmul.input_kernel, kernel]), jnp.vstack([x, h])
+    result = matmul.dot(kernel, h)
+    if matmul.bias is not None:
+        result += matmul.bias[:, None]
+    for watch, (start, stop) in zip(matmul.watches, matmul.watched_rows, strict=True):
         result = result.at[start:stop].set(
             watch_affine(h.T, result[start:stop].T, counted, watch).T
         )

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import TypeVar
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from nnkit._core.sizes import ceil_div, round_up
-from nnkit._core.xla import launch_bound
+from nnkit._core.xla import on_accelerator
 
 Tree = TypeVar("Tree")
 
@@ -17,10 +16,10 @@ BLOCK_ROWS = 512
 # The narrowest batch that fills a CPU's vector registers.
 VECTOR_WIDTH = 8
 MAX_REMAT_FRAMES = 64
-# Fewer lanes than this would lose more in each product than they save on padding.
-LANE_GROUP = 16
-# On average a sequence wastes half a block of its lane.
-LANE_BLOCKS = 8
+# Fewer columns than this would lose more in each product than they save on padding.
+COLUMN_GROUP = 16
+# On average a sequence wastes half a block of its column.
+PACKED_BLOCKS = 8
 
 ACCELERATOR_BLOCK_ROWS = 16384
 # The loop can stop early only between blocks.
@@ -44,7 +43,7 @@ class Plan:
         unroll: Steps that are compiled as one, which a GPU starts as one CUDA graph. More than
             one needs whole blocks.
         alignment: The bias's input is repeated to fill out a block's operand to a multiple of this.
-        lanes: The loop is narrower than the batch, and sequences take turns in its columns.
+        packed: The loop is narrower than the batch, and sequences lie end to end in its columns.
     """
 
     batch: int
@@ -56,7 +55,7 @@ class Plan:
     exact_steps: bool
     unroll: int = 1
     alignment: int = 1
-    lanes: bool = False
+    packed: bool = False
 
     def columns(self, rows: Float[Array, "batch features"]) -> Float[Array, "features width"]:
         """A state, in a step's layout."""
@@ -65,26 +64,22 @@ class Plan:
     def rows(self, columns: Float[Array, "features width"]) -> Float[Array, "batch features"]:
         return columns.T[: self.batch]
 
-    def barrier(self, carried: Tree) -> Tree:
-        """Stops an unrolled step from recomputing `carried` out of all the steps before it."""
-        return jax.lax.optimization_barrier(carried) if self.unroll > 1 else carried
 
-
-def plan_loop(batch: int, time: int, remat: bool, may_share: bool = False) -> Plan:
-    """`may_share` says that there are lengths, and that a step treats all its columns alike."""
-    if launch_bound():
+def plan_loop(batch: int, time: int, remat: bool, may_pack: bool = False) -> Plan:
+    """Chooses a layout. `may_pack` says that there are lengths, and no step tells columns apart."""
+    if on_accelerator():
         return accelerator_plan(batch, time, remat)
-    if may_share and 2 * batch >= 3 * LANE_GROUP and time >= LANE_BLOCKS * VECTOR_WIDTH:
-        return lane_plan(batch, time)
+    if may_pack and 2 * batch >= 3 * COLUMN_GROUP and time >= PACKED_BLOCKS * VECTOR_WIDTH:
+        return packed_plan(batch, time)
     return cpu_plan(batch, time, remat)
 
 
-def lane_plan(batch: int, time: int) -> Plan:
-    """Lengths that average two thirds of the longest then leave no lane idle."""
-    width = 2 * batch // 3 // LANE_GROUP * LANE_GROUP
-    each = max(ceil_div(time, max(BLOCK_ROWS // width, 8)), LANE_BLOCKS)
+def packed_plan(batch: int, time: int) -> Plan:
+    """Lengths that average two thirds of the longest then leave no column idle."""
+    width = 2 * batch // 3 // COLUMN_GROUP * COLUMN_GROUP
+    each = max(ceil_div(time, max(BLOCK_ROWS // width, 8)), PACKED_BLOCKS)
     blocks, frames = ceil_div(batch * each, width), ceil_div(time, each)
-    return Plan(batch, time, frames, blocks, width, hoist=False, exact_steps=False, lanes=True)
+    return Plan(batch, time, frames, blocks, width, hoist=False, exact_steps=False, packed=True)
 
 
 def cpu_plan(batch: int, time: int, remat: bool) -> Plan:

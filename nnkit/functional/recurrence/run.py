@@ -17,7 +17,7 @@ from nnkit.functional.recurrence.timeline import Reverse
 
 def recur(
     recurrence: Recurrence,
-    products: Sequence[Matmul],
+    matmuls: Sequence[Matmul],
     constants: Any,
     frames: Any,
     state: Any,
@@ -28,7 +28,7 @@ def recur(
 
     Args:
         recurrence: The step, and how to run it.
-        products: The step's matrix products.
+        matmuls: The step's matrix products.
         constants: Any other arrays that it needs.
         frames: `[batch, time, features]` arrays, of which it gets one frame at a time.
         state: Its first state, in floating point.
@@ -41,17 +41,17 @@ def recur(
     constants, constant_structure = jax.tree.flatten(constants)
     frames, frame_structure = jax.tree.flatten(frames)
 
-    def step(constants: list[Array], state: Any, moment: StepContext) -> tuple[Any, list[Array]]:
-        moment = moment._replace(frames=frame_structure.unflatten(moment.frames))
-        return recurrence.step(constant_structure.unflatten(constants), state, moment)
+    def step(constants: list[Array], state: Any, context: StepContext) -> tuple[Any, list[Array]]:
+        context = context._replace(frames=frame_structure.unflatten(context.frames))
+        return recurrence.step(constant_structure.unflatten(constants), state, context)
 
     run = _run if recurrence.custom_vjp else plain_scan
-    inputs = Inputs(list(products), constants, frames, state, lengths, reverse)
+    inputs = Inputs(list(matmuls), constants, frames, state, lengths, reverse)
     return cast(tuple[list[Array], Any], run(recurrence._replace(step=step), inputs))
 
 
 def _forward(recurrence: Recurrence, inputs: Inputs, saving: bool) -> tuple[tuple, tuple]:
-    awaited = [product.x for product in inputs.products], inputs.frames
+    awaited = [matmul.x for matmul in inputs.matmuls], inputs.frames
     ys, state, saved = forward(Loop.of(recurrence, inputs, awaited), saving)
     return (ys, state), (inputs, saved)
 

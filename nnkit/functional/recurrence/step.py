@@ -38,7 +38,7 @@ class Matmul:
     dtype: DTypeLike | None = field(default=None, metadata=_STATIC)
     precision: lax.PrecisionLike = field(default=None, metadata=_STATIC)
 
-    def matmul(self, left: Array, right: Array) -> Array:
+    def dot(self, left: Array, right: Array) -> Array:
         return jnp.matmul(
             left.astype(self.dtype),
             right.astype(self.dtype),
@@ -63,10 +63,11 @@ class StepContext(NamedTuple):
 
     Attributes:
         frames: This step's frame of each sequence given to the loop; zero on padding.
-        time: With `Plan.lanes`, each column's own.
+        time: With `Plan.packed`, each column's own.
         valid: False for the columns that are on padding; `None` if none is.
         multiply: Gives the product with this index, for this `h`.
-        barrier: `Plan.barrier`, for the state that a step uses other than in a product.
+        barrier: An optimisation barrier, if the loop is unrolled, for the state that a step uses
+            other than in a product. See `xla.step_barrier`.
     """
 
     frames: Any
@@ -80,8 +81,8 @@ class Recurrence(NamedTuple):
     """All that is static about a loop.
 
     Attributes:
-        step: From `(constants, state, moment)` to the next state and a list of outputs. It closes
-            over no array, and keeps the state itself wherever `moment.valid` is false.
+        step: From `(constants, state, context)` to the next state and a list of outputs. It closes
+            over no array, and keeps the state itself wherever `context.valid` is false.
         out_features: The width of each output.
         dtype: The type of the outputs, the state and the products.
         remat: Recompute the products in the backward pass instead of storing them.

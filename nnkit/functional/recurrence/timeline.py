@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from nnkit._core.sizes import ceil_div
+from nnkit._core.xla import unbatched_max
 from nnkit.functional.recurrence.plan import Plan, Tree
 
 Reverse = bool | Bool[Array, ""]
@@ -33,13 +35,13 @@ class Timeline:
     def of(cls, plan: Plan, lengths: Int[Array, " batch"] | None, reverse: Reverse) -> "Timeline":
         overruns = not plan.exact_steps and plan.blocks * plan.frames > plan.time
         padded = lengths is not None or overruns or plan.width > plan.batch
-        steps = jnp.int32(plan.time) if lengths is None else longest(lengths)
+        steps = jnp.int32(plan.time) if lengths is None else unbatched_max(lengths)
         lengths = jnp.full(plan.batch, plan.time, jnp.int32) if lengths is None else lengths
         return cls(plan, reverse, jnp.pad(lengths, (0, plan.width - plan.batch)), steps, padded)
 
     @property
     def blocks(self) -> Int[Array, ""]:
-        return (self.steps + self.plan.frames - 1) // self.plan.frames
+        return ceil_div(self.steps, self.plan.frames)
 
     def steps_in(self, block: Array) -> Array | int:
         if not self.plan.exact_steps:
@@ -86,14 +88,3 @@ class Timeline:
 
     def _times(self, block: Array) -> Int[Array, " frames"]:
         return self.time_of(block, jnp.arange(self.plan.frames, dtype=jnp.int32))
-
-
-@jax.custom_batching.custom_vmap
-def longest(lengths: Int[Array, "..."]) -> Int[Array, ""]:
-    return lengths.max()
-
-
-@longest.def_vmap
-def _(axis_size: int, batched: list[bool], lengths: Array) -> tuple[Array, bool]:
-    # A trip count that differs along vmap's axis would make each step copy the whole tape.
-    return longest(lengths), False

@@ -13,7 +13,7 @@ import nnkit
 from nnkit import functional as F
 from nnkit.functional.lstm import tuned
 from nnkit.functional.recurrence import plan
-from nnkit.functional.recurrence.lanes import Lanes
+from nnkit.functional.recurrence.packing import PackedTimeline
 from tests.helpers import assert_close, noise
 from tests.lstm import reference
 
@@ -25,8 +25,8 @@ LENGTHS = st.lists(st.integers(0, TIME), min_size=BATCH, max_size=BATCH).map(np.
 
 @pytest.fixture(autouse=True)
 def _as_on_a_cpu(monkeypatch):
-    monkeypatch.setattr(plan, "launch_bound", lambda: False)
-    assert tuned.plan_loop(BATCH, TIME, False, True).lanes
+    monkeypatch.setattr(plan, "on_accelerator", lambda: False)
+    assert tuned.plan_loop(BATCH, TIME, False, True).packed
 
 
 @partial(jax.jit, static_argnums=0)
@@ -49,11 +49,15 @@ def frames(lengths):
 @example(np.full(BATCH, TIME))
 @example(np.zeros(BATCH, int))
 def test_each_frame_is_visited_once_in_order_and_in_the_fewest_blocks(lengths):
-    layout = plan.lane_plan(BATCH, TIME)
-    lanes = jax.jit(lambda n: vars(Lanes.of(layout, n, False)) | {"plan": None})(np.int32(lengths))
+    layout = plan.packed_plan(BATCH, TIME)
+    columns = jax.jit(lambda n: vars(PackedTimeline.of(layout, n, False)) | {"plan": None})(
+        np.int32(lengths)
+    )
     counts = -(-lengths // layout.frames)
-    assert lanes["blocks"] == max(counts.max(), -(-counts.sum() // layout.width)) <= layout.blocks
-    sequences, starts = (np.asarray(lanes[n])[: lanes["blocks"]] for n in ("sequences", "starts"))
+    assert columns["blocks"] == max(counts.max(), -(-counts.sum() // layout.width)) <= layout.blocks
+    sequences, starts = (
+        np.asarray(columns[n])[: columns["blocks"]] for n in ("sequences", "starts")
+    )
     for row, length in enumerate(lengths):
         assert (sequences == row).sum(axis=1).max(initial=0) <= 1
         assert starts[sequences == row].tolist() == list(range(0, length, layout.frames))
@@ -92,6 +96,6 @@ def test_natural_gradient_sees_the_same_rows(monkeypatch):
         evaluate = nnkit.value_and_grad(lambda m: (m(frames(SPREAD), SPREAD)[0] ** 2).sum())
         return nnx.jit(evaluate)(lstm)[:2]
 
-    in_lanes = step()
+    packed = step()
     monkeypatch.setattr(tuned, "plan_loop", lambda *sizes: plan.cpu_plan(*sizes[:3]))
-    assert_close(in_lanes, step(), 1e-4)
+    assert_close(packed, step(), 1e-4)

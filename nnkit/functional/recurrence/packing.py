@@ -1,28 +1,29 @@
-"""A walk that skips padding: the loop is narrower than the batch, and sequences take turns in it.
+"""Sequence packing, which skips padding: the loop has fewer columns than the batch has sequences.
 
-Each sequence is cut into whole blocks, and those are laid end to end along one lane after another
-(McNaughton's wrap-around rule). A sequence that is split over two lanes starts in the second, and
-has finished there before it is due in the first, since no sequence is longer than a lane.
+Each sequence is cut into whole blocks, and those are laid end to end along one column after another
+(McNaughton's wrap-around rule). A sequence that is split over two columns starts in the second, and
+has finished there before it is due in the first, since no sequence is longer than a column.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from nnkit._core.sizes import ceil_div
+from nnkit._core.xla import unbatched_max
 from nnkit.functional.recurrence.plan import Plan, Tree
-from nnkit.functional.recurrence.timeline import Reverse, longest
+from nnkit.functional.recurrence.timeline import Reverse
 
 
 @dataclass(frozen=True)
-class Lanes:
+class PackedTimeline:
     """Has `Timeline`'s methods, but each column has a time of its own.
 
     Attributes:
-        sequences: The one that a lane has in a block; `plan.batch` if it has none.
+        sequences: The one that a column has in a block; `plan.batch` if it has none.
         starts: The steps that this sequence has taken before.
         lengths: All its steps.
     """
@@ -35,12 +36,13 @@ class Lanes:
     lengths: Int[Array, "blocks width"]
 
     @classmethod
-    def of(cls, plan: Plan, lengths: Int[Array, " batch"], reverse: Reverse) -> "Lanes":
+    def of(cls, plan: Plan, lengths: Int[Array, " batch"] | None, reverse: Reverse) -> Self:
+        assert lengths is not None
         counts = ceil_div(lengths, plan.frames)
         ends = jnp.cumsum(counts, dtype=jnp.int32)
-        blocks = longest(jnp.maximum(counts, ceil_div(ends[-1], plan.width)))
-        block, lane = jnp.indices((plan.blocks, plan.width), jnp.int32)
-        places = lane * blocks + block
+        blocks = unbatched_max(jnp.maximum(counts, ceil_div(ends[-1], plan.width)))
+        block, column = jnp.indices((plan.blocks, plan.width), jnp.int32)
+        places = column * blocks + block
         marks = jnp.zeros(places.size, jnp.int32).at[ends].add(1, mode="drop")
         sequences = jnp.cumsum(marks, dtype=jnp.int32)[places]
         first, count, length = (
@@ -80,7 +82,7 @@ class Lanes:
         return jax.tree.map(write, sequences, blocks)
 
     def enter(self, states: Tree, block: Array) -> Tree:
-        """From the `[features, batch]` states, those of a block's lanes."""
+        """From the `[features, batch]` states, those of a block's columns."""
         columns = self.sequences[block]
         return jax.tree.map(lambda each: each.at[:, columns].get(mode="fill", fill_value=0), states)
 
