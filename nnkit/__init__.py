@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from nnkit.graph import Builder, Network, NetworkState
     from nnkit.layers import LSTM
     from nnkit.layers.gradients import apply_stats, value_and_grad
+    from nnkit.runtime import configure
     from nnkit.transducer import Transducer, rnnt_loss
 
 __version__ = "0.5.0"
@@ -27,6 +28,7 @@ __all__ = [
     "Transducer",
     "algebra",
     "apply_stats",
+    "configure",
     "formats",
     "frame_mask",
     "functional",
@@ -51,6 +53,7 @@ _HOMES = {
     "NetworkState": "graph",
     "Transducer": "transducer",
     "apply_stats": "layers.gradients",
+    "configure": "runtime",
     "frame_mask": "functional",
     "load": "formats",
     "rnnt_loss": "transducer",

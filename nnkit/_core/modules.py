@@ -6,6 +6,7 @@ import jax
 from flax import nnx
 
 Objects = TypeVar("Objects")
+Module = TypeVar("Module", bound=nnx.Module)
 
 
 def modules_of_type(model: Any, kind: Any) -> dict[str, Any]:
@@ -22,6 +23,13 @@ def copy_of(objects: Objects, buffers: bool = True) -> Objects:
             lambda leaf: leaf.copy() if isinstance(leaf, jax.Array) else leaf, state
         )
     return nnx.merge(graph, state, copy=True)
+
+
+def inference_copy(module: Module) -> Module:
+    """Returns a copy in inference mode, which shares the arrays of `module`."""
+    copy = copy_of(module, buffers=False)
+    copy.eval()
+    return copy
 
 
 class Snapshot:

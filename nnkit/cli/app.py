@@ -28,12 +28,27 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
-    """Without `arguments` it is the whole program, and so sets up the process too."""
-    if arguments is None and "jax" not in sys.modules:
-        runtime.set_up(sys.argv[1:])
-    logging.basicConfig(format="nnkit: %(message)s")
+    """Runs an `nnkit` command, and exits with its status.
+
+    Args:
+        arguments: The command line, without the program's name. The calling process is left as it
+            was. None means that this is the whole program: it reads `sys.argv`, and sets up the
+            process as `nnkit.configure` does.
+
+    Raises:
+        SystemExit: Always. The status is 0 for success, 1 for a fault in a file, 2 for a fault in
+            the arguments, and 128 plus its number for a signal.
+
+    Example:
+        >>> from nnkit.cli import main
+        >>> main(["info", "missing.raw"])
+        Traceback (most recent call last):
+        SystemExit: 1
+    """
     try:
-        with unwinding_on_signals(), protecting_inputs():
+        with unwinding_on_signals(), protecting_inputs(), _logging_to_stderr():
+            if arguments is None:
+                _configure(sys.argv[1:])
             status = _run(sys.argv[1:] if arguments is None else arguments)
         _flush_results()
     except typer.TyperException as error:
@@ -59,6 +74,26 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         place = "" if error.filename is None else f"{error.filename}: "
         _fail(f"{place}{error.strerror}." if error.strerror else str(error))
     sys.exit(status)
+
+
+def _configure(arguments: list[str]) -> None:
+    if arguments and not {"--help", "--version"} & set(arguments):
+        # Only training calls LAPACK often, and limiting it means loading it.
+        runtime.configure_command(
+            huge_pages=arguments[0] in ("train", "compute"),
+            lapack_threads=1 if arguments[0] == "train" else None,
+        )
+
+
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    """A program that calls `main` keeps its own handlers, and gains none."""
+    handlers = [*logging.root.handlers]
+    logging.basicConfig(format="nnkit: %(message)s")
+    try:
+        yield
+    finally:
+        logging.root.handlers[:] = handlers
 
 
 def _run(arguments: list[str]) -> int:
