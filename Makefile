@@ -26,7 +26,7 @@ lint: $(VENV)/installed-lint
 	$(BIN)/pyright --pythonpath $(BIN)/python
 
 api: $(VENV)/installed-test
-	$(BIN)/python docs/generate_api.py build/api
+	$(BIN)/python docs/generate_api.py docs/api
 
 notebooks: $(VENV)/installed-test
 	$(BIN)/python notebooks/execute.py notebooks/*.ipynb

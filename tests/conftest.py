@@ -15,13 +15,6 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 
-# A GPU's default of TF32 would break every comparison.
-jax.config.update("jax_default_matmul_precision", "highest")
-jax.config.update("jax_num_cpu_devices", 2)
-jax.config.update("jax_numpy_rank_promotion", "raise")
-if not jax.config.jax_compilation_cache_dir:
-    jax.config.update("jax_compilation_cache_dir", str(ROOT / "build/compiled"))
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -29,14 +22,6 @@ hypothesis.settings.load_profile("seeded")
 def _require(present, reason):
     if not present:
         (pytest.fail if os.environ.get("NNKIT_REQUIRE_ORACLES") else pytest.skip)(reason)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
-    """Commands that the tests start keep their compiled programs out of the user's cache."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        yield
 
 
 @pytest.fixture(scope="session")
@@ -81,16 +66,6 @@ def kaldi():
         return result.stdout + result.stderr
 
     return run
-
-
-@pytest.fixture(autouse=True)
-def _compile_quickly(request):
-    """Compiling is most of the suite's time, so LLVM optimises only for the tests so marked."""
-    jax.config.update("jax_disable_most_optimizations", "optimised" not in request.keywords)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
-    if "slow" in request.keywords:
-        jax.clear_caches()
 
 
 @pytest.fixture
