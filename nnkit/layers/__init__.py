@@ -50,6 +50,7 @@ from nnkit.layers.elementwise import (
 from nnkit.layers.gates import GruNonlinearity, LstmNonlinearity, OutputGruNonlinearity
 from nnkit.layers.gmm import GMMLogLikelihood
 from nnkit.layers.groups import ElementwiseProduct, Normalize, Permute, Pnorm, SumBlock, SumGroup
+from nnkit.layers.layer import Layer
 from nnkit.layers.lstm import LSTM
 from nnkit.layers.preconditioners import NaturalGradient
 from nnkit.layers.rules import RuleState
@@ -124,13 +125,13 @@ __all__ = [
     "register",
 ]
 
-Layer = TypeVar("Layer", bound=type[Component])
+ComponentClass = TypeVar("ComponentClass", bound=type[Component])
 
 
 _registered: dict[str, type] = {}
 
 
-def register(kind: Layer) -> Layer:
+def register(kind: ComponentClass) -> ComponentClass:
     """Lets configs and model files name a `Component` of your own, like one of nnkit's.
 
     A file holds each constructor argument that the layer keeps in an attribute of the same name.
@@ -158,9 +159,7 @@ def builtin_layers() -> dict[str, type]:
 def _shipped_layers() -> dict[str, type]:
     kinds = {name: globals()[name] for name in __all__ if name not in ("Component", "register")}
     kinds |= {name: getattr(nnet1, name) for name in nnet1.__all__}
-    return {
-        name: kind for name, kind in kinds.items() if issubclass(kind, Component | LSTM | Vector)
-    }
+    return {name: kind for name, kind in kinds.items() if issubclass(kind, Layer)}
 
 
 def is_builtin(module: object) -> bool:

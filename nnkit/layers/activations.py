@@ -1,6 +1,7 @@
 """Activations. Under `nnkit.value_and_grad`, the first five keep statistics."""
 
-from typing import ClassVar
+import dataclasses
+from typing import Any, ClassVar
 
 from jaxtyping import Array
 
@@ -33,6 +34,12 @@ class Activation(Component):
         if block_features is not None:
             check_divides("block_features", block_features, "features", features)
         self.repair = SelfRepair(features, options)
+
+    def constructor_arguments(self) -> dict[str, Any]:
+        options = dataclasses.asdict(self.repair.options)
+        del options["kind"]
+        scale = {"self_repair_scale": options.pop("scale")}
+        return super().constructor_arguments() | scale | options
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return self.repair.activate(x, mask)

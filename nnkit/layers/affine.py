@@ -20,6 +20,8 @@ from nnkit.layers.preconditioners import (
     NaturalGradient,
     Preconditioned,
     Preconditioner,
+    chosen_options,
+    options_of,
     set_side_by_side,
     side_by_side,
 )
@@ -82,7 +84,33 @@ class MatrixComponent(Component):
         return function(x, self.kernel[...], bias, dtype=self.dtype, precision=self.precision)
 
 
-class Affine(MatrixComponent, Preconditioned):
+class PreconditionedMatrix(MatrixComponent, Preconditioned):
+    """A component whose kernel and bias can have natural gradient on both sides."""
+
+    def create_preconditioner(
+        self, natural_gradient: NaturalGradient | bool, default: NaturalGradient
+    ) -> None:
+        """Sets up natural gradient for the weights, unless it is off.
+
+        Args:
+            natural_gradient: The constructor's argument.
+            default: The settings that `True` stands for.
+        """
+        options = chosen_options(natural_gradient, default)
+        self.preconditioner = options and AffinePreconditioner(
+            [self.kernel[...]], self.bias is not None, options
+        )
+
+    def constructor_arguments(self) -> dict[str, Any]:
+        settings = {"natural_gradient": options_of(self.preconditioner)}
+        return super().constructor_arguments() | settings
+
+    def precondition(self) -> None:
+        if self.preconditioner is not None:
+            self.preconditioner.apply([self.kernel], self.bias)
+
+
+class Affine(PreconditionedMatrix):
     """`x @ kernel.T + bias`. See `MatrixOptions`.
 
     `natural_gradient` is `True` for Kaldi's settings, `False`, or a `NaturalGradient`.
@@ -90,6 +118,7 @@ class Affine(MatrixComponent, Preconditioned):
 
     has_bias = True
     preconditions_by_default = False
+    default_natural_gradient = NaturalGradient()
 
     def __init__(
         self,
@@ -106,10 +135,7 @@ class Affine(MatrixComponent, Preconditioned):
         )
         if natural_gradient is None:
             natural_gradient = self.preconditions_by_default
-        settings = NaturalGradient.of(natural_gradient)
-        self.preconditioner = settings and AffinePreconditioner(
-            [self.kernel[...]], self.has_bias, settings
-        )
+        self.create_preconditioner(natural_gradient, self.default_natural_gradient)
 
     @classmethod
     def from_matrix(cls, matrix: ArrayLike, **options: Any) -> Self:
@@ -127,10 +153,6 @@ class Affine(MatrixComponent, Preconditioned):
         y = self.apply(affine, x)
         watch = self.preconditioner and self.preconditioner.active_hook()
         return y if watch is None else watch_affine(x, y, mask, watch)
-
-    def precondition(self) -> None:
-        if self.preconditioner is not None:
-            self.preconditioner.apply([self.kernel], self.bias)
 
 
 class NaturalGradientAffine(Affine):
@@ -161,6 +183,9 @@ class FixedAffine(Component):
         self.kernel, self.bias = Fixed(kernel), Fixed(bias)
         self.dtype, self.precision = dtype, precision
 
+    def constructor_arguments(self) -> dict[str, Any]:
+        return super().constructor_arguments() | {"matrix": side_by_side([self.kernel], self.bias)}
+
     def forward(self, x: Array, mask: Mask) -> Array:
         return affine(
             x, self.kernel[...], self.bias[...], dtype=self.dtype, precision=self.precision
@@ -183,6 +208,10 @@ class BlockAffine(MatrixComponent):
         _check_parts(self, "blocks", blocks)
         self.create_weights((out_features, in_features // blocks), 1.0, options, rngs)
 
+    def constructor_arguments(self) -> dict[str, Any]:
+        settings = {"blocks": self.in_features // self.kernel.shape[1]}
+        return super().constructor_arguments() | settings
+
     def forward(self, x: Array, mask: Mask) -> Array:
         return self.apply(block_affine, x)
 
@@ -202,6 +231,10 @@ class RepeatedAffine(MatrixComponent):
         super().__init__(in_features, out_features)
         _check_parts(self, "repeats", repeats)
         self.create_weights((out_features // repeats, in_features // repeats), 0.0, options, rngs)
+
+    def constructor_arguments(self) -> dict[str, Any]:
+        repeats = self.in_features // self.kernel.shape[1]
+        return super().constructor_arguments() | {"repeats": repeats}
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return self.apply(repeated_affine, x)

@@ -1,5 +1,6 @@
 """Components that leave values alone and change derivatives."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -36,6 +37,9 @@ class ClipGradient(Component):
     def __init__(self, features: int, **options: Any):
         super().__init__(features)
         self.counter = ClipCounter(ClipOptions(**options))
+
+    def constructor_arguments(self) -> dict[str, Any]:
+        return super().constructor_arguments() | dataclasses.asdict(self.counter.options)
 
     def forward(self, x: Array, mask: Mask) -> Array:
         counter = self.counter

@@ -14,7 +14,7 @@ from nnkit._core.checks import check_range, check_size
 from nnkit._core.host import filled, on_device
 from nnkit.functional.intercept import Mask
 from nnkit.functional.lstm.cell import LSTMState
-from nnkit.layers.module import Module
+from nnkit.layers.layer import Layer
 from nnkit.layers.reminder import remind_of_rules
 from nnkit.optim import UpdateOptions
 
@@ -38,7 +38,7 @@ class Place(NamedTuple):
         return cls(later[-1] if later else np.zeros_like(sequences), sequences)
 
 
-class Component(Module):
+class Component(Layer):
     """A map of each frame on its own. Subclasses define `forward`.
 
     Attributes:

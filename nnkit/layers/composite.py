@@ -1,6 +1,7 @@
 """A chain of components that trades time for memory."""
 
 from itertools import pairwise
+from typing import Any
 
 from flax import nnx
 from jaxtyping import Array
@@ -42,6 +43,9 @@ class Composite(Component):
             check_size("max_rows", max_rows)
         super().__init__(components[0].in_features, components[-1].out_features)
         self.components, self.max_rows = nnx.List(components), max_rows
+
+    def constructor_arguments(self) -> dict[str, Any]:
+        return super().constructor_arguments() | {"components": list(self.components)}
 
     def forward(self, x: Array, mask: Mask) -> Array:
         def chain(x: Array, mask: Mask) -> Array:

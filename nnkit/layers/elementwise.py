@@ -4,6 +4,8 @@ The trainable ones take `update`, for `nnkit.optim.kaldi_sgd`, and `param_dtype`
 `natural_gradient`, it is `True` for Kaldi's settings, `False`, or a `FisherOptions`.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
@@ -22,6 +24,7 @@ from nnkit.functional.natural_gradient import FisherOptions
 from nnkit.layers.component import PLAIN_UPDATE, Component, Fixed, given, normal
 from nnkit.layers.preconditioners import (
     Preconditioned,
+    options_of,
     precondition_vector,
     vector_preconditioner,
     watched,
@@ -33,6 +36,7 @@ class PerElementScale(Component, Preconditioned):
     """Multiplies by `scales`, which start as given, or else normal."""
 
     preconditions_by_default = False
+    default_natural_gradient = FisherOptions(8, update_period=10)
 
     def __init__(
         self,
@@ -57,8 +61,12 @@ class PerElementScale(Component, Preconditioned):
         if natural_gradient is None:
             natural_gradient = self.preconditions_by_default
         self.preconditioner = vector_preconditioner(
-            self.scales, natural_gradient, FisherOptions(8, 10)
+            self.scales, natural_gradient, self.default_natural_gradient
         )
+
+    def constructor_arguments(self) -> dict[str, Any]:
+        settings = {"natural_gradient": options_of(self.preconditioner)}
+        return super().constructor_arguments() | settings
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return watched(self.preconditioner, per_element_scale(x, self.scales[...]), mask, x)
@@ -75,6 +83,8 @@ class NaturalGradientPerElementScale(PerElementScale):
 
 class PerElementOffset(Component, Preconditioned):
     """Adds `offsets` to each block of a row. They start as given, or else normal."""
+
+    default_natural_gradient = FisherOptions(20)
 
     def __init__(
         self,
@@ -101,8 +111,14 @@ class PerElementOffset(Component, Preconditioned):
                 f"offsets has {width} values, expected block_features, {block_features}."
             )
         self.preconditioner = vector_preconditioner(
-            self.offsets, natural_gradient, FisherOptions(20)
+            self.offsets, natural_gradient, self.default_natural_gradient
         )
+
+    def constructor_arguments(self) -> dict[str, Any]:
+        return super().constructor_arguments() | {
+            "block_features": self.offsets.size,
+            "natural_gradient": options_of(self.preconditioner),
+        }
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return watched(self.preconditioner, per_element_offset(x, self.offsets[...]), mask)
@@ -113,6 +129,8 @@ class PerElementOffset(Component, Preconditioned):
 
 class ScaleAndOffset(Component, Preconditioned):
     """Scales and offsets each block of a row, starting as the identity."""
+
+    default_natural_gradient = FisherOptions(20)
 
     def __init__(
         self,
@@ -128,11 +146,17 @@ class ScaleAndOffset(Component, Preconditioned):
         self.scales = nnx.Param(filled(width, 1, param_dtype))
         self.offsets = nnx.Param(filled(width, 0, param_dtype))
         self.scale_preconditioner = vector_preconditioner(
-            self.scales, natural_gradient, FisherOptions(20)
+            self.scales, natural_gradient, self.default_natural_gradient
         )
         self.offset_preconditioner = vector_preconditioner(
-            self.offsets, natural_gradient, FisherOptions(20)
+            self.offsets, natural_gradient, self.default_natural_gradient
         )
+
+    def constructor_arguments(self) -> dict[str, Any]:
+        return super().constructor_arguments() | {
+            "block_features": self.scales.size,
+            "natural_gradient": options_of(self.scale_preconditioner),
+        }
 
     def forward(self, x: Array, mask: Mask) -> Array:
         y = scale_and_offset(x, self.scales[...], self.offsets[...])
@@ -146,6 +170,8 @@ class ScaleAndOffset(Component, Preconditioned):
 
 class ConstantFunction(Component, Preconditioned):
     """Ignores its input, and gives a vector that starts normal and is trained if `updatable`."""
+
+    default_natural_gradient = FisherOptions(40, update_period=1)
 
     def __init__(
         self,
@@ -167,8 +193,14 @@ class ConstantFunction(Component, Preconditioned):
         self.output = nnx.Param(output) if updatable else Fixed(output)
         self.update = update if updatable else None
         self.preconditioner = vector_preconditioner(
-            self.output, updatable and natural_gradient, FisherOptions(40, update_period=1)
+            self.output, updatable and natural_gradient, self.default_natural_gradient
         )
+
+    def constructor_arguments(self) -> dict[str, Any]:
+        return super().constructor_arguments() | {
+            "updatable": isinstance(self.output, nnx.Param),
+            "natural_gradient": options_of(self.preconditioner),
+        }
 
     def forward(self, x: Array, mask: Mask) -> Array:
         # Tied to `x`, or under `vmap` its rows' derivatives would be added before they were seen.
@@ -186,6 +218,9 @@ class FixedScale(Component):
         self.scales = Fixed(given("scales", scales, 1, param_dtype))
         super().__init__(self.scales.size)
 
+    def constructor_arguments(self) -> dict[str, Any]:
+        return super().constructor_arguments() | {"scales": self.scales[...]}
+
     def forward(self, x: Array, mask: Mask) -> Array:
         return per_element_scale(x, self.scales[...])
 
@@ -196,6 +231,9 @@ class FixedBias(Component):
     def __init__(self, bias: ArrayLike, *, param_dtype: DTypeLike = jnp.float32):
         self.bias = Fixed(given("bias", bias, 1, param_dtype))
         super().__init__(self.bias.size)
+
+    def constructor_arguments(self) -> dict[str, Any]:
+        return super().constructor_arguments() | {"bias": self.bias[...]}
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return per_element_offset(x, self.bias[...])

@@ -1,6 +1,7 @@
 """The gated cores of Kaldi's LSTM and GRU layers. A network supplies the products and delays."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +20,8 @@ from nnkit.layers.preconditioners import (
     AffinePreconditioner,
     NaturalGradient,
     Preconditioned,
+    chosen_options,
+    options_of,
     precondition_vector,
     vector_preconditioner,
     watched,
@@ -35,6 +38,8 @@ class LstmNonlinearity(Component, Preconditioned):
 
     With `use_dropout`, three more inputs scale the input, forget and output gates.
     """
+
+    default_natural_gradient = FisherOptions(20, update_period=2, num_samples_history=1000.0)
 
     def __init__(
         self,
@@ -65,8 +70,12 @@ class LstmNonlinearity(Component, Preconditioned):
             for name in LSTM_ACTIVATIONS
         )
         self.preconditioner = vector_preconditioner(
-            self.peepholes, natural_gradient, FisherOptions(20, 2, 1000.0)
+            self.peepholes, natural_gradient, self.default_natural_gradient
         )
+
+    def constructor_arguments(self) -> dict[str, Any]:
+        settings = {"natural_gradient": options_of(self.preconditioner)}
+        return super().constructor_arguments() | settings
 
     def forward(self, x: Array, mask: Mask) -> Array:
         columns, mask = x.reshape(-1, self.in_features).T, None if mask is None else mask.ravel()
@@ -116,6 +125,8 @@ class GruNonlinearity(_Gru):
     `s` is the projected cell, of width `recurrent_features`. By default that is `c` again.
     """
 
+    default_natural_gradient = NaturalGradient(rank_in=20, rank_out=80)
+
     def __init__(
         self,
         cell_features: int,
@@ -137,10 +148,12 @@ class GruNonlinearity(_Gru):
         self.recurrent_features, self.update = width, update
         stddev = cell**-0.5 if param_stddev is None else param_stddev
         self.kernel = nnx.Param(normal("param_stddev", (cell, width), 0, stddev, param_dtype, rngs))
-        if natural_gradient is True:
-            natural_gradient = NaturalGradient(rank_in=20, rank_out=80)
-        settings = NaturalGradient.of(natural_gradient)
+        settings = chosen_options(natural_gradient, self.default_natural_gradient)
         self.preconditioner = settings and AffinePreconditioner([self.kernel[...]], False, settings)
+
+    def constructor_arguments(self) -> dict[str, Any]:
+        settings = {"natural_gradient": options_of(self.preconditioner)}
+        return super().constructor_arguments() | settings
 
     def forward(self, x: Array, mask: Mask) -> Array:
         cell, width = self.cell_features, self.recurrent_features
@@ -158,6 +171,8 @@ class GruNonlinearity(_Gru):
 
 class OutputGruNonlinearity(_Gru):
     """Takes `z, h_part, c`, and has `h = tanh(h_part + scales * c)`."""
+
+    default_natural_gradient = FisherOptions(8, update_period=10)
 
     def __init__(
         self,
@@ -177,8 +192,12 @@ class OutputGruNonlinearity(_Gru):
         scales = normal("param_stddev", (cell,), param_mean, param_stddev, param_dtype, rngs)
         self.scales, self.update = nnx.Param(scales), update
         self.preconditioner = vector_preconditioner(
-            self.scales, natural_gradient, FisherOptions(8, 10)
+            self.scales, natural_gradient, self.default_natural_gradient
         )
+
+    def constructor_arguments(self) -> dict[str, Any]:
+        settings = {"natural_gradient": options_of(self.preconditioner)}
+        return super().constructor_arguments() | settings
 
     def forward(self, x: Array, mask: Mask) -> Array:
         z, h_part, c = jnp.split(x, 3, axis=-1)

@@ -1,5 +1,7 @@
 """A Gaussian mixture as a layer."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
@@ -29,6 +31,9 @@ class GMMLogLikelihood(Component):
         self.prior_logits = nnx.Param(jnp.zeros(components, param_dtype))
         self.means = nnx.Param(normal("means", (components * features,), 0, 1, param_dtype, rngs))
         self.log_stddevs = nnx.Param(jnp.zeros(components, param_dtype))
+
+    def constructor_arguments(self) -> dict[str, Any]:
+        return super().constructor_arguments() | {"components": self.prior_logits.size}
 
     def __call__(
         self,

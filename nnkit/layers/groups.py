@@ -1,6 +1,7 @@
 """Components that combine or reorder a row's elements."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Array
@@ -72,6 +73,9 @@ class SumGroup(Component):
         for size in dict.fromkeys(self.sizes):
             check_size("A group's size", size)
         super().__init__(sum(self.sizes), len(self.sizes))
+
+    def constructor_arguments(self) -> dict[str, Any]:
+        return super().constructor_arguments() | {"in_features": None, "out_features": None}
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return activations.sum_group(x, self.sizes)

@@ -21,8 +21,15 @@ from nnkit.functional.lstm.stack import check_dropout, with_dtype, zero_state
 from nnkit.functional.lstm.weights import Merge, blank_lstm
 from nnkit.functional.sequences import Lengths
 from nnkit.layers.component import PLAIN_UPDATE, checked_rngs
+from nnkit.layers.layer import Layer
 from nnkit.layers.module import Module
-from nnkit.layers.preconditioners import AffinePreconditioner, NaturalGradient, Preconditioned
+from nnkit.layers.preconditioners import (
+    AffinePreconditioner,
+    NaturalGradient,
+    Preconditioned,
+    chosen_options,
+    options_of,
+)
 from nnkit.layers.reminder import remind_of_rules
 from nnkit.optim import UpdateOptions
 
@@ -80,7 +87,7 @@ def _value(parameter: nnx.Param) -> Array:
     return value if concrete and plain else parameter.get_value()
 
 
-class LSTM(Module):
+class LSTM(Layer):
     """A stacked, optionally projected and bidirectional LSTM: PyTorch's, cuDNN's or Kaldi's.
 
     Like any NNX module it starts in training mode; `eval()` turns off dropout and random zoneout.
@@ -175,11 +182,15 @@ class LSTM(Module):
         else:
             key = rngs.params()
             stack = functional.init_lstm(key, self.spec, scale=init_scale, dtype=param_dtype)
-        settings = NaturalGradient.of(natural_gradient)
+        settings = chosen_options(natural_gradient, NaturalGradient())
         self.cells = nnx.List(
             [LSTMCellParameters(cell, settings, update) for layer in stack for cell in layer]
         )
         self.rngs = rngs.dropout.fork() if dropout or zoneout else None
+
+    def constructor_arguments(self) -> dict[str, Any]:
+        settings = {"natural_gradient": options_of(self.cells[0].gate_preconditioner)}
+        return super().constructor_arguments() | vars(self.spec) | vars(self.options) | settings
 
     @classmethod
     def kaldi_blstm(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from flax import nnx
@@ -22,6 +23,8 @@ from nnkit.functional.natural_gradient import (
 from nnkit.layers.lapack import use_one_lapack_thread
 from nnkit.layers.module import Module
 from nnkit.layers.rules import Rule, RuleState
+
+Options = TypeVar("Options", FisherOptions, "NaturalGradient")
 
 
 class Preconditioned:
@@ -104,16 +107,6 @@ class NaturalGradient:
     alpha_out: float | None = None
     num_minibatches_history: float = 0.0
 
-    @classmethod
-    def of(cls, setting: "NaturalGradient | bool") -> "NaturalGradient | None":
-        if isinstance(setting, bool):
-            return cls() if setting else None
-        if not isinstance(setting, NaturalGradient):
-            raise ValueError(
-                f"natural_gradient is {setting!r}, expected a bool or a NaturalGradient."
-            )
-        return setting
-
     def sides(self, ins: int, outs: int) -> tuple[FisherOptions, FisherOptions]:
         inputs = FisherOptions(
             min(20, (ins + 1) // 2) if self.rank_in is None else self.rank_in,
@@ -131,15 +124,11 @@ class AffinePreconditioner(Module):
     """The estimates for an affine map's inputs and for its output derivatives."""
 
     def __init__(self, kernels: Sequence[Array], bias: bool, options: NaturalGradient):
-        ins, outs, dtype = (
-            sum(kernel.shape[1] for kernel in kernels),
-            len(kernels[0]),
-            kernels[0].dtype,
-        )
-        self.settings = options
+        ins, outs = sum(kernel.shape[1] for kernel in kernels), len(kernels[0])
+        self.options = options
         inputs, outputs = options.sides(ins, outs)
-        self.inputs = Preconditioner(ins + bias, inputs, dtype)
-        self.outputs = Preconditioner(outs, outputs, dtype)
+        self.inputs = Preconditioner(ins + bias, inputs, kernels[0].dtype)
+        self.outputs = Preconditioner(outs, outputs, kernels[0].dtype)
 
     def active_hook(self) -> AffineWatch | None:
         if self.inputs.tap is None:
@@ -167,14 +156,27 @@ def set_side_by_side(
         bias.set_value(matrix[..., 0])
 
 
+def chosen_options(natural_gradient: Options | bool, default: Options) -> Options | None:
+    """What a layer's `natural_gradient` argument asks for. `None` if it is off."""
+    if isinstance(natural_gradient, bool):
+        return default if natural_gradient else None
+    if not isinstance(natural_gradient, kind := type(default)):
+        raise ValueError(
+            f"natural_gradient is {natural_gradient!r}, expected a bool or a {kind.__name__}."
+        )
+    return natural_gradient
+
+
+def options_of(preconditioner: Preconditioner | AffinePreconditioner | None) -> Any:
+    """The `natural_gradient` argument that gives such a preconditioner."""
+    return False if preconditioner is None else preconditioner.options
+
+
 def vector_preconditioner(
-    vector: nnx.Variable, setting: FisherOptions | bool, default: FisherOptions
+    vector: nnx.Variable, natural_gradient: FisherOptions | bool, default: FisherOptions
 ) -> Preconditioner | None:
-    if not isinstance(setting, FisherOptions | bool):
-        raise ValueError(f"natural_gradient is {setting!r}, expected a bool or a FisherOptions.")
-    if setting is False:
-        return None
-    return Preconditioner(vector.shape[-1], default if setting is True else setting, vector.dtype)
+    options = chosen_options(natural_gradient, default)
+    return options and Preconditioner(vector.shape[-1], options, vector.dtype)
 
 
 def watched(

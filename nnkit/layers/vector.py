@@ -9,10 +9,11 @@ from jaxtyping import Array, Float
 
 from nnkit._core.checks import check_size
 from nnkit.layers.component import PLAIN_UPDATE, Fixed, given, normal
+from nnkit.layers.layer import Layer
 from nnkit.optim import UpdateOptions
 
 
-class Vector(nnx.Module):
+class Vector(Layer):
     """`features` numbers that start normal, and are trained if `updatable`."""
 
     def __init__(

@@ -15,15 +15,9 @@ from nnkit.functional.affine_maps import per_element_offset
 from nnkit.functional.intercept import Mask
 from nnkit.functional.natural_gradient import watch_spliced
 from nnkit.functional.windows import MAX_SHIFT, Frames, Window
-from nnkit.layers.affine import MatrixComponent, MatrixOptions
+from nnkit.layers.affine import MatrixOptions, PreconditionedMatrix
 from nnkit.layers.component import Component
-from nnkit.layers.preconditioners import (
-    AffinePreconditioner,
-    NaturalGradient,
-    Preconditioned,
-    set_side_by_side,
-    side_by_side,
-)
+from nnkit.layers.preconditioners import NaturalGradient, set_side_by_side, side_by_side
 
 # Each is a copy of the input in the compiled program.
 MOST_ATTENDED_FRAMES = 4096
@@ -65,8 +59,10 @@ class Splice(WindowComponent):
         return windows.splice(frames, self.offsets)
 
 
-class Tdnn(WindowComponent, MatrixComponent, Preconditioned):
+class Tdnn(WindowComponent, PreconditionedMatrix):
     """An affine map of the frames at `time_offsets`. See `Affine` for the options."""
+
+    default_natural_gradient = NaturalGradient()
 
     def __init__(
         self,
@@ -83,10 +79,7 @@ class Tdnn(WindowComponent, MatrixComponent, Preconditioned):
         self.time_offsets, self.use_bias = _checked_shifts("time_offsets", time_offsets), use_bias
         shape = out_features, in_features * len(self.time_offsets)
         self.create_weights(shape, 1.0 if use_bias else None, options, rngs)
-        settings = NaturalGradient.of(natural_gradient)
-        self.preconditioner = settings and AffinePreconditioner(
-            [self.kernel[...]], use_bias, settings
-        )
+        self.create_preconditioner(natural_gradient, self.default_natural_gradient)
 
     @property
     def window(self) -> Window:
@@ -97,12 +90,8 @@ class Tdnn(WindowComponent, MatrixComponent, Preconditioned):
         watch = self.preconditioner and self.preconditioner.active_hook()
         return y if watch is None else watch_spliced(self.time_offsets, frames, y, mask, watch)
 
-    def precondition(self) -> None:
-        if self.preconditioner is not None:
-            self.preconditioner.apply([self.kernel], self.bias)
 
-
-class TimeHeightConvolution(WindowComponent, MatrixComponent, Preconditioned):
+class TimeHeightConvolution(WindowComponent, PreconditionedMatrix):
     """A convolution over time and height. A frame is `[height, filters]`.
 
     Args:
@@ -143,10 +132,8 @@ class TimeHeightConvolution(WindowComponent, MatrixComponent, Preconditioned):
         if len(set(self.offsets)) < len(self.offsets) or set(required) - set(times):
             raise ValueError("offsets must differ, and include each of required_time_offsets.")
         self.create_weights((filters_out, filters_in * len(self.offsets)), 0.0, options, rngs)
-        if natural_gradient is True:
-            natural_gradient = self.default_natural_gradient(self.kernel.shape[1])
-        settings = NaturalGradient.of(natural_gradient)
-        self.preconditioner = settings and AffinePreconditioner([self.kernel[...]], True, settings)
+        default = self.default_natural_gradient(self.kernel.shape[1])
+        self.create_preconditioner(natural_gradient, default)
 
     @classmethod
     def default_natural_gradient(cls, columns: int) -> NaturalGradient:
