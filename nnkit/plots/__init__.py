@@ -1,6 +1,7 @@
-"""Pictures of models and of training. Each function returns a matplotlib figure.
+"""Plots of models and of training. Each function but `save` returns a matplotlib figure.
 
-They need the `plot` extra. Given `axes`, a function draws there instead of in a new figure.
+They need the `plot` extra, and raise `InputError` without it. Given `axes`, a function draws there
+instead of in a new figure.
 """
 
 from nnkit.plots.figures import save

@@ -23,7 +23,23 @@ WIDTH, HEIGHT, ROW_HEIGHT = 6.4, 3.2, 0.25
 
 
 def save(figure: "Figure", path: str | Path) -> None:
-    """Writes a figure atomically. The suffix, `.png`, `.svg` or `.pdf`, gives the format."""
+    """Writes a figure to a file, which is replaced only once the new one is complete.
+
+    Args:
+        figure: Any matplotlib figure.
+        path: The file's name. Its suffix, `.png`, `.svg` or `.pdf`, gives the format.
+
+    Raises:
+        InputError: If the suffix is another, or the file cannot be written.
+
+    Example:
+        >>> import pathlib
+        >>> from nnkit import plots
+        >>> figure = plots.curves([{"kind": "step", "step": 1, "loss": 2.5}])
+        >>> plots.save(figure, "curves.pdf")
+        >>> pathlib.Path("curves.pdf").read_bytes()[:4]
+        b'%PDF'
+    """
     import matplotlib
 
     path = Path(path)
@@ -39,21 +55,21 @@ def save(figure: "Figure", path: str | Path) -> None:
 
 def new_figure(width: float, height: float) -> "Figure":
     try:
-        from nnkit.plots.picture import Picture
+        from nnkit.plots.notebook_figure import NotebookFigure
     except ModuleNotFoundError as error:
         raise InputError("Plots need matplotlib: install nnkit's plot extra.") from error
-    return Picture(figsize=(width, height), layout="constrained")
+    return NotebookFigure(figsize=(width, height), layout="constrained")
 
 
 def figure_and_axes(axes: "Axes | None", rows: int | None = None) -> tuple["Figure", "Axes"]:
-    """The caller's axes, or new ones with room for `rows` named rows."""
+    """Returns the caller's axes, or new ones with room for `rows` named rows."""
     if axes is None:
         axes = new_figure(WIDTH, HEIGHT if rows is None else 1 + ROW_HEIGHT * rows).add_subplot()
     return cast("Figure", axes.get_figure(root=True)), axes
 
 
 def name_rows(axes: "Axes", names: list[str]) -> None:
-    """The first is at the top."""
+    """Labels the y axis with `names`, the first at the top."""
     axes.set_yticks(range(len(names)), names, **VERBATIM)
     axes.set_ylim(len(names) - 0.5, -0.5)
 
@@ -64,7 +80,7 @@ def add_legend(axes: "Axes", artists: Mapping[str, "Artist"]) -> None:
 
 
 def matching(table: Mapping[str, Value], pattern: str, what: str) -> dict[str, Value]:
-    """As in a network's edits, only `*` is special, and to match nothing is an error."""
+    """Selects entries by name. As in a network's edits, only `*` is special, and one must match."""
     literal = pattern.replace("[", "[[]").replace("?", "[?]")
     found = {name: value for name, value in table.items() if fnmatchcase(name, literal)}
     if not found:

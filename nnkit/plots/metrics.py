@@ -9,16 +9,15 @@ from typing import Any
 from nnkit._core.errors import InputError
 from nnkit._core.files import note_input
 
-METRICS_FILE = "metrics.jsonl"
 Metrics = str | Path | Iterable[Mapping[str, Any]]
 
 
-class Run:
+class MetricsLog:
     """A run's records. Of two for one step, as after a resume, the later counts."""
 
     def __init__(self, metrics: Metrics):
         if isinstance(metrics, str | Path):
-            path = Path(metrics) / METRICS_FILE if Path(metrics).is_dir() else Path(metrics)
+            path = Path(metrics, "metrics.jsonl") if Path(metrics).is_dir() else Path(metrics)
             self.name, placed = str(path), _read(path)
         else:
             self.name = "metrics"
@@ -31,7 +30,7 @@ class Run:
             self._records.setdefault(str(record.get("kind", "epoch")), {})[step] = place, record
 
     def series(self, kind: str, key: str) -> dict[float, float]:
-        """By step, in order. A null or infinite value is NaN, which leaves a gap in a line."""
+        """Returns a quantity by step. A null or infinite value is NaN, which leaves a gap."""
         records = sorted(self._records[kind].items(), key=lambda each: each[0])
         values = {step: _number(*each, key) for step, each in records if key in each[1]}
         return values if any(map(math.isfinite, values.values())) else {}

@@ -1,4 +1,4 @@
-"""What a model's training rules have seen, under `nnkit.value_and_grad`."""
+"""Plots of the statistics that self-repair, gradient clipping and natural gradient keep."""
 
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,23 @@ if TYPE_CHECKING:
 
 
 def self_repair(model: nnx.Module, pattern: str = "*", *, axes: "Axes | None" = None) -> "Figure":
-    """Each activation's units in order of mean slope, and the thresholds at which repair starts."""
+    """Plots the mean derivative of each activation's units, beside its self-repair thresholds.
+
+    Each activation is a line through its units, sorted by mean derivative (Kaldi's `deriv-avg`).
+    Dotted lines mark the lower threshold and, for a ReLU, the upper one. Softmaxes are left out, as
+    are activations that have seen no frames.
+
+    Args:
+        model: A module that has trained with `nnkit.value_and_grad` and `nnkit.apply_stats`.
+        pattern: Chooses activations by their dotted paths in the model; `*` stands for any text.
+        axes: Where to draw. None makes a new figure.
+
+    Returns:
+        The figure that holds the plot.
+
+    Raises:
+        ValueError: If no activation with statistics matches `pattern`.
+    """
     seen = {
         path.removesuffix(".repair"): rule
         for path, rule in modules_of_type(model, SelfRepair).items()
@@ -37,7 +53,22 @@ def self_repair(model: nnx.Module, pattern: str = "*", *, axes: "Axes | None" = 
 
 
 def clipping(model: nnx.Module, pattern: str = "*", *, axes: "Axes | None" = None) -> "Figure":
-    """The share of frames that each `ClipGradient` has clipped, and where its repair starts."""
+    """Plots the percentage of frames whose gradient each `ClipGradient` layer has clipped.
+
+    A mark on each bar's row shows where self-repair starts. Only layers with `by_norm=True` count
+    what they clip, so the others are left out.
+
+    Args:
+        model: A module that has trained with `nnkit.value_and_grad` and `nnkit.apply_stats`.
+        pattern: Chooses layers by their dotted paths in the model; `*` stands for any text.
+        axes: Where to draw. None makes a new figure.
+
+    Returns:
+        The figure that holds the plot.
+
+    Raises:
+        ValueError: If no such layer matches `pattern`.
+    """
     counting = {
         path.removesuffix(".counter"): rule
         for path, rule in modules_of_type(model, ClipCounter).items()
@@ -58,7 +89,23 @@ def clipping(model: nnx.Module, pattern: str = "*", *, axes: "Axes | None" = Non
 def natural_gradient(
     model: nnx.Module, pattern: str = "*", *, axes: "Axes | None" = None
 ) -> "Figure":
-    """Each Fisher estimate's variances. A step shrinks most along the largest."""
+    """Plots the eigenvalues of each of natural gradient's estimates of the Fisher matrix.
+
+    Each estimate is a line through the variances of its leading directions, largest first, divided
+    by the variance of all other directions. An update shrinks most along the largest.
+
+    Args:
+        model: A module that has trained with `nnkit.value_and_grad` and `nnkit.apply_stats`.
+        pattern: Chooses estimates by their dotted paths in the model, such as
+            `"affine.preconditioner.inputs"`; `*` stands for any text.
+        axes: Where to draw. None makes a new figure.
+
+    Returns:
+        The figure that holds the plot.
+
+    Raises:
+        ValueError: If no estimate matches `pattern`.
+    """
     rules = matching(modules_of_type(model, Preconditioner), pattern, "natural-gradient estimate")
     figure, axes = figure_and_axes(axes)
     lines = {}

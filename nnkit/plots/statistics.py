@@ -1,4 +1,4 @@
-"""What gates and other values are doing: their spread, their saturation and their history."""
+"""Plots of gates and other values: their spread, their saturation and their history."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -18,16 +18,24 @@ if TYPE_CHECKING:
 def moments(
     table: Mapping[str, Moments], pattern: str = "*", *, axes: "Axes | None" = None
 ) -> "Figure":
-    """A row for each entry that matches: its mean, standard deviation and range.
+    """Plots the mean, standard deviation and range of some statistics, each on its own row.
 
     Args:
-        table: From `nnkit.algebra.summary`, or a field of an LSTM's statistics.
+        table: Moments by name, from `nnkit.algebra.summary` or a field of an LSTM's statistics.
+        pattern: Chooses entries by name; `*` stands for any text.
+        axes: Where to draw. None makes a new figure.
+
+    Returns:
+        The figure that holds the plot.
+
+    Raises:
+        ValueError: If no entry matches `pattern`.
     """
     table = matching(table, pattern, "statistic")
     figure, axes = figure_and_axes(axes, len(table))
-    least, most, mean, deviation = np.array([each[:4] for each in table.values()], float).T
+    lowest, highest, mean, deviation = np.array([each[:4] for each in table.values()], float).T
     rows = np.arange(len(table))
-    axes.hlines(rows, least, most, linewidth=1)
+    axes.hlines(rows, lowest, highest, linewidth=1)
     axes.hlines(rows, mean - deviation, mean + deviation, linewidth=6)
     axes.plot(mean, rows, "|", color="black", markersize=10)
     name_rows(axes, [*table])
@@ -37,16 +45,36 @@ def moments(
 
 
 def gates(statistics: LSTMStatistics, *, axes: "Axes | None" = None) -> "Figure":
-    """The spread of each gate and tanh of an LSTM, from `lstm.statistics(x)`."""
+    """Plots the mean, standard deviation and range of each gate and tanh of an LSTM.
+
+    Args:
+        statistics: From `lstm.statistics(x)`.
+        axes: Where to draw. None makes a new figure.
+
+    Returns:
+        The figure that holds the plot.
+
+    Raises:
+        ValueError: If the statistics were gathered without inputs, and so have no activations.
+
+    Example:
+        >>> import numpy as np
+        >>> from flax import nnx
+        >>> import nnkit
+        >>> lstm = nnkit.LSTM(3, 4, rngs=nnx.Rngs(0))
+        >>> figure = nnkit.plots.gates(lstm.statistics(np.ones((2, 5, 3), np.float32)))
+        >>> "0.forward.forget_gate" in [row.get_text() for row in figure.axes[0].get_yticklabels()]
+        True
+    """
     if not statistics.activations:
         raise ValueError("statistics has no activations; pass x to lstm.statistics.")
-    squashed = {
+    bounded = {
         name: each
         for name, each in statistics.activations.items()
         if name.endswith(("_gate", "candidate", "cell_tanh"))
     }
-    figure, axes = figure_and_axes(axes, len(squashed))
-    moments(squashed, axes=axes)
+    figure, axes = figure_and_axes(axes, len(bounded))
+    moments(bounded, axes=axes)
     axes.set_xlim(-1.05, 1.05)
     return figure
 
@@ -58,12 +86,22 @@ def saturation(
     high: float = 0.9,
     axes: "Axes | None" = None,
 ) -> "Figure":
-    """A point for each unit: the shares of frames on which it is below `low`, and above `high`.
+    """Plots the shares of frames on which each unit is below `low`, and above `high`.
 
-    A unit near the diagonal is always saturated, and one at either end of it is stuck.
+    Each unit is a point. One near the diagonal is always saturated, and one at either end of the
+    diagonal is stuck.
 
     Args:
-        values: By name, from `Network.trace`, or as arrays without padding.
+        values: By name, the results of `Network.trace`, or `[..., units]` arrays without padding.
+        low: The value below which a unit counts as saturated. The default suits a sigmoid.
+        high: The value above which it counts as saturated.
+        axes: Where to draw. None makes a new figure.
+
+    Returns:
+        The figure that holds the plot.
+
+    Raises:
+        ValueError: If `values` is empty, or an array has no frames or fewer than two axes.
     """
     figure, axes = figure_and_axes(axes)
     points = {}
@@ -88,11 +126,20 @@ def history(
     steps: Sequence[int] | None = None,
     axes: "Axes | None" = None,
 ) -> "Figure":
-    """The mean and range of each entry that matches, as training goes on.
+    """Plots the mean and range of some statistics against the training step.
 
     Args:
         summaries: Tables as for `moments`, taken one after another.
-        steps: When each was taken; by default 0, 1, 2...
+        pattern: Chooses entries of the first table by name, which the others must have too; `*`
+            stands for any text.
+        steps: The step at which each table was taken. None means 0, 1, 2 and so on.
+        axes: Where to draw. None makes a new figure.
+
+    Returns:
+        The figure that holds the plot.
+
+    Raises:
+        ValueError: If no entry matches `pattern`, or there is not one step for each table.
     """
     steps = range(len(summaries)) if steps is None else steps
     if len(steps) != len(summaries):
@@ -101,9 +148,11 @@ def history(
     figure, axes = figure_and_axes(axes)
     lines = {}
     for name in names:
-        least, most, mean = np.array([each[name][:3] for each in summaries], float).T
+        lowest, highest, mean = np.array([each[name][:3] for each in summaries], float).T
         (lines[name],) = axes.plot(steps, mean)
-        axes.fill_between(steps, least, most, color=lines[name].get_color(), alpha=0.2, linewidth=0)
+        axes.fill_between(
+            steps, lowest, highest, color=lines[name].get_color(), alpha=0.2, linewidth=0
+        )
     axes.set(xlabel="step", ylabel="mean and range")
     add_legend(axes, lines)
     return figure

@@ -1,4 +1,4 @@
-"""A transducer's lattice and n-best lists."""
+"""Plots of a transducer's lattice and n-best lists."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -24,13 +24,22 @@ def lattice(
     labels: Sequence[str] | None = None,
     axes: "Axes | None" = None,
 ) -> "Figure":
-    """The chance that one utterance's path visits each node, and its likeliest path.
+    """Plots the posterior of each node of one utterance's lattice, and its likeliest path.
 
     Args:
-        occupancy: From `Transducer.occupancy`.
-        alignment: From `Transducer.align`.
-        row: The utterance's place in the batch.
-        labels: The transcript's tokens as text, to write beside the edges that emit them.
+        occupancy: The posteriors of a batch's edges, from `Transducer.occupancy`.
+        alignment: The batch's likeliest paths, from `Transducer.align`. None draws no path.
+        row: The utterance's index in the batch.
+        labels: The transcript's tokens as text, to write beside the edges that emit them. None
+            numbers the axis instead.
+        axes: Where to draw. None makes a new figure.
+
+    Returns:
+        The figure that holds the plot.
+
+    Raises:
+        ValueError: If `row` is outside the batch, the utterance has no path through its lattice,
+            or `labels` is not as long as its transcript.
     """
     batch = len(occupancy.blank)
     if not -batch <= row < batch:
@@ -68,26 +77,34 @@ def nbest(
     reference: Words | None = None,
     axes: "Axes | None" = None,
 ) -> "Figure":
-    """The posterior of each entry of one n-best list.
+    """Plots the posterior of each hypothesis of one n-best list as a bar.
 
     Args:
-        entries: One of a search's `lists()`.
-        spell: From token ids to words. Without it, the ids are shown.
-        reference: The true words. Each bar then says how many errors it has.
+        entries: One utterance's hypotheses, from a search's `lists()`.
+        spell: A function from token ids to words. None shows the ids.
+        reference: The true words. Each bar then says how many word errors it has, and is green if
+            it has none.
+        axes: Where to draw. None makes a new figure.
+
+    Returns:
+        The figure that holds the plot.
+
+    Raises:
+        ValueError: If `entries` is empty.
     """
     if not entries:
         raise ValueError("The n-best list is empty.")
     figure, axes = figure_and_axes(axes, len(entries))
-    spelt = [spell(each.tokens) if spell else [*map(str, each.tokens)] for each in entries]
+    transcripts = [spell(each.tokens) if spell else [*map(str, each.tokens)] for each in entries]
     notes, colours = [f"{each.posterior:.2f}" for each in entries], ["C0"] * len(entries)
     if reference is not None:
-        for index, words in enumerate(spelt):
+        for index, words in enumerate(transcripts):
             errors = word_errors([reference], [words]).errors
             notes[index] += f", {errors} error{'s' * (errors != 1)}"
             colours[index] = "C0" if errors else "C2"
     bars = axes.barh(range(len(entries)), [each.posterior for each in entries], color=colours)
     axes.bar_label(bars, notes, padding=4, fontsize="small")
-    name_rows(axes, [" ".join(words) or "(empty)" for words in spelt])
+    name_rows(axes, [" ".join(words) or "(empty)" for words in transcripts])
     axes.margins(x=0.3)
     axes.set_xlabel("posterior")
     return figure

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 
-class Picture(Figure):
+class NotebookFigure(Figure):
     def _repr_png_(self) -> bytes:
         full, small = io.BytesIO(), io.BytesIO()
         self.savefig(full, format="png")
