@@ -2,15 +2,31 @@
 
 from collections.abc import Sequence
 
-MOST_PROBLEMS_SHOWN = 10
+MAX_PROBLEMS_SHOWN = 10
 
 
 class InputError(ValueError):
-    """A file, directory or setting cannot be used. The message names it and the cause."""
+    """A file, directory or setting that nnkit was given cannot be used.
+
+    The message names it and the cause, with a line for each fault. The `nnkit` command prints that
+    without a traceback. A fault in a call's arguments is a plain `ValueError`.
+
+    Example:
+        >>> import nnkit
+        >>> try:
+        ...     nnkit.load("missing.raw")
+        ... except nnkit.InputError as error:
+        ...     print(error)
+        missing.raw: No such file or directory.
+    """
 
 
 class NaNOutputError(ValueError):
-    """The model gave NaN for the utterance with this index, or key."""
+    """A model's output for an utterance is NaN.
+
+    Args:
+        utterance: Its index in the batch, or its key.
+    """
 
     def __init__(self, utterance: int | str):
         super().__init__(utterance)
@@ -24,7 +40,7 @@ def raise_problems(problems: Sequence[str]) -> None:
     """Raises one error for all of `problems`, if there are any, so that one run reveals them."""
     if not problems:
         return
-    lines = list(problems[:MOST_PROBLEMS_SHOWN])
+    lines = list(problems[:MAX_PROBLEMS_SHOWN])
     if len(problems) > len(lines):
         lines.append(f"... and {len(problems) - len(lines)} more.")
     raise InputError("\n".join(lines))

@@ -31,7 +31,7 @@ class OutputIsInputError(InputError):
 
 
 @dataclass
-class _Uses:
+class _FilesInUse:
     """The regular files that a command has read, and those that it is about to replace."""
 
     inputs: dict[_Inode, _Name] = field(default_factory=dict)
@@ -52,48 +52,48 @@ class _Uses:
 
 
 # These are not context variables, since a command reads and writes in several threads.
-_uses: _Uses | None = None
+_files_in_use: _FilesInUse | None = None
 _partials: set[Path] = set()
 
 
 @contextmanager
 def protecting_inputs() -> Iterator[None]:
     """Refuses to both read and replace a file inside the block, whichever is tried second."""
-    global _uses
-    outer, _uses = _uses, _Uses()
+    global _files_in_use
+    outer, _files_in_use = _files_in_use, _FilesInUse()
     try:
         yield
     finally:
-        _uses = outer
+        _files_in_use = outer
 
 
 def inputs_are_protected() -> bool:
-    return _uses is not None
+    return _files_in_use is not None
 
 
 def note_input(file: _Name) -> None:
-    """Call it before reading a user's file, with its name or descriptor. It need not exist."""
-    if (uses := _uses) and (inode := _inode(file)):
-        uses.inputs[inode] = file
-        uses.check(inode)
+    """Records that a file is about to be read, by its name or descriptor. It need not exist."""
+    if (files := _files_in_use) and (inode := _inode(file)):
+        files.inputs[inode] = file
+        files.check(inode)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[None]:
     """Refuses a file that is an input or read-only, and its use as an input inside the block."""
-    uses = _uses or _Uses()
+    files = _files_in_use or _FilesInUse()
     if (inode := _inode(path)) is None:
         yield
         return
-    uses.outputs[inode] = path
+    files.outputs[inode] = path
     try:
-        uses.check(inode)
+        files.check(inode)
         # Renaming over it would need only the folder's permission.
         if path.parent not in _STREAM_FOLDERS and not os.access(path, os.W_OK):
             raise InputError(f"{path}: is read-only; remove it, or choose another name.")
         yield
     finally:
-        uses.outputs.pop(inode, None)
+        files.outputs.pop(inode, None)
 
 
 def check_output(path: Path) -> None:
@@ -103,6 +103,7 @@ def check_output(path: Path) -> None:
 
 
 def read_text(path: Path) -> str:
+    """Reads UTF-8 text. Only that of a pipe or a device has a limit on its size."""
     note_input(path)
     try:
         with path.open("rb") as file:
@@ -149,8 +150,8 @@ def open_atomically(path: Path) -> Iterator[IO[bytes]]:
                 _copy_permissions(target, file.fileno())
         yield file
         # A caller that skips bad entries may have caught it.
-        if _uses and _uses.refusal:
-            raise _uses.refusal
+        if _files_in_use and _files_in_use.refusal:
+            raise _files_in_use.refusal
         with writing(path):
             file.flush()
             if not in_place:
@@ -159,12 +160,12 @@ def open_atomically(path: Path) -> Iterator[IO[bytes]]:
 
 
 def is_stream(path: Path) -> bool:
-    """Whether it names a device, a pipe or an open descriptor, rather than a file in a folder."""
+    """Returns whether `path` is a device, a pipe or an open descriptor, and not a plain file."""
     return path.parent in _STREAM_FOLDERS or (path.exists() and not path.is_file())
 
 
 def remove_partial_files() -> None:
-    """For a process that has to end without leaving its `open_atomically` blocks."""
+    """Cleans up for a process that has to end without leaving its `open_atomically` blocks."""
     for partial in list(_partials):
         _remove_partial(partial)
 
@@ -179,7 +180,7 @@ def writing(name: object) -> Iterator[None]:
 
 
 def _inode(file: _Name) -> _Inode | None:
-    """What all the names and links of a regular file have in common."""
+    """Returns what all the names and links of a regular file have in common."""
     try:
         status = os.stat(file)  # noqa: PTH116
     except (OSError, ValueError):

@@ -10,13 +10,13 @@ Module = TypeVar("Module", bound=nnx.Module)
 
 
 def modules_of_type(model: Any, kind: Any) -> dict[str, Any]:
-    """By dotted path. A module that is shared appears once."""
+    """Returns the submodules of a type by dotted path. One that is shared appears once."""
     nodes = nnx.iter_graph(model)
     return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, kind)}
 
 
 def copy_of(objects: Objects, buffers: bool = True) -> Objects:
-    """With its own `buffers`, donating one copy to a jitted step leaves the other whole."""
+    """Copies modules. With `buffers` their arrays are copied too, so either can be donated."""
     graph, state = nnx.split(objects)
     if buffers:
         state = jax.tree.map(
@@ -33,10 +33,10 @@ def inference_copy(module: Module) -> Module:
 
 
 class Snapshot:
-    """Finds which of the `watched` variables a call has set."""
+    """Remembers the variables that a filter selects, to find which of them a call then sets."""
 
-    def __init__(self, objects: Any, watched: nnx.filterlib.Filter):
-        self._objects, self._watched = objects, watched
+    def __init__(self, objects: Any, variables: nnx.filterlib.Filter):
+        self._objects, self._filter = objects, variables
         self._leaves = {path: jax.tree.leaves(each) for path, each in self._variables()}
 
     def changes(self) -> nnx.State:
@@ -45,7 +45,7 @@ class Snapshot:
         )
 
     def _variables(self) -> list[tuple[Any, Any]]:
-        return list(nnx.to_flat_state(nnx.state(self._objects, self._watched)))
+        return list(nnx.to_flat_state(nnx.state(self._objects, self._filter)))
 
     def _differs(self, path: Any, variable: Any) -> bool:
         old = self._leaves.get(path)

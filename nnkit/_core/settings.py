@@ -12,12 +12,12 @@ import pydantic
 from nnkit._core.errors import InputError, raise_problems
 
 
-class NoneWord(str):
+class UnquotedNone(str):
     """YAML's `none`, without quotes. It is null where a setting may be, and otherwise a word."""
 
 
 class Settings(pydantic.BaseModel):
-    """Immutable, and strict about unknown keys, since those are usually typos."""
+    """A group of settings. It is immutable, and refuses unknown keys, which are usually typos."""
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -38,7 +38,18 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def parse(cls, values: Any, source: object) -> Self:
-        """Validates `values`, or raises an `InputError` that names `source` and each bad key."""
+        """Validates settings that a user has written, and returns them as an instance.
+
+        Args:
+            values: A dict of the settings by name, with a dict for each section.
+            source: Where they come from, such as a file's path, to start each line of an error.
+
+        Returns:
+            The settings, with defaults for those that `values` leaves out.
+
+        Raises:
+            InputError: If a setting is unknown, missing or invalid. It names each such setting.
+        """
         if not isinstance(values, dict):
             raise InputError(f"{source}: expected 'key: value' settings.")
         try:
@@ -81,16 +92,16 @@ class Settings(pydantic.BaseModel):
 
 
 def _is_none(value: Any) -> bool:
-    return value is None or isinstance(value, NoneWord)
+    return value is None or isinstance(value, UnquotedNone)
 
 
 def _with_nulls(values: dict[str, Any], annotations: dict[str, Any]) -> dict[str, Any]:
-    return {key: _meant(value, annotations.get(key)) for key, value in values.items()}
+    return {key: _resolve_none(value, annotations.get(key)) for key, value in values.items()}
 
 
-def _meant(value: Any, annotation: Any) -> Any:
-    """A dataclass is a section too, but has no validator of its own to do this."""
-    if not isinstance(value, NoneWord | dict):
+def _resolve_none(value: Any, annotation: Any) -> Any:
+    """Decides what `none` means here, also inside a dataclass, which has no validator to do so."""
+    if not isinstance(value, UnquotedNone | dict):
         return value
     choices = _choices(annotation)
     sections = [*filter(dataclasses.is_dataclass, choices)]
@@ -102,7 +113,7 @@ def _meant(value: Any, annotation: Any) -> Any:
 
 
 def _choices(annotation: Any) -> list[Any]:
-    """The types of a union, and the values of its literals."""
+    """Returns the types of a union, and the values of its literals."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         return _choices(arguments[0])

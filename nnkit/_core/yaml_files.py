@@ -1,4 +1,4 @@
-"""Reading YAML as people type it."""
+"""Reading YAML configs, with errors that name the file and line."""
 
 import math
 from itertools import chain
@@ -9,13 +9,13 @@ import yaml
 
 from nnkit._core.errors import InputError
 from nnkit._core.files import read_text
-from nnkit._core.settings import NoneWord
+from nnkit._core.settings import UnquotedNone
 
 MAX_CONFIG_BYTES = 1 << 20
 
 
 def read_yaml(path: Path) -> Any:
-    """Every scalar but null is left as a string, for its user to validate."""
+    """Reads a config. Every scalar but null stays a string, for `Settings` to validate."""
     is_large = path.is_file() and path.stat().st_size > MAX_CONFIG_BYTES
     if is_large or len(text := read_text(path)) > MAX_CONFIG_BYTES:
         raise InputError(f"{path}: larger than {MAX_CONFIG_BYTES} bytes, so not a config.")
@@ -23,7 +23,7 @@ def read_yaml(path: Path) -> Any:
 
 
 def parse_yaml(text: str, path: Path | str) -> Any:
-    """A no-break space, as in text copied from a page, is a space."""
+    """Parses a config's text. A no-break space, as in text copied from a page, is a space."""
     try:
         return yaml.load(text.replace("\xa0", " "), _ConfigLoader)
     except _ExpansionError as error:
@@ -37,7 +37,7 @@ def parse_yaml(text: str, path: Path | str) -> Any:
 
 
 class _ExpansionError(Exception):
-    """Valid YAML, whose aliases stand for too much."""
+    """The YAML is valid, but too large once its aliases are expanded."""
 
 
 class _ConfigLoader(yaml.SafeLoader):
@@ -47,9 +47,9 @@ class _ConfigLoader(yaml.SafeLoader):
         _expanded_size(node, {})
         return super().construct_document(node)
 
-    def construct_word(self, node: yaml.ScalarNode) -> str:
+    def construct_string(self, node: yaml.ScalarNode) -> str:
         text = self.construct_yaml_str(node)
-        return NoneWord(text) if node.style is None and text.lower() == "none" else text
+        return UnquotedNone(text) if node.style is None and text.lower() == "none" else text
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -64,11 +64,11 @@ class _ConfigLoader(yaml.SafeLoader):
 
 
 for _tag in ("bool", "int", "float", "timestamp", "str"):
-    _ConfigLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _ConfigLoader.construct_word)
+    _ConfigLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _ConfigLoader.construct_string)
 
 
 def _expanded_size(node: yaml.Node, sizes: dict[yaml.Node, float]) -> float:
-    """The fewest characters that the node would take with each alias written out."""
+    """Returns the fewest characters that the node would take with each alias written out."""
     if isinstance(node, yaml.ScalarNode):
         return 1 + len(node.value)
     if node not in sizes:

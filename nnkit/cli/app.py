@@ -146,7 +146,7 @@ def _options(
 
 @contextmanager
 def naming(model: Path | str) -> Iterator[None]:
-    """Here a call's arguments are a user's input."""
+    """Turns a `ValueError` into an `InputError` that names `model`, which the user has chosen."""
     try:
         yield
     except OutputIsInputError:

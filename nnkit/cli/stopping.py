@@ -14,6 +14,8 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(s
 
 
 class Stopped(KeyboardInterrupt):
+    """The signal with this number has asked the command to stop."""
+
     def __init__(self, number: int):
         super().__init__(f"Stopped by {signal.Signals(number).name}.")
         self.number = number
@@ -52,7 +54,10 @@ def unwinding_on_signals() -> Iterator[None]:
 
 
 def ending_at_once() -> AbstractContextManager[None]:
-    """For a long wait inside a library, where Python runs no handler, before any file is open."""
+    """Lets the signals kill the process during a library's long wait, when no handler would run.
+
+    No output file may be open.
+    """
     return _handled(signal.SIG_DFL, callable)
 
 
