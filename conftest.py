@@ -58,6 +58,8 @@ def _compile_quickly(request):
 
 
 @pytest.fixture(autouse=True)
-def _examples_in_an_empty_folder(request):
+def _examples_start_from_nothing(request):
+    """As in a reader's session, they have an empty folder, and none of their module's names."""
     if isinstance(request.node, pytest.DoctestItem):
+        request.node.dtest.globs = {"__name__": "__main__"}
         request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))

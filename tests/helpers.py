@@ -17,6 +17,15 @@ def run(*arguments):
     return stop.value.code
 
 
+def failure(capsys, *arguments):
+    """Runs a command that must fail with one line and no output. Returns its status and line."""
+    status = run(*arguments)
+    output, report = capsys.readouterr()
+    assert not output
+    assert re.fullmatch("nnkit: error: .*\n", report)
+    return status, report
+
+
 def text_of(page):
     return (ROOT / page).read_text("utf-8")
 

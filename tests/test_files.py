@@ -242,11 +242,11 @@ def test_a_read_only_file_is_not_replaced(monkeypatch):
     assert Path("counts").read_text() == "[ 1 2 ]\n"
 
 
-def test_endless_text_is_refused(monkeypatch):
-    monkeypatch.setattr(files, "MOST_STREAMED_TEXT_BYTES", 4)
-    with pytest.raises(InputError, match="/dev/zero: gives more than 4 bytes"):
+def test_endless_text_is_refused_and_a_longer_file_is_not():
+    with pytest.raises(InputError, match="/dev/zero: gives more than 268,435,456 bytes"):
         files.read_text(Path("/dev/zero"))
-    assert files.read_text(Path("counts")) == "[ 1 2 ]\n"
+    os.truncate("counts", 268_435_457)
+    assert len(files.read_text(Path("counts"))) == 268_435_457
 
 
 def start(*arguments, first=""):
@@ -264,7 +264,7 @@ def wait_for(pattern, process):
 # A command that is cheap to start, and that writes until it is stopped.
 WRITER = """
 import pathlib, sys, time
-from nnkit import files
+from nnkit._core import files
 @c.app.app.command()
 def wait():
     with files.open_atomically(pathlib.Path("counts")):
@@ -289,7 +289,7 @@ def test_a_signal_leaves_the_old_file_and_no_other(number):
 
 
 def test_a_command_that_does_not_unwind_is_ended_and_nohup_is_respected():
-    first = "s.signal(s.SIGHUP, s.SIG_IGN); c.stopping.SECONDS_TO_UNWIND = 0.1"
+    first = "s.signal(s.SIGHUP, s.SIG_IGN)"
     with start("wait", first=first + WRITER.format(swallowed="BaseException")) as process:
         wait_for("ready", process)
         process.send_signal(signal.SIGHUP)

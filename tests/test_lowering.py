@@ -9,7 +9,6 @@ from flax import nnx
 
 import nnkit
 from nnkit import formats
-from nnkit._core import xla as platform
 from nnkit.transducer import beam_search, greedy_search
 from tests.helpers import noise
 from tests.kaldi.helpers import chain
@@ -18,7 +17,7 @@ from tests.transducer.reference import small_model
 
 @pytest.fixture(params=["cuda", "tpu"])
 def lowers(request, monkeypatch):
-    monkeypatch.setattr(platform, "_platform", lambda: request.param)
+    monkeypatch.setattr(jax, "default_backend", lambda: request.param)
     jax.clear_caches()
 
     def check(function, *arguments):
@@ -39,6 +38,18 @@ def test_the_lstm(lowers, dtype):
     lstm = nnkit.LSTM(3, 8, projection=4, rngs=nnx.Rngs(0), **options)
     gradient = jax.grad(lambda lstm, *batch: lstm(*batch)[0].astype(jnp.float32).sum())
     lowers(gradient, lstm, noise(0, 2, 9, 3), np.int32([9, 4]))
+
+
+def test_an_accelerator_gets_its_own_loop(monkeypatch):
+    """Otherwise the tests here would lower the CPU's programs."""
+
+    def program(backend):
+        monkeypatch.setattr(jax, "default_backend", lambda: backend)
+        jax.clear_caches()
+        return str(jax.make_jaxpr(lambda x: lstm(x)[0])(noise(0, 2, 9, 3)))
+
+    lstm = nnkit.LSTM(3, 8, rngs=nnx.Rngs(0))
+    assert program("cuda") != program("cpu") == program("cpu")
 
 
 def test_a_networks_training_step_with_every_rule(lowers, tmp_path):

@@ -1,6 +1,7 @@
 """A plot shows the numbers that it was given, and a user's text as it is."""
 
 import json
+import subprocess
 import sys
 from xml.etree import ElementTree
 
@@ -10,14 +11,13 @@ from flax import nnx
 from matplotlib.figure import Figure
 
 import nnkit
-from nnkit import InputError, plots
 from nnkit import layers as L
+from nnkit import plots
 from nnkit.functional import moments
 from nnkit.graph.inspect.diagnosis import Traced
 from nnkit.transducer import Alignment, Hypothesis
 from nnkit.transducer.lattice import Edges
-from tests.helpers import assert_close, noise
-from tests.test_program import failure
+from tests.helpers import assert_close, failure, noise
 
 RECORDS = [
     {"kind": "epoch", "epoch": 0, "valid_loss": 9.0, "valid_wer": 1.0},
@@ -92,11 +92,11 @@ def test_a_fault_is_named(tmp_path, capsys, content, out, message):
     assert {each.name for each in tmp_path.iterdir()} <= {"metrics.jsonl"}
 
 
-def test_without_matplotlib_the_error_names_the_extra(monkeypatch):
-    monkeypatch.delitem(sys.modules, "nnkit.plots.picture", raising=False)
-    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    with pytest.raises(InputError, match="plot extra"):
-        plots.curves(RECORDS)
+def test_without_matplotlib_the_error_names_the_extra(run):
+    code = "import sys, nnkit.cli; sys.modules['matplotlib'] = None; nnkit.cli.main()"
+    command = [sys.executable, "-c", code, "plot", run, run / "curves.png"]
+    report = subprocess.run(command, capture_output=True, text=True).stderr
+    assert report == "nnkit: error: Plots need matplotlib: install nnkit's plot extra.\n"
 
 
 def test_a_figure_that_cannot_be_drawn_leaves_the_old_file(tmp_path):

@@ -13,6 +13,7 @@ from flax import nnx
 import nnkit
 from nnkit.cli import main
 from nnkit.cli.app import app
+from tests.helpers import failure
 
 HEAVY = {"jax", "flax", "optax", "orbax", "numpy", "scipy", "matplotlib", "networkx", "soundfile"}
 NNKIT = [sys.executable, "-m", "nnkit"]
@@ -20,15 +21,6 @@ NNKIT = [sys.executable, "-m", "nnkit"]
 
 def python(code):
     return subprocess.check_output([sys.executable, "-c", code], text=True)
-
-
-def failure(capsys, *arguments):
-    with pytest.raises(SystemExit) as stop:
-        main([*map(str, arguments)])
-    output, report = capsys.readouterr()
-    assert not output
-    assert re.fullmatch("nnkit: error: .*\n", report)
-    return stop.value.code, report
 
 
 def test_help_loads_no_heavy_library():
@@ -54,7 +46,7 @@ import sys, nnkit
 assert set(nnkit.__all__) <= set(dir(nnkit))
 for name in sorted(set(nnkit.__all__) - {"formats", "load", "save"}):
     getattr(nnkit, name)
-nnkit._core.errors.InputError, nnkit.plots.curves
+nnkit.tables.read_table, nnkit.plots.curves
 print(sorted({"soundfile", "pydantic", "typer", "matplotlib"} & set(sys.modules)))
 from nnkit import *
 assert load is nnkit.formats.load and LSTM is layers.LSTM
