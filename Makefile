@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 DEMO := build/demo
 TORCHAUDIO_VENV ?= build/torchaudio
 
-.PHONY: demo test test-slow lint bench bench-peers install api notebooks torchaudio
+.PHONY: demo check test test-slow lint package bench bench-peers install api notebooks torchaudio
 
 install: $(VENV)/installed-test
 
@@ -14,16 +14,23 @@ demo: $(VENV)/installed-test
 	$(BIN)/nnkit decode $(DEMO)/model.safetensors --data $(DEMO)/corpus/test > $(DEMO)/hypotheses.txt
 	@head -n 5 $(DEMO)/hypotheses.txt
 
+# It needs only Python and pip. Tests whose oracle is missing are skipped, and listed.
+check: lint test package
+
 test: $(VENV)/installed-test
 	$(BIN)/pytest -n auto --maxprocesses 8
 
 test-slow: $(VENV)/installed-test
 	$(BIN)/pytest -n auto --maxprocesses 8 -m slow
 
-lint: $(VENV)/installed-lint
+# pyright needs the libraries that nnkit imports, matplotlib among them.
+lint: $(VENV)/installed-test $(VENV)/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python
+
+package:
+	.ci/package $(PYTHON)
 
 api: $(VENV)/installed-test
 	$(BIN)/python docs/generate_api.py docs/api
