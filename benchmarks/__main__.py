@@ -1,7 +1,8 @@
 """Prints one table of nnkit's speed beside its peers', on JAX's default device.
 
 It downloads nothing. A peer that is not installed is left out: Kaldi is looked for in KALDI_BIN or
-on the PATH, and torchaudio in TORCHAUDIO_PYTHON or in this Python.
+on the PATH, and torchaudio in TORCHAUDIO_PYTHON or in this Python. A whole run on a CPU also writes
+its table and its headline rows into the manual.
 """
 
 import argparse
@@ -19,18 +20,21 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from importlib import metadata
+from pathlib import Path
 
 # Several processes share a GPU, and a compilation cache would hide the time that compiling takes.
 os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_ENABLE_COMPILATION_CACHE": "false"}
 
 import jax
 
+import nnkit
 from benchmarks.cases import Case, on_gpu
 from benchmarks.catalogue import cases_for
 from benchmarks.processes import CORES, has_kaldi
-from benchmarks.report import COLUMNS, cells_of, print_header, print_row
+from benchmarks.report import COLUMNS, cells_of, print_header, print_row, write_pages
 from benchmarks.worker import MARK
 
+DOCS = Path(__file__).parent.parent / "docs"
 GPU_MINUTES = 7.5
 # Of a limited time, the share in which workers may start to compile a case, and then to finish it.
 COMPILING_SHARE, READY_SHARE = 0.4, 0.6
@@ -90,11 +94,11 @@ def measure(cases: dict[int, Case], options: argparse.Namespace) -> Iterator[tup
     def after(share: float) -> float | None:
         return start + 60 * share * options.minutes if options.minutes else None
 
-    start, teams = time.time(), defaultdict[tuple, list[int]](list)
-    for turn, (number, case) in enumerate(cases.items()):
+    start, groups = time.time(), defaultdict[tuple, list[int]](list)
+    for index, (number, case) in enumerate(cases.items()):
         # One at a time, each module has a process, so that none inherits much from another.
-        team = turn % options.workers if options.workers > 1 else case.build.func.__module__
-        teams[team, case.torchaudio, *case.environment.items()].append(number)
+        group = index % options.workers if options.workers > 1 else case.build.func.__module__
+        groups[group, case.torchaudio, *case.environment.items()].append(number)
     with ExitStack() as stack:
 
         def started(numbers: list[int]) -> Worker:
@@ -103,11 +107,11 @@ def measure(cases: dict[int, Case], options: argparse.Namespace) -> Iterator[tup
             return worker
 
         if options.workers == 1:
-            for worker in map(started, teams.values()):
+            for worker in map(started, groups.values()):
                 worker.wait_until_ready(after(1))
                 yield from worker.results(after(1))
             return
-        workers = [*map(started, teams.values())]
+        workers = [*map(started, groups.values())]
         for worker in workers:
             worker.wait_until_ready(after(READY_SHARE))
         yield from sorted(result for worker in workers for result in worker.results(after(1)))
@@ -116,7 +120,10 @@ def measure(cases: dict[int, Case], options: argparse.Namespace) -> Iterator[tup
 def describe_machine() -> str:
     installed = {each.name.replace("_", "-"): each.version for each in metadata.distributions()}
     packages = [f"{name} {installed[name]}" for name in PACKAGES if name in installed]
-    machine = jax.devices()[0].device_kind, f"{CORES} cores", platform.machine()
+    device, cpu_info = jax.devices()[0].device_kind, Path("/proc/cpuinfo")
+    if device == "cpu" and cpu_info.exists():
+        device = next(iter(re.findall(r"model name\s*: (.*)", cpu_info.read_text())), device)
+    machine = f"nnkit {nnkit.__version__}", device, f"{CORES} cores", platform.machine()
     kaldi = "Kaldi" if has_kaldi() else "no Kaldi"
     return ", ".join([*machine, f"Python {platform.python_version()}", *packages, kaldi])
 
@@ -127,9 +134,10 @@ def main() -> None:
     add("pattern", nargs="?", default="", help="only the rows whose work and input match this")
     add("--seed", type=int, default=secrets.randbelow(10_000), help="of the inputs; by default new")
     add("--scale", type=float, default=1.0, help="multiplies each input's frames or utterances")
-    add("--rounds", type=int, default=7, help="the most timed calls of each contestant")
+    add("--rounds", type=int, default=7, help="the most timed calls of each implementation")
     add("--workers", type=int, help="that compile at once; by default one, but several on a GPU")
     add("--minutes", type=float, help=f"then it stops; by default {GPU_MINUTES} on a GPU")
+    add("--out", type=Path, help="a folder for the pages; by default docs, for a whole CPU run")
     add("--list", action="store_true", help="only name the cases")
     options = parser.parse_args()
     options.workers = options.workers or (max(min(CORES // 2, 8), 1) if on_gpu() else 1)
@@ -148,14 +156,19 @@ def main() -> None:
     if options.list:
         print(*(f"{case.work}: {case.input}" for case in cases.values()), sep="\n")
         return
-    print_header(f"{describe_machine()}; seed {options.seed}", COLUMNS)
+    conditions = f"{describe_machine()}; seed {options.seed}"
+    print_header(conditions, list(COLUMNS))
     # So that the workers are stopped too.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    failed = False
+    failed, table = False, []
     for number, rows in measure(cases, options):
         for row in rows:
-            print_row(cells_of(cases[number], row))
+            table.append(cells_of(cases[number], row))
+            print_row(table[-1])
             failed |= row.get("failed", False)
+    whole = options.scale == 1 and not (options.pattern or options.minutes or failed or on_gpu())
+    if options.out or whole:
+        write_pages(options.out or DOCS, f"Measured with {conditions}.", table)
     sys.exit(failed)
 
 

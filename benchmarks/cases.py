@@ -18,8 +18,8 @@ class Target(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Contest:
-    """The same work, set up for each contestant. No call has been made yet.
+class Workload:
+    """The same work, set up for each implementation. No call has been made yet.
 
     Attributes:
         ours: By interface.
@@ -28,7 +28,7 @@ class Contest:
         peers_repeat: How many times over the peers do the work.
         flops: Those of the matrix products that the work needs.
         moved_bytes: What it must read and write, where that takes longer than its arithmetic.
-        less_work: The interfaces to which that floor does not apply.
+        less_work: The interfaces to which that roofline does not apply.
         once: It takes minutes, so each first call is all that is timed.
     """
 
@@ -47,19 +47,15 @@ class Contest:
 
 
 class Case(NamedTuple):
-    """`floor_share` is a second target: the least share of the floor's speed."""
+    """`roofline_share` is a second target: the least share of the roofline's speed."""
 
     work: str
     input: str
-    build: Callable[[], Contest]
+    build: Callable[[], Workload]
     target: Target | None = None
-    floor_share: float = 0.0
+    roofline_share: float = 0.0
     torchaudio: bool = False
     environment: Mapping[str, str] = {}
-
-
-class Missing(Exception):
-    """A case cannot run here, for want of something."""
 
 
 def on_gpu() -> bool:

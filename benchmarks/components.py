@@ -10,7 +10,7 @@ import optax
 from flax import nnx
 
 import nnkit
-from benchmarks.cases import Call, Case, Contest, Jitted, between, noise
+from benchmarks.cases import Call, Case, Jitted, Workload, between, noise
 from nnkit import layers
 
 DEPTH = 4
@@ -30,7 +30,7 @@ def cases(rng: np.random.Generator, scale: float) -> Iterator[Case]:
     yield Case("GMM, with gradients", size, partial(_gmm, x, count))
 
 
-def _steps(x: np.ndarray) -> Contest:
+def _steps(x: np.ndarray) -> Workload:
     import torch
 
     from benchmarks.torch_tools import device, synchronised, tensor
@@ -53,7 +53,7 @@ def _steps(x: np.ndarray) -> Contest:
     }
     # The first layer needs no input derivative.
     flops = STEPS * (3 * DEPTH - 1) * 2 * frames * width**2
-    return Contest(ours, {"PyTorch": synchronised(theirs)}, flops=flops)
+    return Workload(ours, {"PyTorch": synchronised(theirs)}, flops=flops)
 
 
 def _trainer(x: np.ndarray, rules: bool = False, natural: bool = False) -> Call:
@@ -84,7 +84,7 @@ def _trainer(x: np.ndarray, rules: bool = False, natural: bool = False) -> Call:
     return run
 
 
-def _gmm(x: np.ndarray, count: int) -> Contest:
+def _gmm(x: np.ndarray, count: int) -> Workload:
     import torch
 
     from benchmarks.torch_tools import synchronised, tensor
@@ -102,4 +102,4 @@ def _gmm(x: np.ndarray, count: int) -> Contest:
 
     np.testing.assert_allclose(theirs().item(), layer(x).sum(), rtol=1e-3)
     ours = {"module": Jitted(jax.grad(lambda layer, x: layer(x).sum(), (0, 1)), layer, x)}
-    return Contest(ours, {"PyTorch": synchronised(theirs)}, flops=6.0 * x.size * count)
+    return Workload(ours, {"PyTorch": synchronised(theirs)}, flops=6.0 * x.size * count)

@@ -1,10 +1,6 @@
 """Peak memory and loading speed as a corpus grows: `python -m benchmarks.corpus`."""
 
 import json
-import os
-import subprocess
-import sys
-import tempfile
 import time
 from itertools import cycle
 from pathlib import Path
@@ -12,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
+from benchmarks.processes import NNKIT, new_folder, run_python
 from benchmarks.report import print_header, print_row
 from nnkit import data, training
 from nnkit.training.augment import Augmenter
@@ -35,11 +32,9 @@ def repeated(source: Path, hours: int) -> Path:
 
 def measure(directory: Path) -> list[str]:
     out, cache, start = directory / "out", directory / "cache", time.perf_counter()
-    command = [sys.executable, "-m", "nnkit", "train", CONFIG, "--set", "training.epochs=1"]
+    command = [*NNKIT, "train", CONFIG, "--set", "training.epochs=1"]
     options = ["--data", directory, "--out", out, "--cache", cache]
-    _, status, usage = os.wait4(subprocess.Popen([*command, *options]).pid, 0)
-    if status:
-        sys.exit("Training failed.")
+    usage = run_python(new_folder(), *command, *options)
     seconds = time.perf_counter() - start
     epoch = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
 
@@ -50,17 +45,17 @@ def measure(directory: Path) -> list[str]:
     start = time.perf_counter()
     frames = sum(make().lengths.sum() for make in batcher.makers(np.random.default_rng(0), augment))
     speeds = epoch["frames_per_second"], frames / (time.perf_counter() - start)
-    figures = len(corpus.labels), usage.ru_maxrss >> 10, seconds, *speeds
+    figures = len(corpus.labels), usage.peak_bytes >> 20, seconds, *speeds
     return [f"{each:,.0f}" for each in figures]
 
 
 def main() -> None:
     columns = ["hours", "utterances", "peak MB", "whole process, s", "training, frames/s"]
     print_header("One epoch", [*columns, "the loader alone, frames/s"])
-    with tempfile.TemporaryDirectory() as folder:
-        data.synthesise_corpus(Path(folder, "corpus"))
-        for hours in 1, 10:
-            print_row([hours, *measure(repeated(Path(folder, "corpus/train"), hours))])
+    corpus = new_folder() / "corpus"
+    data.synthesise_corpus(corpus)
+    for hours in 1, 10:
+        print_row([hours, *measure(repeated(corpus / "train", hours))])
 
 
 if __name__ == "__main__":

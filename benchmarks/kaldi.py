@@ -11,7 +11,7 @@ from flax import nnx
 
 import nnkit
 from benchmarks import kaldi_peer
-from benchmarks.cases import Case, Contest, Target, between, noise, on_gpu
+from benchmarks.cases import Case, Target, Workload, between, noise, on_gpu
 from benchmarks.kaldi_models import FEATURES, NAMES, PDFS, model_file
 from benchmarks.processes import CORES, NNKIT, new_folder, run_kaldi, run_python
 from nnkit import inference, tables
@@ -78,7 +78,7 @@ def _flops(network: nnkit.Network, frames: int, subsampling: int = 1) -> float:
     return total
 
 
-def _inference(model: tuple, lengths: list[int], subsampling: int, dtype: object) -> Contest:
+def _inference(model: tuple, lengths: list[int], subsampling: int, dtype: object) -> Workload:
     path, utterances = model_file(*model), _utterances(model, lengths)
     network, archive = nnkit.load(path), kaldi_peer.write_archive(utterances)
     compute = partial(inference.compute, network, subsampling=subsampling)
@@ -97,12 +97,12 @@ def _inference(model: tuple, lengths: list[int], subsampling: int, dtype: object
         x = jnp.asarray(np.stack(utterances))
         ours["Network"] = lambda: network(x, subsampling=subsampling).outputs
     peers, start_ups = kaldi_peer.inference(path, utterances, subsampling)
-    floor = {"flops": _flops(network, sum(lengths), subsampling)}
-    floor |= {"dtype": "bfloat16"} if dtype else {"precision": "highest"}
-    return Contest(ours, peers, start_ups=start_ups, note=note, **floor)
+    roofline = {"flops": _flops(network, sum(lengths), subsampling)}
+    roofline |= {"dtype": "bfloat16"} if dtype else {"precision": "highest"}
+    return Workload(ours, peers, start_ups=start_ups, note=note, **roofline)
 
 
-def _command(model: tuple, lengths: list[int], subsampling: int) -> Contest:
+def _command(model: tuple, lengths: list[int], subsampling: int) -> Workload:
     """A short job is timed once the cache has its program, and a long one with an empty cache."""
     path, utterances, cache = model_file(*model), _utterances(model, lengths), new_folder()
     arguments = path, kaldi_peer.write_archive(utterances), "ark:/dev/null"
@@ -110,7 +110,7 @@ def _command(model: tuple, lengths: list[int], subsampling: int) -> Contest:
     importing = partial(run_python, cache, sys.executable, "-c", "import jax, flax.nnx")
     # Python's own bytecode cache is filled first, as installing does.
     run_python(cache, sys.executable, "-c", "import nnkit.cli, nnkit.formats, nnkit.inference")
-    return Contest(
+    return Workload(
         {"`nnkit compute`": partial(run_python, cache, *command)},
         kaldi_peer.inference(path, utterances, subsampling)[0],
         {IMPORT: importing} if len(lengths) == 1 else {},
@@ -120,7 +120,7 @@ def _command(model: tuple, lengths: list[int], subsampling: int) -> Contest:
     )
 
 
-def _training(model: tuple, chunks: tuple[int, int], interface: str) -> Contest:
+def _training(model: tuple, chunks: tuple[int, int], interface: str) -> Workload:
     """The steps after the first. In all of them natural gradient updates its estimates."""
     from nnkit.training.step import Trainer
 
@@ -149,20 +149,20 @@ def _training(model: tuple, chunks: tuple[int, int], interface: str) -> Contest:
         trainer.state = trainer.state._replace(rest=jax.tree.map(jnp.copy, after_first[0]))
         return [step() for _ in range(STEPS)]
 
-    return Contest({interface: steps}, peers, start_ups=start_ups, peers_repeat=CORES, flops=flops)
+    return Workload({interface: steps}, peers, start_ups=start_ups, peers_repeat=CORES, flops=flops)
 
 
-def _loading(model: tuple) -> Contest:
+def _loading(model: tuple) -> Workload:
     path, own = model_file(*model), new_folder() / "model.safetensors"
     nnkit.save(nnkit.load(path), own)
     ours = {"`load`": partial(nnkit.load, path), "`load`, nnkit's format": partial(nnkit.load, own)}
     size = path.stat().st_size
-    return Contest(ours, kaldi_peer.loading(path), moved_bytes=2 * size, note=f"{size >> 20} MB")
+    return Workload(ours, kaldi_peer.loading(path), moved_bytes=2 * size, note=f"{size >> 20} MB")
 
 
-def _copying(model: tuple) -> Contest:
+def _copying(model: tuple) -> Workload:
     path, cache = model_file(*model), new_folder()
     command = *NNKIT, "convert", path, "/dev/null", "--to=kaldi"
     peers = {"nnet3-copy": partial(run_kaldi, ["nnet3-copy", path, "/dev/null"])}
     ours = {"`nnkit convert`": partial(run_python, cache, *command)}
-    return Contest(ours, peers if kaldi_peer.has_kaldi() else {})
+    return Workload(ours, peers if kaldi_peer.has_kaldi() else {})

@@ -10,6 +10,7 @@ import numpy as np
 from benchmarks.cases import Call, noise, on_gpu
 from benchmarks.kaldi_models import FEATURES, PDFS
 from benchmarks.processes import CORES, has_kaldi, new_folder, run_kaldi
+from benchmarks.tables import write
 from benchmarks.timing import seconds_of
 from nnkit import tables
 
@@ -29,9 +30,7 @@ def is_peer() -> bool:
 
 def write_archive(arrays: Sequence[np.ndarray], kind: tables.Kind = "matrix") -> str:
     specifier = f"ark:{new_folder() / 'table'}"
-    with tables.open_table(specifier, kind) as table:
-        for index, array in enumerate(arrays):
-            table.write(f"utt{index:06}", array)
+    write(specifier, arrays, kind=kind)
     return specifier
 
 

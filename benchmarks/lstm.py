@@ -9,7 +9,7 @@ import numpy as np
 
 import nnkit
 from benchmarks import lstm_work
-from benchmarks.cases import Case, Contest, Target, between, on_gpu
+from benchmarks.cases import Case, Target, Workload, between, on_gpu
 from benchmarks.lstm_work import Shape, flax_call, function_call, module_call, network_call
 from benchmarks.onnx_lstm import onnx_calls
 
@@ -33,9 +33,9 @@ def cases(rng: np.random.Generator, scale: float) -> Iterator[Case]:
                 target = Target(1, "cuDNN") if on_gpu() and build is _plain else Target(ratio)
                 if each.unequal and not on_gpu():
                     target = Target(ratio, "PyTorch") if training else None
-                near_floor = work == "LSTM" and each.batch >= 32 and not on_gpu()
+                near_roofline = work == "LSTM" and each.batch >= 32 and not on_gpu()
                 build_it = partial(build, each, training)
-                yield Case(f"{work}, {mode}", str(each), build_it, target, near_floor / 1.4)
+                yield Case(f"{work}, {mode}", str(each), build_it, target, near_roofline / 1.4)
 
     seed = between(rng, 0, 10**6)
     projected = [shape((4, 16), (256, 384), True), shape((16, 32), (768, 1024), True)]
@@ -57,7 +57,7 @@ def cases(rng: np.random.Generator, scale: float) -> Iterator[Case]:
         yield Case("Streaming steps", str(each), partial(_steps, each), Target(1, "PyTorch"))
 
 
-def _plain(shape: Shape, training: bool) -> Contest:
+def _plain(shape: Shape, training: bool) -> Workload:
     from benchmarks.torch_lstm import lstm_calls
 
     # On a GPU the module is the same program as the function, and takes as long again to compile.
@@ -68,41 +68,41 @@ def _plain(shape: Shape, training: bool) -> Contest:
     if not shape.projection:
         peers["Flax"] = flax_call(shape, training)
     ours = {name: build(shape, training) for name, build in interfaces.items()}
-    return Contest(ours, peers, flops=shape.flops(training))
+    return Workload(ours, peers, flops=shape.flops(training))
 
 
-def _bfloat16(shape: Shape, training: bool) -> Contest:
+def _bfloat16(shape: Shape, training: bool) -> Workload:
     """On a CPU the peers are those in float32, and on a GPU those in half precision."""
     from benchmarks.torch_lstm import has_bfloat16, lstm_calls
 
     ours = {"function": function_call(shape, training, dtype=jnp.bfloat16)}
     narrow = lstm_calls(shape, training, "bfloat16") if has_bfloat16() else {}
-    floor = {"flops": shape.flops(training), "dtype": "bfloat16"}
+    roofline = {"flops": shape.flops(training), "dtype": "bfloat16"}
     if on_gpu():
         # PyTorch asks for cuDNN's persistent kernel in float16, but not in bfloat16.
-        return Contest(ours, narrow | lstm_calls(shape, training, "float16"), **floor)
+        return Workload(ours, narrow | lstm_calls(shape, training, "float16"), **roofline)
     peers = lstm_calls(shape, training) | ({} if training else onnx_calls(shape))
-    return Contest(ours, peers, narrow, **floor)
+    return Workload(ours, peers, narrow, **roofline)
 
 
-def _with_options(shape: Shape, options: dict[str, bool]) -> Contest:
+def _with_options(shape: Shape, options: dict[str, bool]) -> Workload:
     from benchmarks.torch_lstm import loop_calls
 
     scan = {"plain scan": function_call(shape, True, custom_vjp=False, **options)}
     ours = {"function": function_call(shape, True, **options)}
-    return Contest(ours, loop_calls(shape, **options), scan, flops=shape.flops(True))
+    return Workload(ours, loop_calls(shape, **options), scan, flops=shape.flops(True))
 
 
-def _other_options(shape: Shape) -> Contest:
+def _other_options(shape: Shape) -> Workload:
     variants = {"remat": {"remat": True}, "zoneout": {"zoneout": 0.1}}
     ours = {"function": function_call(shape, True)}
     ours |= {
         f"function, {name}": function_call(shape, True, **each) for name, each in variants.items()
     }
-    return Contest(ours, flops=shape.flops(True))
+    return Workload(ours, flops=shape.flops(True))
 
 
-def _steps(shape: Shape) -> Contest:
+def _steps(shape: Shape) -> Workload:
     from benchmarks.torch_lstm import step_call
 
     lstm, x = lstm_work.module_of(shape), jnp.asarray(shape.frames(shape.features)[:, :1])
@@ -125,4 +125,4 @@ def _steps(shape: Shape) -> Contest:
         "Network": partial(stream, network_step, x),
     }
     peers = {"PyTorch": step_call(shape)} | onnx_calls(shape, stepping=True)
-    return Contest(ours, peers, flops=shape.flops(False))
+    return Workload(ours, peers, flops=shape.flops(False))

@@ -68,7 +68,7 @@ def _session(lstm: nnkit.LSTM) -> Any:
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = CORES
-    # Its threads may spin within a call, but not on into the next contestant's turn.
+    # Its threads may spin within a call, but not on into the next implementation's turn.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(
         model.SerializeToString(), settings, providers=["CPUExecutionProvider"]

@@ -1,4 +1,4 @@
-"""Whole processes as contestants."""
+"""Running nnkit's commands and Kaldi's programs as whole processes."""
 
 import functools
 import os
@@ -36,7 +36,7 @@ def new_folder() -> Path:
 
 
 def run(*commands: Sequence[object], environment: Mapping[str, str] | None = None) -> None:
-    """All at once."""
+    """Runs the commands at the same time, and waits for them all."""
     logs = [tempfile.TemporaryFile() for _ in commands]  # noqa: SIM115
     running = [
         subprocess.Popen([*map(str, command)], env=environment, stdout=log, stderr=log)
@@ -50,7 +50,7 @@ def run(*commands: Sequence[object], environment: Mapping[str, str] | None = Non
 
 
 def run_python(cache: Path, *command: object) -> Usage:
-    """With nnkit's compilation cache in `cache`."""
+    """Runs a Python command with nnkit's compilation cache in `cache`."""
     environment = {n: v for n, v in os.environ.items() if "COMPILATION_CACHE" not in n}
     waiter = sys.executable, "-S", "-c", _WAITER, cache / "peak"
     run([*waiter, *command], environment=environment | {"XDG_CACHE_HOME": str(cache)})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.cases import Case, Contest, between
+from benchmarks.cases import Case, Workload, between
 from benchmarks.processes import NNKIT, Usage, new_folder, run_python
 
 
@@ -27,13 +27,13 @@ def _trained(seed: int, epochs: int) -> tuple[Path, Usage]:
     )
 
 
-def _training(settings: tuple[int, int]) -> Contest:
+def _training(settings: tuple[int, int]) -> Workload:
     _trained.cache_clear()
-    return Contest({"`nnkit train`": lambda: _trained(*settings)[1]}, once=True)
+    return Workload({"`nnkit train`": lambda: _trained(*settings)[1]}, once=True)
 
 
-def _decoding(settings: tuple[int, int], many: bool) -> Contest:
+def _decoding(settings: tuple[int, int], many: bool) -> Workload:
     out, _ = _trained(*settings)
     inputs = ["--data", out / "corpus/train"] if many else [min(out.glob("corpus/**/*.wav"))]
     command = *NNKIT, "decode", out / "model.safetensors", *inputs
-    return Contest({"`nnkit decode`": partial(run_python, new_folder(), *command)})
+    return Workload({"`nnkit decode`": partial(run_python, new_folder(), *command)})

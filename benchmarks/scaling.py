@@ -9,11 +9,11 @@ from flax import nnx
 
 import nnkit
 from benchmarks import tables
-from benchmarks.cases import Call, Case, Contest, Target, between, noise, on_gpu
+from benchmarks.cases import Call, Case, Target, Workload, between, noise, on_gpu
 from benchmarks.lstm_work import Shape, function_call, network_call, network_of
 from benchmarks.memory import peak_bytes
 from benchmarks.processes import new_folder
-from benchmarks.spoken_task import spoken_task
+from benchmarks.search_task import search_task
 from benchmarks.transducer import Lattice, fused_loss, gradient
 from nnkit import inference, layers, transducer
 
@@ -37,12 +37,12 @@ def cases(rng: np.random.Generator, scale: float) -> Iterator[Case]:
         yield Case(f"Tenfold: {work}", f"{10 * size:,} {unit}", build, Target(1 / 12, TENTH))
 
 
-def _tenfold(interface: str, build: Callable[[int], Call], size: int) -> Contest:
+def _tenfold(interface: str, build: Callable[[int], Call], size: int) -> Workload:
     tenth, note = build(size), ""
     if not on_gpu():
         jax.block_until_ready(tenth())
         note = f"a tenth takes {(peak_bytes(tenth) or 0) >> 20} MB"
-    return Contest({interface: build(10 * size)}, references={TENTH: tenth}, note=note)
+    return Workload({interface: build(10 * size)}, references={TENTH: tenth}, note=note)
 
 
 def _lstm(build: Callable, seed: int, frames: int) -> Call:
@@ -65,11 +65,11 @@ def _reading(seed: int, count: int) -> Call:
 
 def _loss(seed: int, frames: int) -> Call:
     shape = Lattice(4, frames, 40, 200, 128, seed)
-    return gradient(fused_loss, shape.sides(), shape.targets())
+    return gradient(fused_loss, shape.joint_arrays(), shape.targets())
 
 
 def _search(seed: int, frames: int) -> Call:
-    model, encoded, lengths, _ = spoken_task(seed, 40, 128, 16, frames)
+    model, encoded, lengths, _ = search_task(seed, 40, 128, 16, frames)
     return lambda: transducer.beam_search(model, encoded, lengths, beam=4).scores
 
 

@@ -1,12 +1,13 @@
 """Reading and writing Kaldi's tables. The files are in the system's cache."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 
-from benchmarks.cases import Case, Contest, Target, between, noise
+from benchmarks.cases import Case, Target, Workload, between, noise
 from benchmarks.processes import has_kaldi, new_folder, run_kaldi
 from nnkit import tables
 
@@ -33,8 +34,8 @@ def matrices(seed: int, lengths: np.ndarray, width: int) -> list[np.ndarray]:
     return [frames[:length] for length in lengths]
 
 
-def write(specifier: str, arrays: list[np.ndarray], compress: bool) -> None:
-    with tables.open_table(specifier, compress=compress) as table:
+def write(specifier: str, arrays: Sequence[np.ndarray], **options: Any) -> None:
+    with tables.open_table(specifier, **options) as table:
         for index, array in enumerate(arrays):
             table.write(f"utt{index:06}", array)
 
@@ -47,9 +48,10 @@ def _size(lengths: np.ndarray, width: int) -> str:
     return f"{len(lengths):,} x {lengths.min()}-{lengths.max()} frames of {width}"
 
 
-def _reading(kind: str, compress: bool, seed: int, lengths: np.ndarray, width: int) -> Contest:
+def _reading(kind: str, compress: bool, seed: int, lengths: np.ndarray, width: int) -> Workload:
     folder, peers = new_folder(), {}
-    write(f"ark,scp:{folder / 'ark'},{folder / 'scp'}", matrices(seed, lengths, width), compress)
+    arrays = matrices(seed, lengths, width)
+    write(f"ark,scp:{folder / 'ark'},{folder / 'scp'}", arrays, compress=compress)
     specifier = f"{kind}:{folder / kind}"
     if has_kaldi():
         peers["feat-to-len"] = partial(run_kaldi, ["feat-to-len", specifier, "ark:/dev/null"])
@@ -62,10 +64,10 @@ def _reading(kind: str, compress: bool, seed: int, lengths: np.ndarray, width: i
 
         peers["kaldi-native-io"] = native
     moved = (folder / "ark").stat().st_size + 4 * int(lengths.sum()) * width
-    return Contest({"`read_table`": partial(count_frames, specifier)}, peers, moved_bytes=moved)
+    return Workload({"`read_table`": partial(count_frames, specifier)}, peers, moved_bytes=moved)
 
 
-def _writing(compress: bool, seed: int, lengths: np.ndarray, width: int) -> Contest:
+def _writing(compress: bool, seed: int, lengths: np.ndarray, width: int) -> Workload:
     arrays, peers = matrices(seed, lengths, width), {}
     if find_spec("kaldi_native_io"):
         import kaldi_native_io as io
@@ -78,5 +80,5 @@ def _writing(compress: bool, seed: int, lengths: np.ndarray, width: int) -> Cont
                     writer.write(f"utt{index:06}", array, *method)
 
         peers["kaldi-native-io"] = native
-    ours = {"`open_table`": partial(write, "ark:/dev/null", arrays, compress)}
-    return Contest(ours, peers, moved_bytes=4 * int(lengths.sum()) * width)
+    ours = {"`open_table`": partial(write, "ark:/dev/null", arrays, compress=compress)}
+    return Workload(ours, peers, moved_bytes=4 * int(lengths.sum()) * width)

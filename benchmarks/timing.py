@@ -1,4 +1,4 @@
-"""Interleaved timing, and the floors."""
+"""Interleaved timing, and the roofline: the least time that this machine needs for some work."""
 
 import functools
 import statistics
@@ -9,60 +9,60 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks.cases import Call, Case, Contest, Jitted, noise, on_gpu
+from benchmarks.cases import Call, Case, Jitted, Workload, noise, on_gpu
 from benchmarks.memory import peak_bytes
 from benchmarks.processes import Usage
 
-# Long enough for the previous contestant's worker threads to stop spinning. A GPU gets no pause,
+# Long enough for the previous call's worker threads to stop spinning. A GPU gets no pause,
 # which would let its clock fall.
 PAUSE_SECONDS = 0.05
 # A longer call warms its own caches.
 BRIEF_SECONDS = 0.25
 CASE_SECONDS = 6.0
 FEWEST_ROUNDS = 3
-FLOOR = "the floor"
+ROOFLINE = "the roofline"
 
 
-class Trial:
+class Measurement:
     """Makes each first call, which compiles. `rows` then times them."""
 
     def __init__(self, case: Case, alone: bool):
-        """Unless it is `alone`, other trials need JAX's caches to stay as they are."""
-        self.contest = contest = case.build()
-        self.calls = {**contest.ours, **contest.peers, **contest.references}
+        """Unless it is `alone`, other measurements need JAX's caches to stay as they are."""
+        self.workload = workload = case.build()
+        self.calls = {**workload.ours, **workload.peers, **workload.references}
         self.firsts: dict[str, float] = {}
         self.usages: dict[str, Usage] = {}
-        self._cleared = list(contest.ours)[:-1] if alone and not contest.once else []
-        for name in () if contest.once else contest.ours:
+        self._cleared = list(workload.ours)[:-1] if alone and not workload.once else []
+        for name in () if workload.once else workload.ours:
             if alone:
                 jax.clear_caches()
             self._first_call(name)
 
     def rows(self, most_rounds: int) -> Iterator[dict[str, Any]]:
-        contest = self.contest
+        workload = self.workload
         for name in self._cleared:
             seconds_of(self.calls[name])
         for name in [name for name in self.calls if name not in self.firsts]:
             self._first_call(name)
-        product, share = _floor_work(contest)
-        floors = [seconds_of(product) for _ in range(3)]
-        turns = {name: [seconds] for name, seconds in self.firsts.items()}
-        if not contest.once:
-            turns = race(self.calls | {FLOOR: product}, most_rounds)
-            floors += turns.pop(FLOOR)
-        times = {name: statistics.median(each) for name, each in turns.items()}
-        for name, call in contest.start_ups.items():
+        product, share = _roofline_work(workload)
+        rooflines = [seconds_of(product) for _ in range(3)]
+        samples = {name: [seconds] for name, seconds in self.firsts.items()}
+        if not workload.once:
+            samples = time_interleaved(self.calls | {ROOFLINE: product}, most_rounds)
+            rooflines += samples.pop(ROOFLINE)
+        times = {name: statistics.median(each) for name, each in samples.items()}
+        for name, call in workload.start_ups.items():
             times[name] -= min(seconds_of(call) for _ in range(2))
-        for name in contest.ours:
+        for name in workload.ours:
             yield {
                 "interface": name,
                 "seconds": times[name],
-                "peers": {peer: times[peer] / contest.peers_repeat for peer in contest.peers},
-                "references": {each: times[each] for each in contest.references},
-                "floor": min(floors) * share * (name not in contest.less_work),
-                "compiling": None if contest.once else max(self.firsts[name] - times[name], 0),
+                "peers": {peer: times[peer] / workload.peers_repeat for peer in workload.peers},
+                "references": {each: times[each] for each in workload.references},
+                "roofline": min(rooflines) * share * (name not in workload.less_work),
+                "compiling": None if workload.once else max(self.firsts[name] - times[name], 0),
                 "peak": self._peak_bytes(name),
-                "note": contest.note,
+                "note": workload.note,
             }
 
     def _first_call(self, name: str) -> None:
@@ -76,8 +76,8 @@ class Trial:
         return self.usages[name].peak_bytes if name in self.usages else peak_bytes(self.calls[name])
 
 
-def race(calls: Mapping[str, Call], most_rounds: int) -> dict[str, list[float]]:
-    """Each call's seconds. They take turns, and a brief one's turn starts with an untimed call."""
+def time_interleaved(calls: Mapping[str, Call], most_rounds: int) -> dict[str, list[float]]:
+    """Each call's seconds in each round. A brief call is first made once more, untimed."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     start = time.perf_counter()
     for done in range(most_rounds):
@@ -96,12 +96,12 @@ def seconds_of(call: Call) -> float:
     return time.perf_counter() - start
 
 
-def _floor_work(contest: Contest) -> tuple[Call, float]:
+def _roofline_work(workload: Workload) -> tuple[Call, float]:
     """A call that runs at the machine's best rate, and how many of it the work amounts to."""
     call, amount = (
-        _product(contest.dtype, contest.precision) if contest.flops else _pass_over_memory()
+        _product(workload.dtype, workload.precision) if workload.flops else _pass_over_memory()
     )
-    return call, (contest.flops or contest.moved_bytes) / amount
+    return call, (workload.flops or workload.moved_bytes) / amount
 
 
 @functools.cache

@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 
 import nnkit
-from benchmarks.cases import Call, Case, Contest, Jitted, Target, between, noise, on_gpu
-from benchmarks.spoken_task import spoken_task
+from benchmarks.cases import Call, Case, Jitted, Target, Workload, between, noise, on_gpu
+from benchmarks.search_task import search_task
 from nnkit import transducer
 
 
@@ -29,7 +29,7 @@ class Lattice(NamedTuple):
         labels = rng.integers(1, self.tokens, (self.batch, self.labels))
         return [np.int32(each) for each in (labels, shares * self.time, shares * self.labels)]
 
-    def sides(self) -> list[np.ndarray]:
+    def joint_arrays(self) -> list[np.ndarray]:
         """The joint's kernel and bias, and its two inputs."""
         batch, frames, labels, tokens, width, seed = self
         inputs = noise(seed, batch, frames, width), noise(seed + 1, batch, labels + 1, width)
@@ -75,13 +75,13 @@ def fused_loss(arrays: list, targets: list) -> jax.Array:
 
 def _pruned_loss(arrays: list, targets: list) -> jax.Array:
     """With its simple joint's two output layers."""
-    sides = transducer.JointWeights(*arrays[:2]), *arrays[2:4]
+    joint = transducer.JointWeights(*arrays[:2]), *arrays[2:4]
     simple = arrays[2] @ arrays[4], arrays[3] @ arrays[5]
-    losses = transducer.pruned_rnnt_loss(*sides, simple, *targets)
+    losses = transducer.pruned_rnnt_loss(*joint, simple, *targets)
     return losses.pruned + 0.5 * losses.simple
 
 
-def _from_logits(shape: Lattice) -> Contest:
+def _from_logits(shape: Lattice) -> Workload:
     from benchmarks.torch_transducer import loss_call
 
     logits = noise(shape.seed, shape.batch, shape.time, shape.labels + 1, shape.tokens)
@@ -91,13 +91,13 @@ def _from_logits(shape: Lattice) -> Contest:
     ours = {"function": gradient(lambda x, y: nnkit.rnnt_loss(x, *y), logits, targets)}
     # Two passes over the valid nodes, and the whole gradient written.
     moved = 8 * shape.nodes * shape.tokens + logits.nbytes
-    return Contest(ours, {"torchaudio": theirs}, moved_bytes=moved)
+    return Workload(ours, {"torchaudio": theirs}, moved_bytes=moved)
 
 
-def _with_joint(shape: Lattice) -> Contest:
+def _with_joint(shape: Lattice) -> Workload:
     from benchmarks.torch_transducer import loss_call
 
-    arrays, targets, rngs = shape.sides(), shape.targets(), nnx.Rngs(shape.seed)
+    arrays, targets, rngs = shape.joint_arrays(), shape.targets(), nnx.Rngs(shape.seed)
     theirs = loss_call(arrays, targets)
     np.testing.assert_allclose(fused_loss(arrays, targets).sum(), theirs(), rtol=1e-3)
     predictor = transducer.StatelessPredictor(shape.tokens, shape.features, rngs=rngs)
@@ -114,14 +114,14 @@ def _with_joint(shape: Lattice) -> Contest:
         "function, pruned": gradient(_pruned_loss, arrays + arrays[:1] * 2, targets),
     }
     flops = 6.0 * shape.nodes * shape.features * shape.tokens
-    return Contest(ours, {"torchaudio": theirs}, flops=flops, less_work=("function, pruned",))
+    return Workload(ours, {"torchaudio": theirs}, flops=flops, less_work=("function, pruned",))
 
 
-def _search(*sizes: int) -> Contest:
+def _search(*sizes: int) -> Workload:
     """Without the encoder. torchaudio takes the utterances one at a time."""
     from benchmarks.torch_transducer import TorchSearch
 
-    model, encoded, lengths, references = spoken_task(*sizes)
+    model, encoded, lengths, references = search_task(*sizes)
     peer = TorchSearch(model, beam=4)
 
     def ours() -> list:
@@ -135,4 +135,4 @@ def _search(*sizes: int) -> Contest:
     note = "{} errors, and the peer {}".format(*(each.errors for each in errors))
     # At the least, the joint runs for each hypothesis of each frame.
     flops = 2.0 * 4 * lengths.sum() * model.joint.kernel.size
-    return Contest({"function": ours}, {"torchaudio": theirs}, flops=float(flops), note=note)
+    return Workload({"function": ours}, {"torchaudio": theirs}, flops=float(flops), note=note)

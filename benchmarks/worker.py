@@ -12,9 +12,9 @@ import traceback
 import warnings
 from typing import Any
 
-from benchmarks.cases import Case, Missing
+from benchmarks.cases import Case
 from benchmarks.catalogue import cases_for
-from benchmarks.timing import Trial
+from benchmarks.timing import Measurement
 
 MARK = "result: "
 
@@ -30,34 +30,35 @@ def main() -> None:
     warnings.filterwarnings("ignore", "LSTM with projections is not supported with oneDNN")
     warnings.filterwarnings("ignore", "torchaudio.* has been deprecated")
     cases = cases_for(options.seed, options.scale)
-    trials: Any = (
+    measurements: Any = (
         (number, _prepared(cases[number], options.together)) for number in options.numbers
     )
     if options.together:
-        trials = list(trials)
+        measurements = list(measurements)
     _say(None, [])
     sys.stdin.readline()
-    for number, trial in trials:
+    for number, measurement in measurements:
         try:
-            rows = [*trial.rows(options.rounds)] if isinstance(trial, Trial) else [trial]
+            ready = isinstance(measurement, Measurement)
+            rows = [*measurement.rows(options.rounds)] if ready else [measurement]
         except Exception as error:
             rows = [_problem(error)]
-        del trial
+        del measurement
         _say(number, rows)
 
 
-def _prepared(case: Case, deadline: float | None) -> Trial | dict[str, Any]:
+def _prepared(case: Case, deadline: float | None) -> Measurement | dict[str, Any]:
     if deadline and time.time() > deadline:
         return {"problem": "out of time"}
     try:
-        return Trial(case, alone=not deadline)
+        return Measurement(case, alone=not deadline)
     except Exception as error:
         return _problem(error)
 
 
 def _problem(error: Exception) -> dict[str, Any]:
-    if isinstance(error, Missing | ModuleNotFoundError):
-        return {"problem": f"needs {getattr(error, 'name', error)}"}
+    if isinstance(error, ModuleNotFoundError):
+        return {"problem": f"needs {error.name}"}
     traceback.print_exception(error)
     return {"problem": f"failed with {type(error).__name__}", "failed": True}
 

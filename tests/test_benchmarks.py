@@ -1,5 +1,6 @@
 """The table's arithmetic and its command. Nothing here depends on how long anything takes."""
 
+import re
 import subprocess
 import sys
 
@@ -12,20 +13,25 @@ from benchmarks import kaldi_models, report
 from benchmarks.cases import Case, Target
 from benchmarks.catalogue import cases_for
 from tests.conftest import ROOT
+from tests.helpers import text_of
 
-ROW = {"interface": "function", "seconds": 0.01, "floor": 0.008, "compiling": 1.0, "note": ""}
+ROW = {"interface": "function", "seconds": 0.01, "roofline": 0.008, "compiling": 1.0, "note": ""}
 ROW |= {"peers": {"slow": 0.09, "fast": 0.02}, "references": {"import": 0.004}, "peak": 3 << 20}
 
 
 def table(*arguments):
     command = [sys.executable, "-m", "benchmarks", "--seed=1", "--scale=0.01", "--rounds=1"]
     output = subprocess.check_output([*command, *arguments], cwd=ROOT, text=True)
-    head, _, *rows = (line[2:-2].split(" | ") for line in output.splitlines() if line[:1] == "|")
+    return rows_of(output)
+
+
+def rows_of(text):
+    head, _, *rows = (line[2:-2].split(" | ") for line in text.splitlines() if line[:1] == "|")
     return [dict(zip(head, row, strict=True)) for row in rows]
 
 
 @pytest.mark.parametrize(
-    ("target", "floor_share", "verdict"),
+    ("target", "roofline_share", "verdict"),
     [
         (Target(2), 0, "2x met"),
         (Target(2.5), 0.7, "2.5x **missed**, 70% met"),
@@ -33,10 +39,38 @@ def table(*arguments):
         (Target(1, "absent"), 0, ""),
     ],
 )
-def test_a_row(target, floor_share, verdict):
-    cells = report.cells_of(Case("work", "input", None, target, floor_share), ROW)
+def test_a_row(target, roofline_share, verdict):
+    cells = report.cells_of(Case("work", "input", None, target, roofline_share), ROW)
     others = "slow 9.00, import 0.40"
     assert cells[3:] == ["10.0", "fast 20.0", "2.00", others, verdict, "80%", "1.0", "3"]
+
+
+def test_a_headline_has_the_best_and_the_worst_of_its_rows():
+    case = Case("Streaming steps", "input", None)
+    results = [
+        ROW | {"interface": "module", "seconds": 0.004, "compiling": 9.0},
+        ROW | {"interface": "Network", "seconds": 0.04, "compiling": 12.0},
+        ROW | {"seconds": 0.001},
+        ROW | {"seconds": 5.0, "peers": {}},
+        {"problem": "out of time"},
+    ]
+    (row,) = rows_of(report.headline_table(report.cells_of(case, each) for each in results))
+    assert [*row.values()][1:] == ["**20.0x** fast (function)", "**0.50x** fast (Network)", "12.0"]
+
+
+def test_every_headline_has_cases():
+    names = [f"{case.work}: {case.input}" for case in cases_for(1, 1)]
+    for title, pattern in report.HEADLINES.items():
+        assert any(re.match(pattern, name) for name in names), title
+
+
+def test_the_manuals_headlines_are_those_of_its_full_table(tmp_path):
+    full, short = text_of("docs/benchmarks-full.md"), text_of("docs/benchmarks.md")
+    (tmp_path / "benchmarks.md").write_text(report.HEADLINE_BLOCK.sub("stale", short), "utf-8")
+    rows = [[*row.values()] for row in rows_of(full.partition("## Results")[2])]
+    report.write_pages(tmp_path, re.search("^Measured with .*", full, re.M)[0], rows)
+    assert (tmp_path / "benchmarks-full.md").read_text("utf-8") == full
+    assert (tmp_path / "benchmarks.md").read_text("utf-8") == short
 
 
 def test_the_seed_decides_the_inputs():
@@ -46,15 +80,20 @@ def test_the_seed_decides_the_inputs():
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-def test_the_command(workers):
-    rows = table("plain ark", f"--workers={workers}")
+def test_the_command(tmp_path, workers):
+    rows = table("plain ark", f"--workers={workers}", f"--out={tmp_path}")
+    page = (tmp_path / "benchmarks-full.md").read_text("utf-8")
+    assert rows_of(page.partition("## Results")[2]) == rows
+    assert f"nnkit {nnkit.__version__}" in page
     assert [row["Interface"] for row in rows] == ["`read_table`", "`open_table`"]
     assert all(float(row["nnkit, ms"]) > 0 for row in rows)
 
 
-def test_it_stops_when_its_time_is_up():
+def test_it_stops_when_its_time_is_up_and_leaves_the_manual_alone():
+    before = text_of("docs/benchmarks-full.md")
     (row,) = table("^GMM", "--minutes=0.001")
     assert row["Interface"] == "not run: out of time"
+    assert text_of("docs/benchmarks-full.md") == before
 
 
 @pytest.mark.slow

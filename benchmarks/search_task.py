@@ -16,7 +16,7 @@ class Task(NamedTuple):
     references: list[list[int]]
 
 
-def spoken_task(seed: int, tokens: int, width: int, batch: int, frames: int) -> Task:
+def search_task(seed: int, tokens: int, width: int, batch: int, frames: int) -> Task:
     """One frame in five is a token's code, in noise. The weights are set to recognise that.
 
     So its scores are peaked like a trained model's, which random weights' are not.
