@@ -1,9 +1,13 @@
 """The examples that users copy must run, and do what their text says."""
 
 import ast
+import functools
+import multiprocessing
 import pkgutil
 import re
-import runpy
+import shlex
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,17 +15,19 @@ import typer
 from flax import nnx
 
 import nnkit
+from docs.generate_api import public_modules, reference
 from nnkit import layers, tables
 from nnkit.cli.app import app
 from nnkit.formats import read_network_config
 from tests.conftest import ROOT
-from tests.helpers import assert_close, examples_of, run_examples, text_of
+from tests.helpers import assert_close, examples_of, run, run_examples, text_of
 
 PAGES = [
     "README.md",
     "CONTRIBUTING.md",
     *(f"docs/{p.name}" for p in sorted(ROOT.glob("docs/*.md"))),
 ]
+API_PAGES = [f"docs/api/{module}.md" for module in public_modules()]
 
 
 @pytest.fixture(autouse=True)
@@ -30,32 +36,70 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def test_every_page_with_examples_has_a_test():
-    """That is a function, in any test file, which names the page and runs code."""
+    """That is a test, or a function that a test uses, which names the page and runs code."""
+
+    def names_in(function):
+        return {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
+
     tested = set()
     for path in (ROOT / "tests").rglob("test_*.py"):
-        for function in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(function, ast.FunctionDef) and function.name.startswith("test_"):
-                nodes = [*ast.walk(function)]
-                if {"run_examples", "exec"} & {n.id for n in nodes if isinstance(n, ast.Name)}:
-                    tested |= {node.value for node in nodes if isinstance(node, ast.Constant)}
+        nodes = ast.walk(ast.parse(path.read_text("utf-8")))
+        functions = [each for each in nodes if isinstance(each, ast.FunctionDef)]
+        tests = [each for each in functions if each.name.startswith("test_")]
+        used = {name for test in tests for name in (test.name, *names_in(test))}
+        for function in functions:
+            if function.name in used and {"run_examples", "exec"} & names_in(function):
+                tested |= {n.value for n in ast.walk(function) if isinstance(n, ast.Constant)}
     with_examples = {page for page in PAGES if examples_of(page)}
     assert "docs/lstm.md" in with_examples
     assert with_examples - tested == set()
 
 
-@pytest.mark.parametrize("page", PAGES)
+@functools.cache
+def anchors_of(path):
+    """As GitHub makes them from headings, with a number on each repeat."""
+    headings = re.findall("^#+ (.*)", prose_of(path).lower(), re.M)
+    plain = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+    return {*plain, *(f"{each}-{n}" for each in plain for n in range(1, plain.count(each)))}
+
+
+def prose_of(path):
+    return re.sub(r"^```.*?^```", "", path.read_text("utf-8"), flags=re.S | re.M)
+
+
+def links_of(page):
+    """Each link's file and anchor."""
+    found = re.findall(r"\]\((?!\w+:)([\w./-]*)#?([\w-]*)\)", prose_of(ROOT / page))
+    return [(((ROOT / page).parent / (to or Path(page).name)).resolve(), at) for to, at in found]
+
+
+@pytest.mark.parametrize("page", PAGES + API_PAGES)
 def test_links_lead_to_files_and_headings(page):
-    for target, anchor in re.findall(r"\]\((?!\w+:)([\w./-]*)#?([\w-]*)\)", text_of(page)):
-        path = (ROOT / page).parent / target if target else ROOT / page
-        assert path.exists(), target
-        if anchor:
-            headings = re.findall("^#+ (.*)", path.read_text("utf-8").lower(), re.M)
-            anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
-            assert anchor in anchors, target
+    for path, anchor in links_of(page):
+        assert path.exists()
+        assert not anchor or anchor in anchors_of(path), f"{path.name}#{anchor}"
 
 
-def test_the_readme():
+@pytest.mark.parametrize(
+    ("index", "pages"),
+    [("README.md", {*PAGES} - {"README.md", "docs/benchmarks-full.md"}), ("docs/api.md", API_PAGES)],
+)
+def test_no_page_is_left_out_of_its_index(index, pages):
+    linked = {path for path, _ in links_of(index)}
+    assert [page for page in pages if (ROOT / page).resolve() not in linked] == []
+
+
+@pytest.mark.optimised
+def test_the_readme(capsys):
+    first_block = re.search("```sh\n(.*?)```", text_of("README.md"), re.S)[1]
+    train, decode = re.findall("^nnkit (.*)", first_block, re.M)
+    assert run(*shlex.split(train, comments=True)) == 0
+    assert run(*shlex.split(decode, comments=True)) == 0
+    capsys.readouterr()
     names = run_examples("README.md")
+    (shown,) = re.findall(r"print\(.*# (.*\n)", examples_of("README.md")[0])
+    assert capsys.readouterr().out == shown
+    assert f"synthetic0_test_000 {shown}" in Path("exp/demo/corpus/test/text").read_text("utf-8")
     assert names["y"].shape == (3, 100, 320)
     assert not names["y"][2, 35:].any()
 
@@ -128,8 +172,15 @@ def test_the_own_loop_page():
     assert_close(*(names[each](*names["batch"][:2]) for each in ("restored", "model")), 0)
 
 
-def test_a_component_that_is_added_as_the_guide_says(tmp_path, monkeypatch):
-    monkeypatch.setattr(layers, "_registered", {})
+def test_a_component_that_is_added_as_the_guide_says(tmp_path):
+    """A class stays registered, so another process adds it. This one then cannot read its file."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        process.submit(add_the_guides_component, tmp_path).result()
+    with pytest.raises(nnkit.InputError, match="no type 'Swish'"):
+        nnkit.load("swish.safetensors")
+
+
+def add_the_guides_component(tmp_path):
     names = run_examples("CONTRIBUTING.md")
     net, x = names["net"], names["x"]
     whole = net(x).outputs["h"]
@@ -145,10 +196,6 @@ def test_a_component_that_is_added_as_the_guide_says(tmp_path, monkeypatch):
     (tmp_path / "net.yaml").write_text(config % "high")
     with pytest.raises(nnkit.InputError, match="gain"):
         read_network_config("net.yaml")
-
-    layers._registered.clear()
-    with pytest.raises(nnkit.InputError, match="no type 'Swish'"):
-        nnkit.load("swish.safetensors")
 
 
 @pytest.mark.parametrize(
@@ -176,14 +223,24 @@ def test_every_nnkit_name_on_the_names_page_exists():
             pkgutil.resolve_name(f"nnkit:{name}")
 
 
-def test_the_api_reference_has_every_public_name(tmp_path):
-    runpy.run_path(ROOT / "docs/generate_api.py")["write_reference"](tmp_path)
-    for module in re.findall(r"^\| `(.*?)`", text_of("docs/api.md"), re.M):
-        page = (tmp_path / f"{module}.md").read_text("utf-8")
-        for name in getattr(pkgutil.resolve_name(module), "__all__", ()):
-            assert f"\n## `{name}`\n" in page
-    assert "\n## `flatten`\n" in (tmp_path / "nnkit.algebra.md").read_text("utf-8")
-    page = (tmp_path / "nnkit.md").read_text("utf-8")
-    assert "### `Network.factorise`" in page
-    assert "- `has_aux`: `loss_fn` returns `(loss, aux)`" in page
-    assert "apply_stats(model: nnx.Module, stats: Stats) -> None" in page
+def test_the_api_reference_is_current():
+    committed = {path.name: path.read_text("utf-8") for path in ROOT.glob("docs/api/*.md")}
+    pages = reference()
+    stale = [name for name in committed | pages if committed.get(name) != pages.get(name)]
+    assert not stale, "Run `make api`."
+
+
+def test_the_api_reference_describes_each_name_once():
+    pages = reference()
+    for module, exports in public_modules().items():
+        for name in exports:
+            assert f"\n| [`{name}`](" in pages[f"{module}.md"]
+    assert "[`LSTM`](nnkit.layers.md#lstm)" in pages["nnkit.md"]
+    assert [name for name, text in pages.items() if "\n## `LSTM`\n" in text] == ["nnkit.layers.md"]
+    assert "\n## `flatten`\n" in pages["nnkit.algebra.md"]
+    assert "\n### `Network.factorise`\n" in pages["nnkit.graph.md"]
+    text = "".join(pages.values())
+    assert "\n- `has_aux`: " in text
+    assert "apply_stats(model: nnx.Module, stats: Stats) -> None" in text
+    assert "```pycon\n>>> " in text
+    assert ">>>" not in re.sub(r"```.*?```", "", text, flags=re.S)
