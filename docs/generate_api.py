@@ -17,8 +17,11 @@ from typing import Any, NamedTuple
 
 import pydantic
 
+# Public, though they are not packages at the top.
+OTHER_MODULES = "decoding", "formats.nnet1", "formats.nnet3", "layers.nnet1", "training.hybrid"
 LONGEST_SIGNATURE = 100
-NOTICE = "<!-- `make api` writes this page from the docstrings. Edit those. -->"
+# The second line keeps ruff from rewriting the signatures.
+NOTICE = "<!-- `make api` writes this page from the docstrings. Edit those. -->\n<!-- fmt:off -->"
 LISTS = "Args", "Attributes", "Raises"
 SECTION = re.compile(
     r"^(Args|Attributes|Raises|Returns|Yields|Examples?):\n((?:\n* {4}.*\n?)+)", re.MULTILINE
@@ -53,8 +56,7 @@ def public_modules() -> dict[str, dict[str, Any]]:
     """What each public module exports: the packages, and the modules among their names."""
     root = Path(inspect.getfile(importlib.import_module("nnkit"))).parent
     packages = {each.parent.name for each in root.glob("[!_]*/__init__.py")} - {"cli"}
-    pending = ["nnkit", "nnkit.decoding", "nnkit.training.hybrid"]
-    pending += [f"nnkit.{each}" for each in packages]
+    pending = ["nnkit", *(f"nnkit.{each}" for each in (*packages, *OTHER_MODULES))]
     found = {}
     while pending:
         if (name := pending.pop()) not in found:
@@ -70,7 +72,7 @@ def _exports(module: str) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(loaded).items()
-        if name[0] != "_" and getattr(value, "__module__", None) == module
+        if name[0] != "_" and callable(value) and value.__module__ == module
     }
 
 
@@ -98,7 +100,8 @@ def entries_of(module: str) -> Iterator[Entry]:
         elif function := _written_function(value):
             yield _function_entry(name, function, inspect.getdoc(function) or "")
         else:
-            yield Entry(name, value, f"{name} = {value!r}", "", (), {})
+            signature = "" if _is_jaxs(value) else f"{name} = {value!r}"
+            yield Entry(name, value, signature, _summary(value), (), {})
 
 
 def sections_of(docstring: str) -> dict[str, str]:
@@ -126,6 +129,7 @@ def _function_entry(name: str, function: Any, docstring: str, bound: bool = Fals
             parts.append(piece)
         else:
             parts[-1] += f", {piece}"
+    parts = [re.sub(r"^(\w+: .*?)=", r"\1 = ", each) for each in parts]
     result = ast.unparse(node.returns) if node.returns and node.name != "__init__" else None
     return Entry(
         name,
@@ -145,6 +149,8 @@ def _class_entry(name: str, kind: type) -> Entry:
     if constructor := next(filter(None, constructors), None):
         call = _function_entry(name, constructor, "", bound=True)
         signature, arguments = call.signature, call.arguments
+    elif issubclass(kind, BaseException):
+        signature, arguments = f"class {name}({kind.__bases__[0].__name__})", ()
     else:
         written = {
             ast.unparse(node.target): ast.unparse(node)
@@ -208,6 +214,10 @@ def _written_function(member: Any) -> Any:
     return function if written and "nnkit" in Path(function.__code__.co_filename).parts else None
 
 
+def _is_jaxs(value: Any) -> bool:
+    return getattr(inspect.unwrap(value), "__module__", "").startswith("jax.")
+
+
 @functools.cache
 def _definition(value: Any) -> Any:
     return ast.parse(textwrap.dedent(inspect.getsource(value))).body[0]
@@ -250,7 +260,10 @@ def _page(module: str) -> Iterator[str]:
     yield "[All modules](../api.md)"
     for entry in entries:
         yield f"{'###' if '.' in entry.name else '##'} `{entry.name}`"
-        yield f"```python\n{entry.signature}\n```" if entry.signature else "*Property.*"
+        if entry.signature:
+            yield f"```python\n{entry.signature}\n```"
+        elif "." in entry.name:
+            yield "*Property.*"
         yield _markdown(entry.docstring, {k: entry.described.get(k) for k in entry.arguments})
         if inspect.isclass(entry.value):
             bases = [each for each in _own_classes(entry.value)[1:] if home_of(each)]
@@ -285,6 +298,8 @@ def _link(text: str, value: Any, page: str) -> str:
 
 
 def _summary(value: Any) -> str:
+    if _is_jaxs(value):
+        return f"This is JAX's own `{value.__name__}`."
     if inspect.isclass(value):
         docstring = ast.get_docstring(_definition(value))
     else:

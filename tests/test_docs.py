@@ -82,7 +82,10 @@ def test_links_lead_to_files_and_headings(page):
 
 @pytest.mark.parametrize(
     ("index", "pages"),
-    [("README.md", {*PAGES} - {"README.md", "docs/benchmarks-full.md"}), ("docs/api.md", API_PAGES)],
+    [
+        ("README.md", {*PAGES} - {"README.md", "docs/benchmarks-full.md"}),
+        ("docs/api.md", API_PAGES),
+    ],
 )
 def test_no_page_is_left_out_of_its_index(index, pages):
     linked = {path for path, _ in links_of(index)}
