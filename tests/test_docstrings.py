@@ -1,5 +1,7 @@
-"""Every public name says what it does, what it takes and what it returns, and its example runs."""
+"""Every public name says what it does, what it takes and what it returns."""
 
+import ast
+import builtins
 import doctest
 import inspect
 import pkgutil
@@ -17,6 +19,7 @@ MAIN_ENTRY_POINTS = [
     "nnkit:rnnt_loss",
     "nnkit:value_and_grad",
     "nnkit:load",
+    "nnkit:configure",
     "nnkit.decoding:decode",
     "nnkit.inference:compute",
     "nnkit.tables:read_table",
@@ -81,12 +84,21 @@ def test_the_main_entry_points_have_examples():
         pytest.fail(f"No Example: with >>> in {', '.join(lacking)}", pytrace=False)
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_prints_what_it_shows(name, tmp_path, monkeypatch):
-    """With no names but those that it imports, as in a reader's own session."""
-    monkeypatch.chdir(tmp_path)
-    example = doctest.DocTestParser().get_doctest(EXAMPLES[name], {}, name, None, None)
-    report = []
-    runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
-    if runner.run(example, out=report.append).failed:
-        pytest.fail("".join(report), pytrace=False)
+def undefined_names(docstring):
+    source = "".join(each.source for each in doctest.DocTestParser().get_examples(docstring))
+    nodes = [*ast.walk(ast.parse(source))]
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    defined = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    for node in nodes:
+        if isinstance(node, ast.alias):
+            defined.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, ast.arg | ast.FunctionDef | ast.ClassDef | ast.ExceptHandler):
+            defined.add(node.arg if isinstance(node, ast.arg) else node.name)
+    return {node.id for node in names} - defined - {*dir(builtins)}
+
+
+def test_examples_import_what_they_use():
+    """pytest runs them among their module's names, which a reader does not have."""
+    assert undefined_names(">>> import jax.numpy\n>>> x = jax.numpy.sum(np.ones(2))") == {"np"}
+    found = {name: undefined_names(docstring) for name, docstring in EXAMPLES.items()}
+    assert {name: names for name, names in found.items() if names} == {}
