@@ -3,15 +3,12 @@
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from nnkit._core.errors import InputError
 from nnkit.cli.app import AllowCommands, app, naming, report
-
-if TYPE_CHECKING:
-    from nnkit.graph import Network
 
 Model = Annotated[str, typer.Argument(help="An nnkit, nnet3 or nnet1 model.")]
 
@@ -27,11 +24,11 @@ def init(
     seed: Annotated[int | None, typer.Option(min=0, max=2**31 - 1, help="Of the weights.")] = None,
 ) -> None:
     """Build a network with random weights."""
-    from nnkit import formats
+    from nnkit.formats import models, read_definition
 
     _check_new(model)
-    network = formats.read_definition(config, seed)
-    _write(network, model)
+    network = read_definition(config, seed)
+    models.write_model(network, model)
     report(f"wrote {model}: {network.summary().caption}")
 
 
@@ -45,14 +42,12 @@ def convert(
     allow_commands: AllowCommands = False,
 ) -> None:
     """Write a model in another format."""
-    from nnkit import formats
-    from nnkit.formats import nnet1
-    from nnkit.formats.models import read_model
+    from nnkit.formats import models, nnet1
 
-    network = read_model(model, {}, allow_commands=allow_commands)
+    network = models.read_model(model, {}, allow_commands=allow_commands)
     if feature_transform is not None:
-        network = nnet1.with_transform(network, formats.load(feature_transform))
-    _write(network, out, to, raw)
+        network = nnet1.with_transform(network, models.load(feature_transform))
+    models.write_model(network, out, to, raw=raw)
 
 
 @app.command()
@@ -65,18 +60,11 @@ def info(
     allow_commands: AllowCommands = False,
 ) -> None:
     """Print a model's nodes."""
-    network, rest = _shown(model, allow_commands)
+    from nnkit.formats import models
+
+    outline = models.read_outline(model, allow_commands=allow_commands)
     with naming(model):
-        print(network.dump(nodes or "*", values=values) if nodes or values else network.summary())
-        if rest and not (nodes or values):
-            print(rest)
-        main, kaldi = network.topology.main_output, network.metadata.get("kaldi")
-        if kaldi and main and not (nodes or values):
-            context = "context {} left, {} right".format(*network.context(main))
-            transitions = "a" if "transition_model" in kaldi else "no"
-            print(
-                f"{context}; {len(kaldi.get('priors', ()))} priors; {transitions} transition model"
-            )
+        print(outline.network.dump(nodes or "*", values=values) if nodes or values else outline)
 
 
 @app.command()
@@ -91,7 +79,9 @@ def plot(
 
         plots.save(plots.curves(source), out)
     else:
-        _shown(source, allow_commands)[0].draw().save(out)
+        from nnkit.formats import models
+
+        models.read_outline(source, allow_commands=allow_commands).network.draw().save(out)
 
 
 @app.command()
@@ -105,45 +95,14 @@ def factorise(
     allow_commands: AllowCommands = False,
 ) -> None:
     """Split weight matrices in two by SVD, and print what that saves."""
-    from nnkit.formats.models import read_model
+    from nnkit.formats import models
 
     _check_new(out)
-    network = read_model(model, {}, allow_commands=allow_commands)
+    network = models.read_model(model, {}, allow_commands=allow_commands)
     with naming(model):
         network, savings = network.factorise(nodes, energy=energy, rank=rank, align=align)
-    _write(network, out)
+    models.write_model(network, out)
     print(savings, file=sys.stderr if str(out) == "-" else sys.stdout)
-
-
-def _shown(model: str, allow_commands: bool) -> tuple["Network", str]:
-    """The network or a transducer's encoder, and the rest of a transducer in words."""
-    from nnkit.formats.container import read_container
-    from nnkit.formats.models import is_transducer_file, read_model
-    from nnkit.formats.transducer_file import transducer_from
-    from nnkit.graph import Network
-    from nnkit.transducer.architecture import Architecture
-
-    if not is_transducer_file(Path(model)):
-        return read_model(model, None, allow_commands=allow_commands), ""
-    transducer = transducer_from(read_container(Path(model))).model
-    assert isinstance(transducer.encoder, Network)
-    return transducer.encoder, str(Architecture.of(transducer))
-
-
-def _write(network: "Network", path: Path, to: Format | None = None, raw: bool = False) -> None:
-    """Unless told, in Kaldi's format if the name is one of Kaldi's."""
-    from nnkit import formats
-
-    piped = str(path) == "-"
-    if to is None:
-        to = Format.KALDI if piped or path.suffix in (".raw", ".mdl", ".nnet") else Format.NNKIT
-    if to != Format.NNKIT:
-        with naming(path):
-            formats.save_kaldi(network, "-" if piped else path, to == Format.KALDI, raw=raw)
-    elif piped:
-        raise InputError("nnkit's format cannot go to standard output; name a file.")
-    else:
-        formats.save(network, path)
 
 
 def _check_new(path: Path) -> None:

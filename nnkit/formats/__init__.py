@@ -1,8 +1,12 @@
-"""Model files and network configs."""
+"""Reads and writes model files, nnkit's own and Kaldi's, and builds networks from definitions."""
 
-from nnkit.formats.models import load, read_definition, save, save_kaldi
+import importlib
+from typing import TYPE_CHECKING
+
+from nnkit.formats.definitions import read_definition
+from nnkit.formats.kaldi_file import save_kaldi
+from nnkit.formats.models import load, save
 from nnkit.formats.network_config import read_network_config
-from nnkit.formats.recogniser_file import load_recogniser, save_recogniser
 
 __all__ = [
     "load",
@@ -13,3 +17,15 @@ __all__ = [
     "save_kaldi",
     "save_recogniser",
 ]
+
+if TYPE_CHECKING:
+    from nnkit.formats.recogniser_file import load_recogniser, save_recogniser
+else:
+    # Recognisers need the audio libraries, which a user of plain networks should not wait for.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module("nnkit.formats.recogniser_file"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

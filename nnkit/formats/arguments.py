@@ -21,11 +21,10 @@ from nnkit import layers
 from nnkit._core.errors import InputError
 from nnkit._core.host import placeholder
 from nnkit._core.settings import Settings
+from nnkit.formats.reading import MAX_SIZE
 from nnkit.functional import ClipOptions
 from nnkit.layers.affine import MatrixOptions
-from nnkit.layers.arguments import arguments_of
 
-MAX_SIZE = 1 << 22
 MAX_LAYERS = 1024
 
 
@@ -95,7 +94,7 @@ def layer_arguments(
     """For `layers.arguments.construct`. `make` does that for a `Composite`'s children."""
     values, children = dict(values), {}
     if kind is layers.Composite:
-        specs, made = values.pop("components", None), []
+        specs, parts = values.pop("components", None), []
         if not isinstance(specs, list) or not all(isinstance(each, dict) for each in specs):
             raise InputError(f"{source}: components must be a list of layers.")
         for index, spec in enumerate(specs):
@@ -103,8 +102,8 @@ def layer_arguments(
             child = layer_kind(spec.pop("type", None), where)
             if child is layers.Composite:
                 raise InputError(f"{where}: a Composite cannot hold another.")
-            made.append(make(child, layer_arguments(child, spec, where, make)))
-        children = {"components": made}
+            parts.append(make(child, layer_arguments(child, spec, where, make)))
+        children = {"components": parts}
     arguments = checked_arguments(kind, values, source)
     return children | {
         name: placeholder(each.shape) if isinstance(each, Shape) else each
@@ -112,19 +111,10 @@ def layer_arguments(
     }
 
 
-def check_widths(widths: Mapping[str, int]) -> None:
-    """Appending a node to itself doubles a width in a few bytes."""
-    for name, width in widths.items():
-        if width > MAX_SIZE:
-            raise ValueError(
-                f"Node {name!r} has {width:,} features, and the limit is {MAX_SIZE:,}."
-            )
-
-
 def encoded(value: Any) -> Any:
     """A layer, or one of its arguments, as JSON."""
     if layers.is_builtin(value):
-        return {"type": type(value).__name__, **encoded(arguments_of(value))}
+        return {"type": type(value).__name__, **encoded(value.constructor_arguments())}
     if dataclasses.is_dataclass(value):
         return encoded(vars(value))
     if isinstance(value, Mapping):

@@ -1,8 +1,7 @@
 """nnkit's model container: safetensors, with a versioned JSON description in its metadata."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,27 +33,16 @@ def write_container(
 
 
 def read_container(path: Path) -> Container:
-    with _opened(path) as (file, kind, description):
-        tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
-    return Container(path, kind, description, tensors)
-
-
-def read_kind(path: Path) -> str:
-    with _opened(path) as (_, kind, _):
-        return kind
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, str, dict[str, Any]]]:
     note_input(path)
     if not path.is_file():
-        cause = "is a directory; name the model file in it" if path.is_dir() else "no such file"
-        raise InputError(f"{path}: {cause}.")
+        raise InputError(f"{path}: no such file.")
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            yield file, *_read_header(path, (file.metadata() or {}).get(_METADATA_KEY))
+            kind, description = _read_header(path, (file.metadata() or {}).get(_METADATA_KEY))
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
     except (safetensors.SafetensorError, OSError, TypeError) as error:
         raise InputError(f"{path}: not an nnkit model, or a damaged one: {error}") from error
+    return Container(path, kind, description, tensors)
 
 
 def check_tensors(container: Container, shapes: Mapping[str, tuple[int, ...]]) -> None:

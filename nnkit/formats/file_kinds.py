@@ -1,4 +1,4 @@
-"""Says what a file is by its first bytes, for a reader that was given the wrong one."""
+"""Says what a file is by its first bytes, to choose its reader or to name a wrong file."""
 
 import codecs
 import re
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nnkit._core.errors import InputError
 
-KALDI_MODEL = "a Kaldi model"
+MODELS = NNKIT_MODEL, KALDI_MODEL = "an nnkit model", "a Kaldi model"
 DEFINITION = "the definition of a network"
 _START_BYTES = 4096
 _KINDS = {
@@ -26,32 +26,33 @@ _KINDS = {
 }
 
 
-def is_container(path: Path) -> bool:
-    """Safetensors starts with eight bytes of length, and then JSON."""
-    start = _start_of(path)
-    return start[8:9] == b"{" and not start.startswith((b"\0B<", b"\x1f\x8b\x08"))
-
-
 def kind_of(path: Path) -> str | None:
-    """In words, if it is a regular file of a kind that is mistaken for a model."""
-    if not path.is_file() or is_container(path):
+    """In words. None if it is of no known kind, or is not a regular file."""
+    if not path.is_file():
         return None
-    start = _start_of(path).removeprefix(codecs.BOM_UTF8)
+    try:
+        with path.open("rb") as file:
+            start = file.read(_START_BYTES)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from error
+    # Safetensors starts with eight bytes of length, and then JSON.
+    if start[8:9] == b"{" and not start.startswith((b"\0B<", b"\x1f\x8b\x08")):
+        return NNKIT_MODEL
+    start = start.removeprefix(codecs.BOM_UTF8)
     return next((kind for form, kind in _KINDS.items() if re.match(form, start, re.DOTALL)), None)
 
 
-def refuse_other_kinds(path: Path) -> None:
-    """Raises an `InputError` if the file is known to be no model."""
+def is_container(path: Path) -> bool:
+    return kind_of(path) == NNKIT_MODEL
+
+
+def refuse_other_kinds(path: Path) -> str | None:
+    """Returns the file's kind, and raises an `InputError` if it is known to be no model."""
+    if path.is_dir():
+        raise InputError(f"{path}: is a directory; name the model file in it.")
     kind = kind_of(path)
     if kind == DEFINITION:
         raise InputError(f"{path}: is {kind}, with no weights; `nnkit init` makes a model of it.")
-    if kind not in (None, KALDI_MODEL):
+    if kind not in (None, *MODELS):
         raise InputError(f"{path}: is {kind}, expected a neural network's model file.")
-
-
-def _start_of(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(_START_BYTES)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}.") from error
+    return kind

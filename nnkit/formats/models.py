@@ -1,94 +1,77 @@
-"""Loading and saving a network, in nnkit's format or Kaldi's."""
+"""Loads a model with the reader for its kind of file, and saves one in the format asked for.
 
-import re
-from collections.abc import Mapping
+The readers of recognisers need the audio libraries, so they are imported when a file needs them.
+"""
+
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nnkit._core.errors import InputError
-from nnkit._core.files import read_text, write_atomically
-from nnkit.formats import nnet1, nnet3
-from nnkit.formats.container import CTC, TRANSDUCER, read_container, read_kind
-from nnkit.formats.file_kinds import KALDI_MODEL, is_container, kind_of, refuse_other_kinds
-from nnkit.formats.network_config import read_network_config
+from nnkit.formats.container import CTC, TRANSDUCER, Container, read_container
+from nnkit.formats.file_kinds import KALDI_MODEL, NNKIT_MODEL, refuse_other_kinds
+from nnkit.formats.kaldi_file import read_kaldi, save_kaldi
 from nnkit.formats.network_file import network_from, save_network
-from nnkit.formats.recipe_files import files_to_write
-from nnkit.formats.recogniser_file import recogniser_from
-from nnkit.formats.transducer_file import transducer_from
-from nnkit.graph import Network
+from nnkit.formats.reading import errors_at
+from nnkit.graph import KaldiMetadata, Network
 from nnkit.layers.structure import overrides
-from nnkit.tables import TokenReader, open_input, open_output
-from nnkit.transducer.recogniser import TransducerRecogniser
 
-_NNET3_LINE = re.compile(
-    r"^\s*(component|(input|output|component|dim-range)-node)\s+\S+=", re.MULTILINE
-)
+Custom = Mapping[str, Any] | None
+"""A user's own components, by name. With None they are left out, so the network may not run."""
+
+_KALDI_SUFFIXES = ".raw", ".mdl", ".nnet"
 
 
 def load(path: str | Path, *, custom: Mapping[str, Any] | None = None) -> Network:
-    """Reads an nnkit, nnet3 or nnet1 model, in inference mode. No code in the file is run.
+    """Reads a network from one of nnkit's model files, or from Kaldi's nnet3 or nnet1.
+
+    The file's contents say which it is, whatever its name. No code in the file is run.
 
     Args:
-        custom: A function, or a module of the same structure, for each component of a user's own.
-            A module is copied, and the copy gets the file's weights.
+        path: The model file. Kaldi's may be binary or text, raw or a `.mdl`.
+        custom: By name, a function, or a module of the same structure, for each of the network's
+            components that is your own. A module is copied, and the copy gets the file's weights.
+
+    Returns:
+        The network, in inference mode. Any transition model and priors are in its `kaldi`.
 
     Raises:
-        InputError: The file is missing, damaged, unsupported or from a newer nnkit.
+        InputError: The file is missing, damaged, unsupported or from a newer nnkit; it holds a
+            transducer, which `load_recogniser` reads; or `custom` does not match its components.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> import nnkit
+        >>> _ = Path("final.nnet").write_text("<Nnet> <Rescale> 2 2 [ 2 3 ] </Nnet>")
+        >>> network = nnkit.load("final.nnet")
+        >>> network(np.ones((1, 1, 2), np.float32)).outputs["output"].tolist()
+        [[[2.0, 3.0]]]
     """
     return read_model(Path(path), custom or {})
 
 
-def read_model(
-    name: str | Path, custom: Mapping[str, Any] | None, *, allow_commands: bool = False
-) -> Network:
-    """A string may be anything that `tables.open_input` takes, if the model is Kaldi's.
-
-    With `custom=None` it needs no user's own components, so the result may not run.
-    """
-    path = Path(name)
-    if name != "-" and (path.is_dir() or (path.is_file() and is_container(path))):
-        container = read_container(path)
-        if container.kind == CTC:
-            return recogniser_from(container).as_network()
-        if container.kind == TRANSDUCER:
-            raise InputError(
-                f"{path}: holds a transducer, which is not one network. `nnkit decode` and "
-                "nnkit.formats.load_recogniser read it."
-            )
-        return network_from(container, custom)
-    if name != "-":
-        refuse_other_kinds(path)
-    with open_input(name, allow_commands=allow_commands) as reader:
-        return _read_kaldi(reader)
-
-
-def read_trainable(path: Path) -> Network | TransducerRecogniser:
-    return transducer_from(read_container(path), {}) if is_transducer_file(path) else load(path)
-
-
-def is_transducer_file(path: Path) -> bool:
-    return path.is_file() and is_container(path) and read_kind(path) == TRANSDUCER
-
-
-def read_definition(path: str | Path, seed: int | None = None) -> Network:
-    """A new network from a YAML config, an nnet3 config or an nnet1 prototype."""
-    if Path(path).is_file() and (is_container(Path(path)) or kind_of(Path(path)) == KALDI_MODEL):
-        raise InputError(
-            f"{path}: is a model, expected the definition of one. It needs no `nnkit init`; "
-            "nnkit.load and `nnkit convert` read it."
-        )
-    text = read_text(Path(path))
-    if re.search(r"^\s*(input|[\w-]+-layer)\s+\S+=", text, re.MULTILINE):
-        raise InputError(f"{path}: is an xconfig; expand it with Kaldi's xconfig_to_configs.py.")
-    if _NNET3_LINE.search(text):
-        return nnet3.read_nnet3_config(path, seed or 0)
-    if re.search(r"^\s*<", text, re.MULTILINE) and not re.search(r"^nodes:", text, re.MULTILINE):
-        return nnet1.read_prototype(path, seed or 0)
-    return read_network_config(path, seed=seed)
-
-
 def save(network: Network, path: str | Path) -> None:
-    """Writes the wiring, settings, weights and state, atomically."""
+    """Writes a network's graph, settings, weights and state to one of nnkit's model files.
+
+    Components of your own keep their weights, but not their code: pass them to `load` as `custom`.
+
+    Args:
+        network: The network to write.
+        path: The file, which is in safetensors format. It is replaced atomically.
+
+    Raises:
+        InputError: The file cannot be written.
+        ValueError: It is not a `Network`, or has a `__call__` or an op of your own.
+
+    Example:
+        >>> import nnkit
+        >>> g = nnkit.Builder()
+        >>> _ = g.layer(nnkit.layers.Affine, g.input("x", 3), out_features=2, name="y")
+        >>> nnkit.save(g.build(), "model.safetensors")
+        >>> nnkit.load("model.safetensors").layer("y").kernel.shape
+        (2, 3)
+    """
     if not isinstance(network, Network):
         raise ValueError(
             f"network is a {type(network).__name__}, expected an nnkit.Network. "
@@ -102,45 +85,86 @@ def save(network: Network, path: str | Path) -> None:
     save_network(network, Path(path))
 
 
-def save_kaldi(
-    network: Network, path: str | Path, binary: bool = True, *, raw: bool = False
-) -> None:
-    """Writes nnet1 if it came from that and still fits it, and otherwise nnet3, atomically.
-
-    Kaldi's scripts read a model's CMVN and subsampling from the files `cmvn_opts` and
-    `frame_subsampling_factor` beside it. Those are written too, if the model needs them.
-
-    Args:
-        network: The network to write.
-        path: The file, or `-` for standard output.
-        binary: Whether to write Kaldi's binary form, or its text.
-        raw: Leave out any transition model and priors.
-
-    Raises:
-        InputError: One of those two files is there already, and says something else.
-        ValueError: Names the nodes that Kaldi cannot express.
-    """
-    kaldi = network.metadata.get("kaldi", {})
-    beside = files_to_write(network, path, "transition_model" in kaldi and not raw)
-    with open_output("-" if path == "-" else Path(path), binary=binary) as writer:
-        try:
-            if kaldi.get("format") == "nnet1" and nnet1.is_expressible(network):
-                nnet1.write_nnet1(network, writer)
-            else:
-                nnet3.write_nnet3(network, writer, raw=raw)
-        except InputError:
-            raise
-        except ValueError as error:
-            raise ValueError(f"It cannot be written for Kaldi: {error}") from error
-        # Before the model takes its place, so that it is never there without them.
-        for file, text in beside.items():
-            write_atomically(file, text.encode())
+def read_model(name: str | Path, custom: Custom, *, allow_commands: bool = False) -> Network:
+    """As `load`, but a string may be anything that `tables.open_input` takes, if it is Kaldi's."""
+    if isinstance(model := _read(name, custom, allow_commands), Container):
+        raise InputError(
+            f"{name}: holds a transducer, which is not one network. `nnkit decode` and "
+            "nnkit.formats.load_recogniser read it."
+        )
+    return model
 
 
-def _read_kaldi(reader: TokenReader) -> Network:
-    token = reader.peek()
-    if token in ("<Nnet3>", "<TransitionModel>"):
-        return nnet3.read_nnet3(reader)
-    if token.startswith("<") and token != "<NnetProto>":
-        return nnet1.read_nnet1(reader)
-    raise reader.error("an nnkit model, <Nnet3>, <TransitionModel> or <Nnet>")
+def read_trainable(path: Path) -> Any:
+    """A network, or the recogniser in a transducer's file."""
+    model = _read(path, {}, False)
+    return _transducer(model, {}) if isinstance(model, Container) else model
+
+
+class Outline(NamedTuple):
+    """A network or a transducer's encoder, and the rest of a transducer in words."""
+
+    network: Network
+    rest: str = ""
+
+    def __str__(self) -> str:
+        network, kaldi = self.network, self.network.kaldi
+        lines = [str(network.summary()), self.rest]
+        if kaldi != KaldiMetadata() and (main := network.topology.main_output):
+            left, right = network.context(main)
+            lines.append(
+                f"context {left} left, {right} right; {len(kaldi.priors or ())} priors; "
+                f"{'no' if kaldi.transition_model is None else 'a'} transition model"
+            )
+        return "\n".join(filter(None, lines))
+
+
+def read_outline(name: str, *, allow_commands: bool = False) -> Outline:
+    """Reads any model to show it, which needs none of a user's own components."""
+    if not isinstance(model := _read(name, None, allow_commands), Container):
+        return Outline(model)
+    from nnkit.transducer.architecture import Architecture
+
+    transducer = _transducer(model, None).model
+    return Outline(transducer.encoder, str(Architecture.of(transducer)))
+
+
+def write_model(network: Network, path: Path, to: str | None = None, *, raw: bool = False) -> None:
+    """`to` is `nnkit`, `kaldi` or `kaldi-text`. By default it is Kaldi's if the name is."""
+    piped = str(path) == "-"
+    to = to or ("kaldi" if piped or path.suffix in _KALDI_SUFFIXES else "nnkit")
+    if to != "nnkit":
+        with errors_at(path):
+            save_kaldi(network, "-" if piped else path, to == "kaldi", raw=raw)
+    elif piped:
+        raise InputError("nnkit's format cannot go to standard output; name a file.")
+    else:
+        save(network, path)
+
+
+def _read_nnkit(name: str | Path, custom: Custom, allow_commands: bool) -> Network | Container:
+    container = read_container(Path(name))
+    if container.kind == CTC:
+        from nnkit.formats.recogniser_file import recogniser_from
+
+        return recogniser_from(container).as_network()
+    return container if container.kind == TRANSDUCER else network_from(container, custom)
+
+
+def _transducer(container: Container, custom: Custom) -> Any:
+    from nnkit.formats.transducer_file import transducer_from
+
+    return transducer_from(container, custom)
+
+
+_READERS: dict[str, Callable[[str | Path, Custom, bool], Network | Container]] = {
+    NNKIT_MODEL: _read_nnkit,
+    KALDI_MODEL: lambda name, _, allow_commands: read_kaldi(name, allow_commands),
+}
+
+
+def _read(name: str | Path, custom: Custom, allow_commands: bool) -> Network | Container:
+    """A transducer is not one network, so it is left in its container."""
+    kind = None if name == "-" else refuse_other_kinds(Path(name))
+    # Only Kaldi's models come through a pipe, from an offset or gzipped, and so of no known kind.
+    return _READERS[kind or KALDI_MODEL](name, custom, allow_commands)

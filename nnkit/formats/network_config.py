@@ -13,13 +13,8 @@ from nnkit._core.budget import rehearsed
 from nnkit._core.errors import InputError
 from nnkit._core.settings import Settings
 from nnkit._core.yaml_files import read_yaml
-from nnkit.formats.arguments import (
-    Numbers,
-    check_widths,
-    checked_arguments,
-    layer_arguments,
-    layer_kind,
-)
+from nnkit.formats.arguments import Numbers, checked_arguments, layer_arguments, layer_kind
+from nnkit.formats.reading import check_widths, errors_at
 from nnkit.graph import Builder, Network
 from nnkit.graph.build.builder import Operand
 from nnkit.graph.ops import OPS
@@ -64,14 +59,31 @@ class _Width(Settings):
 def read_network_config(
     path: str | Path, *, custom: Mapping[str, Any] | None = None, seed: int | None = None
 ) -> Network:
-    """Builds the network that a YAML file describes.
+    """Builds the network that one of nnkit's YAML configs describes, with random weights.
 
     Args:
-        custom: A user's own modules and functions, for nodes to name as their `component`.
-        seed: Of the weights; by default the file's.
+        path: The config. It has `nodes`, each with a `type` or a `component`, and may have shared
+            `components`, a `subsampling` and a `seed`.
+        custom: Your own modules and functions, by the names that nodes give as their `component`.
+        seed: The seed of the weights. By default the file's `seed`, or else 0.
+
+    Returns:
+        The new network, in training mode.
 
     Raises:
-        InputError: Names the line or the node at fault, as when the model would be too large.
+        InputError: The file is missing or has a fault, or the model would be too large. The
+            message names the line or the node.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from nnkit import formats
+        >>> _ = Path("net.yaml").write_text('''
+        ... nodes:
+        ...   x: {type: input, features: 3}
+        ...   y: {type: Affine, inputs: x, out_features: 5, tags: output}
+        ... ''')
+        >>> formats.read_network_config("net.yaml").width("y")
+        5
     """
     config = _Config.parse(read_yaml(Path(path)), path)
 
@@ -105,7 +117,7 @@ class _Reader:
     def component(self, name: str, spec: dict[str, Any]) -> None:
         source = f"component {name!r}"
         kind = layer_kind(spec.pop("type", None), source)
-        self.builder.component(name, kind, **layer_arguments(kind, spec, source, self._made))
+        self.builder.component(name, kind, **layer_arguments(kind, spec, source, self._construct))
 
     def node(self, name: str | None, spec: Mapping[str, Any], source: str) -> Operand:
         keys = [*_Wiring.model_fields, "input", "tag"]  # So that those two slips get a hint.
@@ -117,15 +129,9 @@ class _Reader:
         inputs = [
             self._input(each, source) for each in (given if isinstance(given, list) else [given])
         ]
-        try:
-            node = self._added(name, wiring, inputs, values, source)
-            return self.builder.tag(
-                node, *([wiring.tags] if isinstance(wiring.tags, str) else wiring.tags)
-            )
-        except InputError:
-            raise
-        except (ValueError, TypeError) as error:
-            raise InputError(f"{source}: {error}") from error
+        tags = [wiring.tags] if isinstance(wiring.tags, str) else wiring.tags
+        with errors_at(source, TypeError):
+            return self.builder.tag(self._add(name, wiring, inputs, values, source), *tags)
 
     def _input(self, spec: str | dict[str, Any], source: str) -> Operand:
         if isinstance(spec, str):
@@ -134,7 +140,7 @@ class _Reader:
             self._nested[id(spec)] = spec, self.node(None, spec, source)
         return self._nested[id(spec)][1]
 
-    def _added(
+    def _add(
         self, name: str | None, wiring: _Wiring, inputs: list, values: dict[str, Any], source: str
     ) -> Operand:
         builder, kind = self.builder, wiring.type
@@ -155,7 +161,7 @@ class _Reader:
         if kind in _VECTORS:
             kind, values = "Vector", {"updatable": kind == "parameter", **values}
         layer = layer_kind(kind, source, (*_METHODS, *_VECTORS, *_OPS))
-        arguments = layer_arguments(layer, values, source, self._made)
+        arguments = layer_arguments(layer, values, source, self._construct)
         return builder.layer(layer, *inputs, name=name, **options, **arguments)
 
     def _method(
@@ -168,5 +174,5 @@ class _Reader:
         arguments = checked_arguments(method, values, source, ("name", *(p.name for p in operands)))
         return method(self.builder, *inputs, name=name, **arguments)
 
-    def _made(self, kind: type, arguments: dict[str, Any]) -> nnx.Module:
+    def _construct(self, kind: type, arguments: dict[str, Any]) -> nnx.Module:
         return construct(kind, arguments, self.builder.draft.rngs)

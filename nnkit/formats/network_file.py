@@ -14,18 +14,12 @@ from flax import nnx
 
 from nnkit import layers
 from nnkit._core.budget import limiting_unstored
-from nnkit._core.errors import InputError
 from nnkit._core.modules import copy_of, modules_of_type
 from nnkit._core.settings import Settings
-from nnkit.formats.arguments import (
-    check_widths,
-    checked_arguments,
-    encoded,
-    layer_arguments,
-    layer_kind,
-)
+from nnkit.formats.arguments import checked_arguments, encoded, layer_arguments, layer_kind
 from nnkit.formats.container import NETWORK, Container, check_tensors, write_container
 from nnkit.formats.migrations import move_settings_to_layers
+from nnkit.formats.reading import check_widths, errors_at
 from nnkit.graph import Network
 from nnkit.graph.build.draft import Absent, Draft, Function
 from nnkit.graph.ops import OPS
@@ -63,7 +57,7 @@ class _Component(Settings):
     rates: dict[str, float] = pydantic.Field(default_factory=dict)
 
 
-class _Stream(Settings):
+class _RngStream(Settings):
     generator: str
     key: list[int]
     count: int = pydantic.Field(ge=0, lt=1 << 32)
@@ -77,7 +71,7 @@ class _Description(Settings):
     ties: dict[str, str]
     subsampling: int
     custom_vjp: bool
-    rngs: _Stream
+    rngs: _RngStream
     metadata: dict[str, Any]
 
 
@@ -89,11 +83,11 @@ def stored_form(network: Network) -> tuple[dict[str, Any], dict[str, Any]]:
     """The description and the tensors."""
     tensors, ties, first_names = {}, {}, {}
     for component, module in network.components.items():
-        for name, slot in _slots(component, module):
-            if isinstance(slot, nnx.Variable) and first_names.setdefault(id(slot), name) != name:
-                ties[name] = first_names[id(slot)]
+        for name, leaf in _leaves(component, module):
+            if isinstance(leaf, nnx.Variable) and first_names.setdefault(id(leaf), name) != name:
+                ties[name] = first_names[id(leaf)]
             else:
-                tensors |= _arrays(name, slot)
+                tensors |= _arrays(name, leaf)
     nodes = network.topology.nodes.values()
     for node in nodes:
         if OPS.get(type(node.op).__name__) is not type(node.op):
@@ -111,7 +105,7 @@ def stored_form(network: Network) -> tuple[dict[str, Any], dict[str, Any]]:
             }
             for name, op, inputs, tags in nodes
         ],
-        "components": [_described(*each) for each in network.components.items()],
+        "components": [_describe_component(*each) for each in network.components.items()],
         "ties": ties,
         "subsampling": network.subsampling,
         "custom_vjp": network.custom_vjp,
@@ -127,14 +121,9 @@ def stored_form(network: Network) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def network_from(container: Container, custom: Mapping[str, Any] | None) -> Network:
     """With `custom=None`, a user's own components are `Absent`, so it can only be described."""
-    path = container.path
-    description = _Description.parse(container.description, path)
-    try:
+    description = _Description.parse(container.description, container.path)
+    with errors_at(container.path, TypeError, OverflowError):
         network = _build(container, description, custom)
-    except InputError:
-        raise
-    except (ValueError, TypeError, OverflowError) as error:
-        raise InputError(f"{path}: {error}") from error
     network.eval()
     return network
 
@@ -144,7 +133,7 @@ def own_components(network: Network) -> dict[str, Any]:
     return {name: each for name, each in network.components.items() if not layers.is_builtin(each)}
 
 
-def _described(name: str, module: nnx.Module) -> dict[str, Any]:
+def _describe_component(name: str, module: nnx.Module) -> dict[str, Any]:
     updates = {
         path: encoded(each.update)
         for path, each in modules_of_type(module, nnx.Module).items()
@@ -169,40 +158,40 @@ def _name(prefix: str, path: Any) -> str:
     return prefix + jax.tree_util.keystr(path, simple=True, separator=".")
 
 
-def _slots(component: str, module: nnx.Module) -> list[tuple[str, Any]]:
+def _leaves(component: str, module: nnx.Module) -> list[tuple[str, Any]]:
     """Every variable or bare array, under each of its names."""
     found = jax.tree.leaves_with_path(module, _is_variable)
-    return [(_name(f"{component}/", path), slot) for path, slot in found]
+    return [(_name(f"{component}/", path), leaf) for path, leaf in found]
 
 
-def _arrays(name: str, slot: Any) -> dict[str, Any]:
+def _arrays(name: str, leaf: Any) -> dict[str, Any]:
     """A component's own random streams are left out, since a network does not use them."""
-    if isinstance(slot, nnx.RngState):
+    if isinstance(leaf, nnx.RngState):
         return {}
-    value = slot.get_value() if _is_variable(slot) else slot
-    leaves = jax.tree.leaves_with_path(value)
-    return {_name(f"{name}." if path else name, path): leaf for path, leaf in leaves}
+    value = leaf.get_value() if _is_variable(leaf) else leaf
+    arrays = jax.tree.leaves_with_path(value)
+    return {_name(f"{name}." if path else name, path): array for path, array in arrays}
 
 
 def _build(container: Container, description: _Description, custom: Any) -> Network:
     source, draft = str(container.path), Draft()
     with limiting_unstored():
-        skeletons = _skeletons(container, description, custom)
-    slots = dict(pair for each in skeletons.items() for pair in _slots(*each))
-    stored = {name: slot for name, slot in slots.items() if name not in description.ties}
-    arrays = {name: _arrays(name, slot) for name, slot in stored.items()}
-    shapes = {name: jnp.shape(leaf) for each in arrays.values() for name, leaf in each.items()}
+        modules = _abstract_components(container, description, custom)
+    leaves = dict(pair for each in modules.items() for pair in _leaves(*each))
+    stored = {name: leaf for name, leaf in leaves.items() if name not in description.ties}
+    arrays = {name: _arrays(name, leaf) for name, leaf in stored.items()}
+    shapes = {name: jnp.shape(array) for each in arrays.values() for name, array in each.items()}
     check_tensors(container, shapes)
-    filled = {name: _filled(slot, arrays[name], container) for name, slot in stored.items()}
+    filled = {name: _filled(leaf, arrays[name], container) for name, leaf in stored.items()}
     for name, first in description.ties.items():
-        if name not in slots or first not in stored or slots[name].shape != stored[first].shape:
+        if name not in leaves or first not in stored or leaves[name].shape != stored[first].shape:
             raise ValueError(f"{name!r} cannot be tied to {first!r}.")
         filled[name] = filled[first]
 
     for component in description.components:
-        name, skeleton = component.name, skeletons[component.name]
-        structure = jax.tree.structure(skeleton, _is_variable)
-        module = structure.unflatten([filled[slot] for slot, _ in _slots(name, skeleton)])
+        name, abstract = component.name, modules[component.name]
+        structure = jax.tree.structure(abstract, _is_variable)
+        module = structure.unflatten([filled[leaf] for leaf, _ in _leaves(name, abstract)])
         for path, each in modules_of_type(module, nnx.Module).items():
             if path in component.updates:
                 each.update = component.updates[path]
@@ -221,7 +210,7 @@ def _build(container: Container, description: _Description, custom: Any) -> Netw
     rngs = nnx.RngStream(key, tag="dropout")
     rngs.count.set_value(jnp.uint32(stream.count))
     settings = description.model_dump(include={"subsampling", "custom_vjp", "metadata"})
-    move_settings_to_layers(draft, settings["metadata"])
+    settings["metadata"] = move_settings_to_layers(draft, settings["metadata"])
     widths = {node.name: node.width for node in description.nodes}
     topology, components = draft.finish(widths)
     if odd := [name for name, width in widths.items() if topology.widths[name] != width]:
@@ -231,7 +220,9 @@ def _build(container: Container, description: _Description, custom: Any) -> Netw
     return Network(topology, components, rngs=rngs, **settings)
 
 
-def _skeletons(container: Container, description: _Description, custom: Any) -> dict[str, Any]:
+def _abstract_components(
+    container: Container, description: _Description, custom: Any
+) -> dict[str, Any]:
     """Abstract, so that nothing is drawn or allocated on the word of a header alone."""
     source, components = str(container.path), description.components
     own = {each.name: each.custom or "" for each in components if each.layer is None}
@@ -242,7 +233,7 @@ def _skeletons(container: Container, description: _Description, custom: Any) -> 
         raise ValueError(f"has components of a user's own; load it with custom={{{kinds}}}.")
     if extra := [name for name in custom if name not in own]:
         raise ValueError(f"has no user's own component {listed(extra)}; it has [{listed(own)}].")
-    skeletons, known, unclaimed = {}, {}, len(container.tensors) + len(description.ties)
+    modules, known, unclaimed = {}, {}, len(container.tensors) + len(description.ties)
     for each in components:
         if each.layer is None:
             given = custom[each.name]
@@ -250,17 +241,17 @@ def _skeletons(container: Container, description: _Description, custom: Any) -> 
                 raise ValueError(
                     f"custom[{each.name!r}] is {given!r}, expected a module or function."
                 )
-            skeletons[each.name] = (
+            modules[each.name] = (
                 copy_of(given) if isinstance(given, nnx.Module) else Function(given)
             )
             continue
         if (text := json.dumps(each.layer)) not in known:
             known[text] = _abstract_layer(each.layer, f"{source}: component {each.name!r}")
-        skeletons[each.name] = known[text]
+        modules[each.name] = known[text]
         unclaimed -= len(jax.tree.leaves(known[text]))
         if unclaimed < -_MOST_MISSING_TENSORS:
             raise ValueError(f"lacks over {_MOST_MISSING_TENSORS:,} of its components' tensors.")
-    return skeletons
+    return modules
 
 
 def _absent(name: str, kind: str, container: Container, description: _Description) -> nnx.Module:
@@ -276,23 +267,19 @@ def _absent(name: str, kind: str, container: Container, description: _Descriptio
 def _abstract_layer(spec: dict[str, Any], source: str) -> nnx.Module:
     spec = dict(spec)
     kind = layer_kind(spec.pop("type", None), source)
-    try:
+    with errors_at(source, TypeError):
         return abstract_layer(kind, layer_arguments(kind, spec, source, abstract_layer))
-    except InputError:
-        raise
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{source}: {error}") from error
 
 
-def _filled(slot: Any, arrays: dict[str, Any], container: Container) -> Any:
-    if isinstance(slot, nnx.RngKey):
-        return slot.replace(jax.random.split(jax.random.key(0), slot.shape))
-    if isinstance(slot, nnx.RngState):
-        return slot.replace(jnp.zeros(slot.shape, slot.dtype))
-    leaves = [_array(container.tensors[name], like) for name, like in arrays.items()]
-    if not _is_variable(slot):
-        return leaves[0]
-    return slot.replace(jax.tree.structure(slot.get_value()).unflatten(leaves))
+def _filled(leaf: Any, arrays: dict[str, Any], container: Container) -> Any:
+    if isinstance(leaf, nnx.RngKey):
+        return leaf.replace(jax.random.split(jax.random.key(0), leaf.shape))
+    if isinstance(leaf, nnx.RngState):
+        return leaf.replace(jnp.zeros(leaf.shape, leaf.dtype))
+    values = [_array(container.tensors[name], like) for name, like in arrays.items()]
+    if not _is_variable(leaf):
+        return values[0]
+    return leaf.replace(jax.tree.structure(leaf.get_value()).unflatten(values))
 
 
 def _array(tensor: np.ndarray, like: Any) -> jax.Array:

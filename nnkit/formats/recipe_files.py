@@ -10,14 +10,14 @@ from nnkit._core.errors import InputError
 from nnkit._core.files import is_stream, read_text
 from nnkit.data.cmvn import CmvnConfig, cmvn_of
 from nnkit.graph import Network
-from nnkit.tables import open_input
+from nnkit.tables.counts import read_counts
+from nnkit.tables.options import parse_boolean
 
 logger = logging.getLogger(__name__)
 
 CMVN_FILE, SUBSAMPLING_FILE = "cmvn_opts", "frame_subsampling_factor"
 COUNTS_FILE, TRANSFORM_FILE = "pdf.counts", "final.feature_transform"
 MOST_SUBSAMPLING = 100
-_TRUE, _FALSE = ("", "true", "t", "1"), ("false", "f", "0")
 
 
 def cmvn_beside(model: Path) -> CmvnConfig | None:
@@ -32,9 +32,9 @@ def cmvn_beside(model: Path) -> CmvnConfig | None:
     flags = {"--norm-means": True, "--norm-vars": False}
     for word in read_text(path).split():
         name, _, value = word.lower().replace("_", "-").partition("=")
-        if name not in flags or value not in _TRUE + _FALSE:
+        if name not in flags or (flag := parse_boolean(value)) is None:
             raise InputError(f"{path}: has {word[:40]!r}, expected --norm-means or --norm-vars.")
-        flags[name] = value in _TRUE
+        flags[name] = flag
     return CmvnConfig.parse(dict(zip(("means", "variances"), flags.values(), strict=True)), path)
 
 
@@ -52,13 +52,7 @@ def subsampling_beside(model: Path) -> int | None:
 def counts_beside(model: Path) -> Float[np.ndarray, " pdfs"] | None:
     """The pdfs' counts that nnet1's decoding script would take, or else those that a run wrote."""
     paths = map(model.with_name, ("prior_counts", "ali_train_pdf.counts", COUNTS_FILE))
-    if (path := next(filter(Path.exists, paths), None)) is None:
-        return None
-    with open_input(path) as reader:
-        counts = reader.vector().astype(np.float64)
-    if not 0 < counts.sum() < np.inf:
-        raise InputError(f"{path}: expected finite frame counts that are not all 0.")
-    return counts
+    return next((read_counts(path) for path in paths if path.exists()), None)
 
 
 def files_to_write(network: Network, name: str | Path, is_mdl: bool) -> dict[Path, str]:

@@ -13,7 +13,6 @@ from nnkit import InputError
 from nnkit import layers as L
 from nnkit.formats import load_recogniser, read_network_config, save_recogniser
 from nnkit.layers import nnet1
-from nnkit.layers.arguments import arguments_of
 from nnkit.optim import UpdateOptions
 from tests.components.test_layers import LAYERS
 from tests.graph.examples import BATCH, LENGTHS, X, around, builder, elman, out
@@ -112,7 +111,7 @@ def test_every_layer_keeps_its_settings_weights_and_state(tmp_path):
         }
 
     assert settings(loaded) == settings(net)
-    assert arguments_of(loaded.layer(loaded.find(kind=L.Linear)[-1]))["param_dtype"] == jnp.bfloat16
+    assert loaded.layer(loaded.find(kind=L.Linear)[-1]).kernel.dtype == jnp.bfloat16
 
 
 def test_training_goes_on_as_if_it_had_not_been_saved(tmp_path):

@@ -10,7 +10,7 @@ from flax import nnx
 
 import nnkit
 from nnkit import InputError, algebra, formats, inference
-from nnkit.formats.nnet3.table import KINDS
+from nnkit.formats.nnet3.table import TYPES
 from nnkit.training.step import Trainer
 from tests.helpers import assert_close, noise
 from tests.kaldi.helpers import archive, assert_kaldi_agrees, chain, features, write_archive
@@ -130,7 +130,7 @@ def test_these_tests_have_every_type():
     used = {
         f"{each.split()[0]}Component" for group in (SIMPLE, *TRAINED.values()) for each in group
     }
-    assert used | {"SigmoidComponent"} == set(KINDS)
+    assert used | {"SigmoidComponent"} == set(TYPES)
 
 
 @pytest.mark.optimised

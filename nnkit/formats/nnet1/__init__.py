@@ -1,6 +1,7 @@
 """Kaldi's nnet1 models, feature transforms and prototypes.
 
-Files and networks meet in a list of `Record`s, whose fields `table` describes.
+Between a file and a network stands a list of `Record`s, one for each of the file's components.
+`table` describes each type of component once, for reading, writing and prototypes.
 """
 
 from nnkit.formats.nnet1.editing import with_transform, without_softmax

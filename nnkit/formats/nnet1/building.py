@@ -10,8 +10,8 @@ from flax import nnx
 from nnkit._core.host import zero_key
 from nnkit.formats.nnet1.editing import BIASES_ALONE, make_output
 from nnkit.formats.nnet1.fields import Record
-from nnkit.formats.nnet1.to_layers import KEPT_SETTINGS, layer_of, recurrent_tanh
-from nnkit.graph import Builder, Network, Ref
+from nnkit.formats.nnet1.to_layers import METADATA_SETTINGS, layer_of, recurrent_tanh
+from nnkit.graph import Builder, KaldiMetadata, Network, Ref
 
 
 def build_network(records: list[Record]) -> Network:
@@ -20,7 +20,7 @@ def build_network(records: list[Record]) -> Network:
     builder = wiring.builder
     last = wiring.chain(records, builder.input("input", records[0].in_features), "")
     make_output(builder.draft, last.name, "output")
-    metadata = {"kaldi": {"format": "nnet1", "components": wiring.kept}}
+    metadata = KaldiMetadata("nnet1", wiring.metadata).into({})
     stream = nnx.RngStream(zero_key(), tag="dropout")
     network = Network(*builder.draft.finish(), metadata=metadata, rngs=stream)
     network.eval()
@@ -30,7 +30,7 @@ def build_network(records: list[Record]) -> Network:
 class _Wiring:
     def __init__(self) -> None:
         self.builder = Builder()
-        self.kept: dict[str, dict[str, float]] = {}
+        self.metadata: dict[str, dict[str, float]] = {}
 
     def chain(self, records: list[Record], x: Ref, prefix: str) -> Ref:
         for number, record in enumerate(records, start=1):
@@ -45,10 +45,11 @@ class _Wiring:
         return x
 
     def layer(self, record: Record, x: Ref, name: str) -> Ref:
-        if kept := {key: value for key, value in record.settings.items() if key in KEPT_SETTINGS}:
-            if kept.get("BiasLearnRateCoef") and not record.settings["LearnRateCoef"]:
-                kept[BIASES_ALONE] = True
-            self.kept[name] = kept
+        settings = record.settings
+        if metadata := {key: settings[key] for key in settings if key in METADATA_SETTINGS}:
+            if metadata.get("BiasLearnRateCoef") and not settings["LearnRateCoef"]:
+                metadata[BIASES_ALONE] = True
+            self.metadata[name] = metadata
         return self.builder.layer(layer_of(record), x, name=name)
 
     def parallel(self, record: Record, x: Ref, name: str) -> Ref:

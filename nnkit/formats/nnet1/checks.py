@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnkit._core.checks import check_range
-from nnkit.formats.arguments import MAX_SIZE
 from nnkit.formats.nnet1.fields import Record
 from nnkit.formats.nnet1.table import TYPES
+from nnkit.formats.reading import MAX_SIZE
 from nnkit.functional.windows import MAX_SHIFT
 
 

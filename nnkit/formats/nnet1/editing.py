@@ -1,8 +1,10 @@
 """The changes that nnet-forward makes to a model before it runs it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from nnkit._core.errors import InputError
+from nnkit.formats.reading import errors_at
 from nnkit.graph import Network, ops
 from nnkit.graph.build.draft import Draft
 from nnkit.graph.topology import below
@@ -10,19 +12,31 @@ from nnkit.layers import LogSoftmax, Softmax
 from nnkit.layers.nnet1 import BlockSoftmax
 
 BIASES_ALONE = "biases_alone"
-"""Among the kept settings, it marks a component that trains its biases but not its matrices."""
+"""In a component's metadata, it marks one that trains its biases but not its matrices."""
 
 _SOFTMAXES = Softmax, LogSoftmax, BlockSoftmax
 
 
 def with_transform(network: Network, transform: Network) -> Network:
-    """Puts a feature transform, which is not trained, in front of the network's first feature.
+    """Puts a feature transform in front of a network, as nnet-forward's `--feature-transform` does.
 
-    The transform's nodes and components get `transform.` before their names.
+    Args:
+        network: The network, which is not changed.
+        transform: Another, whose output is as wide as the first's features.
+
+    Returns:
+        A network that takes the transform's input, under the name of `network`'s. The transform's
+        nodes and components have `transform.` before their names, and are not trained.
+
+    Raises:
+        InputError: The widths differ, or either network lacks a single input of features.
     """
-    features = map(network.node, network.tagged("feature"))
-    entry = next(node for node in features if not getattr(node.op, "per_sequence", False))
-    source, result = transform.tagged("feature")[0], transform.tagged("output")[0]
+    with errors_at("The feature transform"):
+        source, _, (result,) = transform.signature()
+    with errors_at("The model"):
+        # One that has no output yet can go only by its features.
+        outputs = network.topology.main_output or network.tagged("feature")
+        entry = network.node(network.signature(outputs).input)
     if transform.width(result) != network.width(entry.name):
         raise InputError(
             f"The feature transform gives {transform.width(result)} features, but the model "
@@ -46,13 +60,12 @@ def with_transform(network: Network, transform: Network) -> Network:
         draft.add(names[node.name], op, [names[each] for each in node.inputs])
     draft.nodes |= later
 
-    kept = {
-        stored[name]: {key: value for key, value in settings.items() if key != BIASES_ALONE}
-        for name, settings in kept_settings(transform).items()
-        if name in stored
-    }
-    kaldi = network.metadata.get("kaldi", {}) | {"components": kept_settings(network) | kept}
-    return network.finished(draft, metadata=network.metadata | {"kaldi": kaldi})
+    kaldi, frozen = network.kaldi, {}
+    for name, settings in transform.kaldi.components.items():
+        if name in stored:
+            frozen[stored[name]] = {key: settings[key] for key in settings if key != BIASES_ALONE}
+    kaldi = replace(kaldi, components={**kaldi.components, **frozen})
+    return network.finished(draft, metadata=kaldi.into(network.metadata))
 
 
 def without_softmax(network: Network, output: str | None = None) -> Network:
@@ -64,6 +77,9 @@ def without_softmax(network: Network, output: str | None = None) -> Network:
 
     Returns:
         A network in which that node gives the softmax's input, or `network` if it has no softmax.
+
+    Raises:
+        ValueError: There is no node named `output`.
     """
     if output is None and not network.topology.main_output:
         return network
@@ -84,12 +100,12 @@ def without_softmax(network: Network, output: str | None = None) -> Network:
 
 
 def make_output(draft: Draft, old: str, new: str) -> None:
-    """Renames and tags a node. Its component keeps the name that its settings are kept under."""
+    """Renames and tags a node. Its component keeps the name that its metadata is under."""
     node = draft.nodes.pop(old)
     draft.add(new, node.op, node.inputs, node.tags | {"output"})
     draft.redirect({old: new})
 
 
-def kept_settings(network: Network) -> dict[str, dict[str, float]]:
+def kept_settings(network: Network) -> Mapping[str, Mapping[str, float]]:
     """By component, the settings of its file that no layer holds."""
-    return network.metadata.get("kaldi", {}).get("components", {})
+    return network.kaldi.components

@@ -29,7 +29,7 @@ class Record:
     summed: bool = False
 
 
-Draw = Callable[[np.random.Generator, Mapping[str, float], Shape], np.ndarray]
+Initialiser = Callable[[np.random.Generator, Mapping[str, float], Shape], np.ndarray]
 """Initial weights, given a prototype's options."""
 
 
@@ -39,7 +39,7 @@ class Weight(NamedTuple):
     name: str
     is_matrix: bool
     shape: Callable[[Record], Shape]
-    draw: Draw
+    initialise: Initialiser
     labelled: bool = False
 
 
@@ -54,6 +54,8 @@ class ComponentType:
         has_branches: Its data is nested networks.
         options: What only a prototype gives, with the defaults.
         out_features: The output width that the other fields imply.
+        layer: The layer that it becomes, if that needs only the input's width and `arguments`.
+        arguments: By setting, the argument of its layer that has the same value.
     """
 
     sizes: tuple[str, ...] = ()
@@ -63,3 +65,5 @@ class ComponentType:
     has_branches: bool = False
     options: Mapping[str, float] = field(default_factory=dict)
     out_features: Callable[[Record], int] = lambda record: record.in_features
+    layer: type | None = None
+    arguments: Mapping[str, str] = field(default_factory=dict)

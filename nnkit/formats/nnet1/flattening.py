@@ -5,26 +5,36 @@ from typing import Any
 import numpy as np
 
 from nnkit import layers
-from nnkit.formats.nnet1.editing import BIASES_ALONE, kept_settings
+from nnkit.formats.nnet1.editing import BIASES_ALONE
 from nnkit.formats.nnet1.fields import MAX_NESTING, Record
 from nnkit.formats.nnet1.from_layers import (
     AFFINE_LAYERS,
     copy_record,
     make_record,
-    obstacle,
-    rate_of,
+    rate_factor,
     records_of,
+    why_unsupported,
 )
 from nnkit.graph import Network, ops
 from nnkit.graph.topology import Node, below, listed
 
 
 class NotNnet1(ValueError):
-    """A network has nodes, or a wiring, that nnet1 cannot express. The message names them."""
+    """A network has nodes, or a wiring, that nnet1 cannot express.
+
+    The message names the nodes.
+    """
 
 
 def is_expressible(network: Network) -> bool:
-    """Whether `write_nnet1` can write it."""
+    """Says whether `write_nnet1` can write a network.
+
+    Args:
+        network: Any network, whether or not it came from nnet1.
+
+    Returns:
+        True if nnet1 has components for all that its one output needs, wired as they are.
+    """
     try:
         flatten(network)
     except NotNnet1:
@@ -40,7 +50,7 @@ def flatten(network: Network) -> list[Record]:
         raise NotNnet1(f"nnet1 cannot express the subsampling of {listed(outputs)}.")
     walk, faults = _Walk(network), dict[str, list[str]]()
     for name, node in below(network.topology.nodes, outputs).items():
-        if reason := walk.obstacle(node):
+        if reason := walk.why_unsupported(node):
             faults.setdefault(reason, []).append(name)
     if faults:
         causes = "; ".join(f"{listed(names)} ({reason})" for reason, names in faults.items())
@@ -51,9 +61,9 @@ def flatten(network: Network) -> list[Record]:
 
 class _Walk:
     def __init__(self, network: Network):
-        self.network, self.kept = network, kept_settings(network)
+        self.network, self.metadata = network, network.kaldi.components
 
-    def obstacle(self, node: Node) -> str | None:
+    def why_unsupported(self, node: Node) -> str | None:
         """Why a node could not be written, however it were wired."""
         match node.op:
             case ops.Input(per_sequence=True):
@@ -61,7 +71,7 @@ class _Walk:
             case ops.Recurrent(stride=stride) if stride != 1:
                 return "a stride"
             case ops.Layer() | ops.Windowed() | ops.Recurrent():
-                return obstacle(self.layer(node))
+                return why_unsupported(self.layer(node))
             case ops.Input() | ops.Identity() | ops.Slice() | ops.Append():
                 return None
         return None if _is_previous_frame(node) else self.network.kind(node.name)
@@ -87,7 +97,10 @@ class _Walk:
                 return self.parallel(node, depth + 1)
             case ops.Delay():
                 raise NotNnet1(f"nnet1 cannot express {node.name!r}, a delay outside a tanh loop.")
-        return self.recurrent(node) or (self.settled(records_of(self.layer(node)), node), source)
+        return self.recurrent(node) or (
+            self.with_metadata(records_of(self.layer(node)), node),
+            source,
+        )
 
     def parallel(self, node: Node, depth: int) -> tuple[list[Record], str]:
         if depth > MAX_NESTING:
@@ -131,19 +144,20 @@ class _Walk:
             if layer.bias is not None:
                 bias += kernel @ np.asarray(layer.bias[...], np.float64)
             kernel = kernel @ np.asarray(layer.kernel[...], np.float64)
-        weights, rate = [*np.hsplit(kernel, [widths[0]]), bias], rate_of(self.layer(factors[0]))
+        weights, rate = [*np.hsplit(kernel, [widths[0]]), bias], rate_factor(self.layer(factors[0]))
         settings = {"LearnRateCoef": rate, "DiffClip": getattr(self.layer(last), "diff_clip", 0.0)}
         record = make_record("RecurrentComponent", *widths, weights, **settings)
-        return self.settled([record], factors[0]), source.name
+        return self.with_metadata([record], factors[0]), source.name
 
-    def settled(self, records: list[Record], node: Node) -> list[Record]:
-        """Adds the settings that were kept for a node's component."""
-        kept = self.kept.get(node.component or "", {})
+    def with_metadata(self, records: list[Record], node: Node) -> list[Record]:
+        """Adds the settings that the network's metadata has for a node's component."""
+        stored = self.metadata.get(node.component or "", {})
         for settings in (record.settings for record in records):
             rate = settings.get("LearnRateCoef")
             # A layer has one rate, and one that is frozen must be frozen in Kaldi too.
-            trained = rate or kept.get(BIASES_ALONE, 0.0)
-            wanted = kept | {"BiasLearnRateCoef": trained and kept.get("BiasLearnRateCoef", rate)}
+            trained = rate or stored.get(BIASES_ALONE, 0.0)
+            bias_rate = trained and stored.get("BiasLearnRateCoef", rate)
+            wanted = {**stored, "BiasLearnRateCoef": bias_rate}
             settings |= {key: wanted[key] for key in wanted.keys() & settings.keys()}
         return records
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,15 @@ from flax import nnx
 
 from nnkit import layers
 from nnkit.formats.nnet1.fields import Record
-from nnkit.formats.nnet1.table import PATCH_SIZES, POOL_SIZES, TYPES, new_record
-from nnkit.formats.nnet1.to_layers import LSTM_BOUNDS, PLAIN_LAYERS, POOLING_LAYERS
+from nnkit.formats.nnet1.table import TYPES, new_record
+from nnkit.formats.nnet1.to_layers import LSTM_BOUNDS
 from nnkit.functional import LSTMWeights, pack_kaldi
 from nnkit.layers import nnet1
 
 AFFINE_LAYERS = layers.Affine, layers.NaturalGradientAffine, layers.Linear, layers.FixedAffine
-_KINDS = {layer: kind for kind, layer in (PLAIN_LAYERS | POOLING_LAYERS).items()}
 
 
-def obstacle(layer: nnx.Module) -> str | None:
+def why_unsupported(layer: nnx.Module) -> str | None:
     """Why nnet1 has no equivalent of a layer, if it has none."""
     # By exact type, since a subclass may compute something else.
     if type(layer) not in _CONVERTERS:
@@ -33,7 +33,7 @@ def obstacle(layer: nnx.Module) -> str | None:
 
 
 def records_of(layer: Any) -> list[Record]:
-    """For a layer with no `obstacle`. Settings that it does not hold have their defaults."""
+    """For a layer with no `why_unsupported`. Settings that it does not hold have their defaults."""
     return _CONVERTERS[type(layer)](layer)
 
 
@@ -53,61 +53,61 @@ def copy_record(in_features: int, columns: Iterable[int]) -> Record:
     return Record("Copy", in_features, len(numbers), integers=numbers)
 
 
-def rate_of(module: Any) -> float:
+def rate_factor(module: Any) -> float:
     """A module without an `update` is not trained."""
     update = getattr(module, "update", None)
     return 0.0 if update is None else update.learning_rate_factor
 
 
-def _like(layer: Any, kind: str, *weights: Any, **settings: float) -> list[Record]:
+def _record(layer: Any, kind: str, *weights: Any, **settings: float) -> list[Record]:
+    """One record with the layer's widths, and the settings that are its arguments."""
+    arguments = layer.constructor_arguments()
+    settings |= {each: arguments[name] for each, name in TYPES[kind].arguments.items()}
     return [make_record(kind, layer.in_features, layer.out_features, weights, **settings)]
 
 
 def _affine(layer: Any) -> list[Record]:
     if layer.bias is None:
-        return _like(layer, "LinearTransform", layer.kernel, LearnRateCoef=rate_of(layer))
-    return _like(layer, "AffineTransform", layer.kernel, layer.bias, **_matrix_settings(layer))
+        return _record(layer, "LinearTransform", layer.kernel, LearnRateCoef=rate_factor(layer))
+    return _record(layer, "AffineTransform", layer.kernel, layer.bias, **_matrix_settings(layer))
 
 
 def _matrix_settings(layer: Any) -> dict[str, float]:
     max_norm = layer.update.max_norm if hasattr(layer, "update") else 0.0
-    return {"LearnRateCoef": rate_of(layer), "MaxNorm": max_norm}
+    return {"LearnRateCoef": rate_factor(layer), "MaxNorm": max_norm}
 
 
 def _per_element(kind: str, attribute: str) -> Callable[[Any], list[Record]]:
     def convert(layer: Any) -> list[Record]:
         # An offset may be one block, which a row repeats.
         values = np.resize(np.asarray(getattr(layer, attribute)[...]), layer.in_features)
-        return _like(layer, kind, values, LearnRateCoef=rate_of(layer))
+        return _record(layer, kind, values, LearnRateCoef=rate_factor(layer))
 
     return convert
 
 
 def _convolution(layer: nnet1.PatchConvolution) -> list[Record]:
-    sizes = layer.patch_features, layer.patch_step, layer.patch_stride
-    settings = dict(zip(PATCH_SIZES, sizes, strict=True)) | _matrix_settings(layer)
-    return _like(layer, "ConvolutionalComponent", layer.kernel, layer.bias, **settings)
-
-
-def _pooling(layer: nnet1.Pooling) -> list[Record]:
-    sizes = layer.pool_size, layer.pool_step, layer.pool_stride
-    return _like(layer, _KINDS[type(layer)], **dict(zip(POOL_SIZES, sizes, strict=True)))
+    settings = _matrix_settings(layer)
+    return _record(layer, "ConvolutionalComponent", layer.kernel, layer.bias, **settings)
 
 
 def _parametric_relu(layer: nnet1.ParametricRelu) -> list[Record]:
-    rates = {"AlphaLearnRateCoef": rate_of(layer.alphas), "BetaLearnRateCoef": rate_of(layer.betas)}
-    return _like(layer, "ParametricRelu", layer.alphas(), layer.betas(), **rates)
+    rates = {
+        "AlphaLearnRateCoef": rate_factor(layer.alphas),
+        "BetaLearnRateCoef": rate_factor(layer.betas),
+    }
+    return _record(layer, "ParametricRelu", layer.alphas(), layer.betas(), **rates)
 
 
 def _relu(layer: layers.RectifiedLinear) -> list[Record]:
-    return _like(layer, "ParametricRelu", np.ones(layer.in_features), np.zeros(layer.in_features))
+    return _record(layer, "ParametricRelu", np.ones(layer.in_features), np.zeros(layer.in_features))
 
 
 def _normalize(layer: layers.Normalize) -> list[Record]:
-    records = _like(layer, "LengthNormComponent")
+    records = _record(layer, "LengthNormComponent")
     length = layer.target_rms * math.sqrt(layer.in_features)
     if not math.isclose(length, 1):
-        records += _like(layer, "Rescale", np.full(layer.in_features, length), LearnRateCoef=0)
+        records += _record(layer, "Rescale", np.full(layer.in_features, length), LearnRateCoef=0)
     return records
 
 
@@ -129,7 +129,7 @@ def _lstm(lstm: layers.LSTM) -> list[Record]:
             cells[0].in_features,
             width,
             CellDim=spec.hidden_features,
-            LearnRateCoef=rate_of(lstm.cells[depth * spec.directions]),
+            LearnRateCoef=rate_factor(lstm.cells[depth * spec.directions]),
         )
         for option, name in LSTM_BOUNDS.items():
             record.settings[name] = getattr(lstm.options, option) or 0.0
@@ -161,8 +161,7 @@ def _completed(cell: LSTMWeights) -> LSTMWeights:
 
 _CONVERTERS: dict[type, Callable[[Any], list[Record]]] = {
     **dict.fromkeys(AFFINE_LAYERS, _affine),
-    **dict.fromkeys(PLAIN_LAYERS.values(), lambda layer: _like(layer, _KINDS[type(layer)])),
-    **dict.fromkeys(POOLING_LAYERS.values(), _pooling),
+    **{each.layer: partial(_record, kind=kind) for kind, each in TYPES.items() if each.layer},
     **dict.fromkeys(
         (layers.PerElementScale, layers.NaturalGradientPerElementScale, layers.FixedScale),
         _per_element("Rescale", "scales"),
@@ -173,13 +172,12 @@ _CONVERTERS: dict[type, Callable[[Any], list[Record]]] = {
     ),
     layers.PerElementOffset: _per_element("AddShift", "offsets"),
     layers.FixedBias: _per_element("AddShift", "bias"),
-    layers.InvertedDropout: lambda layer: _like(layer, "Dropout", DropoutRate=layer.rate),
     layers.LSTM: _lstm,
     layers.Normalize: _normalize,
     layers.RectifiedLinear: _relu,
     layers.Splice: _with_integers("Splice", "offsets"),
     nnet1.BlockSoftmax: _with_integers("BlockSoftmax", "sizes"),
-    nnet1.ClippedTanh: lambda layer: _like(layer, "Tanh"),
+    nnet1.ClippedTanh: partial(_record, kind="Tanh"),
     nnet1.ParametricRelu: _parametric_relu,
     nnet1.PatchConvolution: _convolution,
 }

@@ -15,7 +15,8 @@ from nnkit.formats.nnet1.building import build_network
 from nnkit.formats.nnet1.checks import check_data, check_header, check_settings
 from nnkit.formats.nnet1.fields import MAX_NESTING, ComponentType, Record
 from nnkit.formats.nnet1.reading import read_records
-from nnkit.formats.nnet1.table import TYPES, kind_of, setting_tokens, store_setting, type_of_2015
+from nnkit.formats.nnet1.table import TYPES, setting_tokens, store_setting, type_named, type_of_2015
+from nnkit.formats.reading import find_file
 from nnkit.graph import Network
 from nnkit.tables import open_input
 
@@ -29,12 +30,19 @@ _DATA_TOKENS = {
 
 
 def read_prototype(path: str | Path, seed: int = 0) -> Network:
-    """A new model, as from nnet-initialize, though with other random numbers.
+    """Builds a network from a prototype, as nnet-initialize does, though with other random numbers.
 
-    A file that it names is looked for in the working directory, and then beside the prototype.
+    Args:
+        path: The prototype, with a line for each component. A file that it names is sought in the
+            working directory, and then beside the prototype.
+        seed: The seed of the weights.
+
+    Returns:
+        The new network, in inference mode, with its nodes named as by `read_nnet1`.
 
     Raises:
-        InputError: Names the file and line at fault.
+        InputError: The file is missing or has a fault, whose line the message names, or the model
+            would be too large.
     """
     return build_network(rehearsed(lambda: _read_lines(Path(path), np.random.default_rng(seed), 0)))
 
@@ -49,7 +57,7 @@ def _read_lines(path: Path, rng: np.random.Generator, depth: int) -> list[Record
     if not lines:
         raise InputError(f"{path}: expected a line for each component, but there is none.")
     markers = (words[0] for _, words in lines if words[1:2] == ["<InputDim>"])
-    if unknown := dict.fromkeys(marker for marker in markers if not kind_of(marker)):
+    if unknown := dict.fromkeys(marker for marker in markers if not type_named(marker)):
         raise InputError(f"{path}: these components are not supported: {', '.join(unknown)}.")
     records: list[Record] = []
     for number, words in lines:
@@ -67,7 +75,7 @@ class _Line:
 
     def read(self, earlier: list[Record]) -> Record:
         marker = next(self.words)
-        if (kind := kind_of(marker)) is None:
+        if (kind := type_named(marker)) is None:
             raise ValueError(f"expected a component and <InputDim>, found {marker[:40]!r}.")
         fields = self.old_type or TYPES[kind]
         widths = self.width("<InputDim>"), self.width("<OutputDim>")
@@ -83,7 +91,7 @@ class _Line:
             return record
         for weight, shape in shapes:
             if weight.name not in record.weights:
-                record.weights[weight.name] = weight.draw(self.rng, options, shape)
+                record.weights[weight.name] = weight.initialise(self.rng, options, shape)
         check_data(record)
         return record
 
@@ -104,7 +112,7 @@ class _Line:
             elif name in options:
                 options[name] = self.number(token)
             elif name == "ReadMatrix":
-                with open_input(self.file(self.word(token))) as reader:
+                with open_input(find_file(self.word(token), self.folder)) as reader:
                     record.weights["kernel"] = reader.matrix()
             elif name == "NestedNnetProto":
                 prototypes += self.until("</NestedNnetProto>")
@@ -121,9 +129,10 @@ class _Line:
             raise ValueError(f"expected prototypes nested at most {MAX_NESTING} deep.")
         branches, depth = [], self.depth + 1
         for name in models:
-            with open_input(self.file(name)) as reader:
+            with open_input(find_file(name, self.folder)) as reader:
                 branches.append(read_records(reader, depth))
-        return branches + [_read_lines(self.file(name), self.rng, depth) for name in prototypes]
+        paths = (find_file(name, self.folder) for name in prototypes)
+        return branches + [_read_lines(path, self.rng, depth) for path in paths]
 
     def integers(self, token: str, most: int) -> tuple[int, ...]:
         if token == "<BlockDims>":
@@ -162,9 +171,6 @@ class _Line:
 
     def until(self, *ends: str) -> Iterator[str]:
         return takewhile(lambda word: word not in ends, self.words)
-
-    def file(self, name: str) -> Path:
-        return Path(name) if Path(name).exists() else self.folder / name
 
 
 def _integer(word: str, token: str) -> int:

@@ -1,8 +1,6 @@
 """From a model file's tokens to records."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from nnkit._core.errors import InputError
 from nnkit.formats.nnet1.building import build_network
@@ -11,11 +9,12 @@ from nnkit.formats.nnet1.fields import MAX_NESTING, Record
 from nnkit.formats.nnet1.table import (
     SETTINGS_OF_2015,
     TYPES,
-    kind_of,
     new_record,
     setting_tokens,
     store_setting,
+    type_named,
 )
+from nnkit.formats.reading import errors_at
 from nnkit.graph import Network
 from nnkit.tables import TokenReader
 
@@ -25,10 +24,18 @@ _NOTHING = re.compile(rb"(?!)")
 
 
 def read_nnet1(reader: TokenReader) -> Network:
-    """A model or a feature transform, in inference mode, from "input" to "output".
+    """Reads an nnet1 model or feature transform, whether binary or text.
+
+    Args:
+        reader: The file, as `nnkit.tables.open_input` gives it.
+
+    Returns:
+        The network, in inference mode. Its input is `input`, its last node is `output`, and the
+        others are named by type and position, such as `affine3`.
 
     Raises:
-        InputError: The file is faulty, or has unsupported components, all of which it names.
+        InputError: The file has a fault, whose place the message names, or has unsupported
+            components, all of which it names.
     """
     return build_network(read_records(reader))
 
@@ -36,7 +43,7 @@ def read_nnet1(reader: TokenReader) -> Network:
 def read_records(reader: TokenReader, depth: int = 0) -> list[Record]:
     # Scripts write transforms as bare components, which end where the file does.
     bare = not reader.accept("<Nnet>")
-    if bare and not kind_of(reader.peek()):
+    if bare and not type_named(reader.peek()):
         raise reader.error("<Nnet>")
     records: list[Record] = []
     while not (records and (reader.accept("</Nnet>") or (bare and reader.at_end()))):
@@ -51,10 +58,10 @@ def _read_record(reader: TokenReader, earlier: list[Record], depth: int) -> Reco
     reader.token()
     start = reader.offset - len(marker) - 1
     out_features, in_features = reader.integer(), reader.integer()
-    if (kind := kind_of(marker)) is None:
+    if (kind := type_named(marker)) is None:
         raise _unsupported(reader, marker, start)
     record, fields = new_record(kind, in_features, out_features), TYPES[kind]
-    with _located(reader, marker, start):
+    with errors_at(f"{reader.name}: at byte {start}, in {marker}"):
         check_header(record, earlier)
         stated = _read_settings(reader, record)
         check_settings(record)
@@ -99,19 +106,9 @@ def _read_branches(reader: TokenReader, depth: int) -> list[list[Record]]:
     return branches
 
 
-@contextmanager
-def _located(reader: TokenReader, marker: str, start: int) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except ValueError as error:
-        raise InputError(f"{reader.name}: at byte {start}, in {marker}: {error}") from None
-
-
 def _unsupported(reader: TokenReader, first: str, start: int) -> InputError:
     """Its data cannot be parsed, so any others are found by the look of their headers."""
     rest = reader.source.until(_NOTHING)
     markers = [first, *(match[1].decode() for match in _HEADER.finditer(rest))]
-    unknown = dict.fromkeys(marker for marker in markers if not kind_of(marker))
+    unknown = dict.fromkeys(marker for marker in markers if not type_named(marker))
     return reader.error("only supported components", ", ".join(unknown), start)

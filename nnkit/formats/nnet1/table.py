@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnkit.formats.nnet1.fields import ComponentType, Draw, Record, Shape, Weight
+from nnkit import layers
+from nnkit.formats.nnet1.fields import ComponentType, Initialiser, Record, Shape, Weight
 from nnkit.functional.nnet1 import filter_shape, pooled_features
 
-PATCH_SIZES = "PatchDim", "PatchStep", "PatchStride"
-POOL_SIZES = "PoolSize", "PoolStep", "PoolStride"
+_PATCH = {"PatchDim": "patch_features", "PatchStep": "patch_step", "PatchStride": "patch_stride"}
+_POOL = {"PoolSize": "pool_size", "PoolStep": "pool_step", "PoolStride": "pool_stride"}
 
 
 def _gaussian(rng: np.random.Generator, options: Mapping[str, float], shape: Shape) -> np.ndarray:
@@ -20,11 +21,11 @@ def _bias(rng: np.random.Generator, options: Mapping[str, float], shape: Shape) 
     return options["BiasMean"] + options["BiasRange"] * rng.uniform(-0.5, 0.5, shape)
 
 
-def _constant(option: str) -> Draw:
+def _constant(option: str) -> Initialiser:
     return lambda rng, options, shape: np.full(shape, options[option])
 
 
-def _within(option: str) -> Draw:
+def _within(option: str) -> Initialiser:
     return lambda rng, options, shape: options[option] * rng.uniform(-1, 1, shape)
 
 
@@ -50,12 +51,12 @@ def _per_output(record: Record) -> Shape:
 
 
 def _filters(record: Record) -> Shape:
-    sizes = (record.settings[name] for name in PATCH_SIZES)
+    sizes = (record.settings[name] for name in _PATCH)
     return filter_shape(record.in_features, record.out_features, *sizes)
 
 
 def _pooled(record: Record) -> int:
-    return pooled_features(record.in_features, *(record.settings[name] for name in POOL_SIZES))
+    return pooled_features(record.in_features, *(record.settings[name] for name in _POOL))
 
 
 def _branch_outputs(record: Record) -> int:
@@ -76,7 +77,7 @@ def projection_features(record: Record) -> int:
     return record.out_features // 2 if halved else record.out_features
 
 
-def _direction(way: str, bias: Draw) -> tuple[Weight, ...]:
+def _direction(way: str, bias: Initialiser) -> tuple[Weight, ...]:
     def cells(record: Record) -> int:
         return record.settings["CellDim"]
 
@@ -116,7 +117,7 @@ _PER_ELEMENT = ComponentType(
     weights=(Weight("values", False, _per_output, _constant("InitParam")),),
     options={"InitParam": 0.0},
 )
-_POOLING = ComponentType(sizes=POOL_SIZES, out_features=_pooled)
+_POOLING = ComponentType(sizes=tuple(_POOL), arguments=_POOL, out_features=_pooled)
 
 TYPES: dict[str, ComponentType] = {
     "AffineTransform": _AFFINE,
@@ -125,7 +126,8 @@ TYPES: dict[str, ComponentType] = {
     ),
     "ConvolutionalComponent": replace(
         _AFFINE,
-        sizes=PATCH_SIZES,
+        sizes=tuple(_PATCH),
+        arguments=_PATCH,
         weights=(
             Weight("Filters", True, _filters, _gaussian, labelled=True),
             Weight("Bias", False, lambda record: _filters(record)[:1], _bias, labelled=True),
@@ -157,18 +159,24 @@ TYPES: dict[str, ComponentType] = {
     ),
     "AddShift": _PER_ELEMENT,
     "Rescale": _PER_ELEMENT,
-    "MaxPoolingComponent": _POOLING,
-    "AveragePoolingComponent": _POOLING,
-    "Dropout": ComponentType(settings={"DropoutRate": 0.5}),
+    "MaxPoolingComponent": replace(_POOLING, layer=layers.nnet1.MaxPooling),
+    "AveragePoolingComponent": replace(_POOLING, layer=layers.nnet1.AveragePooling),
+    "Dropout": ComponentType(
+        settings={"DropoutRate": 0.5},
+        layer=layers.InvertedDropout,
+        arguments={"DropoutRate": "rate"},
+    ),
     "Splice": ComponentType(
         has_integers=True, out_features=lambda record: len(record.integers) * record.in_features
     ),
     "Copy": ComponentType(has_integers=True, out_features=lambda record: len(record.integers)),
     "BlockSoftmax": ComponentType(has_integers=True, out_features=_block_total),
     "ParallelComponent": ComponentType(has_branches=True, out_features=_branch_outputs),
-    **dict.fromkeys(
-        ("Sigmoid", "Tanh", "Softmax", "HiddenSoftmax", "LengthNormComponent"), ComponentType()
-    ),
+    "LengthNormComponent": ComponentType(),
+    **{
+        layer.__name__: ComponentType(layer=layer)
+        for layer in (layers.Sigmoid, layers.Tanh, layers.Softmax, layers.nnet1.HiddenSoftmax)
+    },
 }
 
 _MARKERS_OF_2015 = {
@@ -180,11 +188,11 @@ SETTINGS_OF_2015 = {"DiffClip": 0.0, "GradClip": 0.0}
 """Where the defaults of the 2015 LSTMs differ from today's."""
 _OLD_SETTINGS: dict[str, tuple[str, Callable[[float], float]]] = {
     "ClipGradient": ("GradClip", float),
-    "DropoutRetention": ("DropoutRate", lambda kept: 1 - kept),
+    "DropoutRetention": ("DropoutRate", lambda retention: 1 - retention),
 }
 
 
-def kind_of(marker: str) -> str | None:
+def type_named(marker: str) -> str | None:
     """The type that a token names, in any case and by its present or its old name."""
     return _KINDS.get(marker.lower())
 
@@ -198,7 +206,7 @@ def type_of_2015(marker: str, words: Iterable[str]) -> ComponentType | None:
     return replace(
         TYPES[kind],
         settings={**_LSTM.settings, **SETTINGS_OF_2015},
-        weights=tuple(weight._replace(draw=_small) for weight in TYPES[kind].weights),
+        weights=tuple(weight._replace(initialise=_small) for weight in TYPES[kind].weights),
         options={"ParamScale": 0.02},
     )
 

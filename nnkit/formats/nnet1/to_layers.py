@@ -8,30 +8,23 @@ import numpy as np
 from flax import nnx
 
 from nnkit import layers
+from nnkit._core.host import zero_key
 from nnkit.formats.nnet1.fields import Record
-from nnkit.formats.nnet1.table import PATCH_SIZES, POOL_SIZES, projection_features
+from nnkit.formats.nnet1.table import TYPES, projection_features
+from nnkit.formats.reading import layer_with_weights
 from nnkit.functional import LSTMSpec, unpack_kaldi
 from nnkit.layers import nnet1
 from nnkit.optim import UpdateOptions
 
-KEPT_SETTINGS = "BiasLearnRateCoef", "GradClip"
+METADATA_SETTINGS = "BiasLearnRateCoef", "GradClip"
 """Those that no layer holds. They stay in the metadata, for nnet1's optimiser and its file."""
 LSTM_BOUNDS = {"cell_clip": "CellClip", "diff_clip": "DiffClip", "cell_diff_clip": "CellDiffClip"}
-
-PLAIN_LAYERS: dict[str, type] = {
-    "Sigmoid": layers.Sigmoid,
-    "Tanh": layers.Tanh,
-    "Softmax": layers.Softmax,
-    "HiddenSoftmax": nnet1.HiddenSoftmax,
-}
-POOLING_LAYERS: dict[str, type] = {
-    "MaxPoolingComponent": nnet1.MaxPooling,
-    "AveragePoolingComponent": nnet1.AveragePooling,
-}
 
 
 def layer_of(record: Record) -> nnx.Module:
     """For a `RecurrentComponent`, the affine map of its input and its previous output."""
+    if (layer := TYPES[record.kind].layer) is not None:
+        return layer(record.in_features, **_arguments(record))
     return _MAKERS[record.kind](record)
 
 
@@ -60,16 +53,15 @@ def _affine(record: Record) -> nnx.Module:
     return kind.from_matrix(matrix, **_plain_training(record))
 
 
+def _arguments(record: Record) -> dict[str, Any]:
+    return {name: record.settings[each] for each, name in TYPES[record.kind].arguments.items()}
+
+
 def _convolution(record: Record) -> nnx.Module:
-    size, step, stride = (record.settings[name] for name in PATCH_SIZES)
-    shape = record.in_features, record.out_features, size, step, stride
-    layer = nnet1.PatchConvolution(
-        *shape, rngs=None, param_stddev=0.0, bias_stddev=0.0, update=_update(record)
-    )
-    layer.kernel, layer.bias = (
-        nnx.Param(jnp.asarray(record.weights[name], jnp.float32)) for name in ("Filters", "Bias")
-    )
-    return layer
+    widths = {"in_features": record.in_features, "out_features": record.out_features}
+    arguments = widths | _arguments(record) | {"update": _update(record)}
+    weights = {"kernel": record.weights["Filters"], "bias": record.weights["Bias"]}
+    return layer_with_weights(nnet1.PatchConvolution, arguments, weights, nnx.Rngs(zero_key()))
 
 
 def _lstm(record: Record) -> nnx.Module:
@@ -83,12 +75,8 @@ def _lstm(record: Record) -> nnx.Module:
     )
     vector = np.concatenate([each.ravel() for each in record.weights.values()], dtype=np.float32)
     bounds = {option: bound_of(record.settings, name) for option, name in LSTM_BOUNDS.items()}
-    return layers.LSTM.from_weights(
-        unpack_kaldi(vector, spec),
-        merge=spec.merge,
-        update=_update(record),
-        **bounds,
-    )
+    weights = unpack_kaldi(vector, spec)
+    return layers.LSTM.from_weights(weights, merge=spec.merge, update=_update(record), **bounds)
 
 
 def _parametric_relu(record: Record) -> nnx.Module:
@@ -99,16 +87,9 @@ def _parametric_relu(record: Record) -> nnx.Module:
     return layer
 
 
-def _pooling(record: Record) -> nnx.Module:
-    sizes = (record.settings[name] for name in POOL_SIZES)
-    return POOLING_LAYERS[record.kind](record.in_features, *sizes)
-
-
 _MAKERS: dict[str, Callable[[Record], nnx.Module]] = {
     **dict.fromkeys(("AffineTransform", "LinearTransform", "RecurrentComponent"), _affine),
     **dict.fromkeys(("LstmProjected", "BlstmProjected"), _lstm),
-    **dict.fromkeys(PLAIN_LAYERS, lambda record: PLAIN_LAYERS[record.kind](record.in_features)),
-    **dict.fromkeys(POOLING_LAYERS, _pooling),
     "ConvolutionalComponent": _convolution,
     "ParametricRelu": _parametric_relu,
     "AddShift": lambda record: layers.PerElementOffset(
@@ -116,9 +97,6 @@ _MAKERS: dict[str, Callable[[Record], nnx.Module]] = {
     ),
     "Rescale": lambda record: layers.PerElementScale(
         record.in_features, scales=record.weights["values"], **_plain_training(record)
-    ),
-    "Dropout": lambda record: layers.InvertedDropout(
-        record.in_features, record.settings["DropoutRate"]
     ),
     "LengthNormComponent": lambda record: layers.Normalize(
         record.in_features, target_rms=record.in_features**-0.5

@@ -10,10 +10,16 @@ from nnkit.tables import TokenWriter
 
 
 def write_nnet1(network: Network, writer: TokenWriter) -> None:
-    """Writes what the network's output needs, leaving out any criteria and labels.
+    """Writes a network as an nnet1 model, with only the nodes that its output needs.
+
+    `nnkit.formats.save_kaldi` also opens the file, and writes those that belong beside it.
+
+    Args:
+        network: The network to write. It needs exactly one node that is tagged `output`.
+        writer: The file, as `nnkit.tables.open_output` gives it.
 
     Raises:
-        NotNnet1: Names the nodes that nnet1 cannot express. Nothing has been written.
+        NotNnet1: nnet1 cannot express some nodes, which the message names. Nothing is written.
     """
     _write_records(flatten(network), writer)
 

@@ -1,6 +1,5 @@
 """A new network from an nnet3 config."""
 
-import math
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,26 +7,34 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from nnkit._core.budget import check_values, is_rehearsal, rehearsed
-from nnkit._core.checks import check_range
+from nnkit._core.budget import is_rehearsal, rehearsed
 from nnkit._core.errors import InputError, raise_problems
 from nnkit._core.files import read_text
 from nnkit._core.host import placeholder
-from nnkit.formats.nnet3.components import Made, make_component
+from nnkit.formats.nnet3.building import build_network
+from nnkit.formats.nnet3.components import FileComponent, make_component
 from nnkit.formats.nnet3.fields import Codec, Values
 from nnkit.formats.nnet3.lines import Line
-from nnkit.formats.nnet3.table import KINDS
-from nnkit.formats.nnet3.wiring import wire
-from nnkit.graph import Network
+from nnkit.formats.nnet3.table import TYPES
+from nnkit.formats.reading import find_file
+from nnkit.graph import KaldiMetadata, Network
 from nnkit.tables import open_input
-
-MOST_TAPS = 10_000
 
 
 def read_nnet3_config(path: str | Path, seed: int = 0) -> Network:
-    """Initialises it as nnet3-init does, though with other random numbers.
+    """Builds a network from an nnet3 config, as nnet3-init does, though with other random numbers.
 
-    A file that the config names is sought in the working directory, and then beside the config.
+    Args:
+        path: The config, such as `final.config`. A matrix file that it names is sought in the
+            working directory, and then beside the config.
+        seed: The seed of the weights, and of dropout.
+
+    Returns:
+        The new network, in training mode.
+
+    Raises:
+        InputError: The file is missing or has a fault, whose line the message names, or the model
+            would be too large.
     """
     return rehearsed(partial(_build, Path(path), read_text(Path(path)), seed))
 
@@ -41,21 +48,17 @@ def _build(path: Path, config: str, seed: int) -> Network:
         [
             f"{line.source}: {name} is not a supported type of component."
             for line in defining
-            if (name := line.values.get("type", "NoOpComponent")) not in KINDS
+            if (name := line.values.get("type", "NoOpComponent")) not in TYPES
         ]
     )
     generator = _NoDraws() if is_rehearsal() else np.random.default_rng(seed)
-    maker, components = _Maker(path.parent, rngs, generator), {}
+    reader, components = _ComponentReader(path.parent, rngs, generator), {}
     for line in defining:
         if (name := line.take("name")) in components:
             raise line.error(f"there are two components named {name!r}.")
-        components[name] = maker.make(line)
-    network = wire(
-        [line for line in lines if line.kind != "component"],
-        components,
-        str(path),
-        rngs.dropout.fork(),
-    )
+        components[name] = reader.read(line)
+    nodes = [line for line in lines if line.kind != "component"]
+    network = build_network(nodes, components, str(path), rngs.dropout.fork(), KaldiMetadata())
     if not network.tagged("output"):
         raise InputError(f"{path}: has no output-node.")
     return network
@@ -66,34 +69,29 @@ class _NoDraws:
         return placeholder(size)
 
 
-class _Maker:
+class _ComponentReader:
     def __init__(self, directory: Path, rngs: nnx.Rngs, generator: np.random.Generator | _NoDraws):
         self.directory, self.rngs, self.generator = directory, rngs, generator
 
-    def make(self, line: Line, nested: bool = False) -> Made:
+    def read(self, line: Line, nested: bool = False) -> FileComponent:
         type_name = line.take("type")
-        if type_name not in KINDS or (nested and type_name == "CompositeComponent"):
+        if type_name not in TYPES or (nested and type_name == "CompositeComponent"):
             raise line.error(f"{type_name} is not a supported type of component here.")
-        fields = {field.key: field for field in KINDS[type_name].fields if field.key}
+        fields = {field.key: field for field in TYPES[type_name].fields if field.key}
         values: Values = {"generator": self.generator}
         for key in [key for key in line.values if key in fields]:
             values[fields[key].name] = self._value(line, key, fields[key].codec)
-        children = [
-            self.make(Line(line.take(f"component{n + 1}"), line.source), nested=True)
-            for n in range(values.pop("children", 0))
-        ]
+        if "components" in values:
+            texts = (line.take(f"component{n + 1}") for n in range(values["components"]))
+            values["components"] = [self.read(Line(text, line.source), True) for text in texts]
         line.finish(fields)
-        if type_name == "CompositeComponent":
-            values["components"] = children
         if values.get("param_stddev", 0) < 0:
             del values["param_stddev"]
         try:
-            if "filters_in" in values:
-                _check_convolution(values)
             return make_component(type_name, values, self.rngs)
         except KeyError as error:
             keys = (key for key, field in fields.items() if field.name == error.args[0])
-            raise line.error(f"{next(keys, 'num-components')}= is missing.") from None
+            raise line.error(f"{next(keys, error.args[0])}= is missing.") from None
         except (ValueError, TypeError) as error:
             raise line.error(f"{type_name}: {error}") from error
 
@@ -101,18 +99,8 @@ class _Maker:
         value = line.take(key, codec.parse)
         if not isinstance(value, Path):
             return value
-        beside = self.directory / value
         try:
-            with open_input(beside if beside.exists() and not value.exists() else value) as reader:
+            with open_input(find_file(value, self.directory)) as reader:
                 return codec.read(reader)
         except InputError as error:
             raise line.error(str(error)) from error
-
-
-def _check_convolution(values: Values) -> None:
-    """Its taps are listed, and a unit kernel is made, before the layer can count its weights."""
-    taps = len(values.get("offsets", ())) or math.prod(
-        len(values[name]) for name in ("time_offsets", "height_offsets")
-    )
-    check_range("The number of offsets", taps, 1, MOST_TAPS)
-    check_values(taps * values["filters_in"] * values["filters_out"])

@@ -8,20 +8,8 @@ from nnkit.graph import ops
 from nnkit.graph.build.draft import Draft
 
 MAX_NESTING = 64
-KEYWORDS = frozenset(
-    (
-        "Append",
-        "Sum",
-        "Failover",
-        "IfDefined",
-        "Offset",
-        "Switch",
-        "Scale",
-        "Const",
-        "Round",
-        "ReplaceIndex",
-    )
-)
+_OF_SEVERAL = "Append", "Sum", "Switch", "Failover"
+KEYWORDS = (*_OF_SEVERAL, "IfDefined", "Offset", "Scale", "Const", "Round", "ReplaceIndex")
 _TOKEN = re.compile(r"[(),]|[^\s(),]+")
 
 
@@ -30,7 +18,7 @@ class Descriptors:
 
     def __init__(self, draft: Draft):
         self.draft = draft
-        self._made: dict[tuple[ops.Op, tuple[str, ...]], str] = {}
+        self._shared: dict[tuple[ops.Op, tuple[str, ...]], str] = {}
         self._owner, self._count, self._tokens = "", 0, list[str]()
 
     def add(self, text: str, owner: str) -> str:
@@ -42,7 +30,7 @@ class Descriptors:
 
     def drop_unread(self) -> None:
         read = {name for node in self.draft.nodes.values() for name in node.inputs}
-        for name in set(self._made.values()) - read:
+        for name in set(self._shared.values()) - read:
             del self.draft.nodes[name]
 
     def _terms(self, depth: int) -> list[str]:
@@ -64,7 +52,7 @@ class Descriptors:
         if word == "Scale":
             self._expect(",")
         operands = [self._terms(depth)]
-        while word in ("Append", "Sum", "Switch", "Failover") and self._accept(","):
+        while word in _OF_SEVERAL and self._accept(","):
             operands.append(self._terms(depth))
         if word == "Append":
             return [term for operand in operands for term in operand]
@@ -97,11 +85,11 @@ class Descriptors:
             return self._node(
                 first.op, *(self._node(op, each, *inputs[1:]) for each in first.inputs)
             )
-        if (op, inputs) not in self._made:
+        if (op, inputs) not in self._shared:
             self._count += 1
             name = self.draft.unused(f"{self._owner}#{self._count}")
-            self._made[op, inputs] = self.draft.add(name, op, inputs)
-        return self._made[op, inputs]
+            self._shared[op, inputs] = self.draft.add(name, op, inputs)
+        return self._shared[op, inputs]
 
     def _next(self, parse: Callable[[str], Any], expected: str) -> Any:
         try:

@@ -1,5 +1,6 @@
 """The terms in which `table` describes a component, and a component's fields in a file."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,14 +8,15 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from nnkit.formats.arguments import MAX_SIZE
+from nnkit.formats.reading import MAX_SIZE
 from nnkit.tables import TokenReader, TokenWriter
 
 Values = dict[str, Any]
 """A component's fields, by name.
 
 A plain name is an argument or an array of the layer. The prefix `update.` marks an `UpdateOptions`
-field, `ng.` one of natural gradient, `stats.` a statistic, and `kept.` what only the file needs.
+field, `ng.` one of natural gradient, `stats.` a statistic, and `metadata.` what only the file
+needs, which goes in `Network.kaldi.components`.
 """
 REQUIRED: Any = object()
 
@@ -50,14 +52,10 @@ def _read_columns(reader: TokenReader) -> list[int]:
     return reader.integers()
 
 
-def _doubles(write: Callable) -> Callable[[TokenWriter, Any], None]:
-    return lambda writer, value: write(writer, value, double=True)
-
-
 SIZE = Codec(lambda reader: _size(reader.integer()), TokenWriter.integer, lambda t: _size(int(t)))
 COUNT = Codec(TokenReader.integer, lambda w, n: w.integer(int(min(n, 2**31 - 1))), int)
 NUMBER = Codec(TokenReader.number, TokenWriter.number, float)
-DOUBLE = Codec(TokenReader.number, _doubles(TokenWriter.number), float)
+DOUBLE = Codec(TokenReader.number, lambda writer, value: writer.number(value, double=True), float)
 BOOLEAN = Codec(TokenReader.boolean, TokenWriter.boolean, _boolean)
 FLAG = Codec(lambda reader: True, lambda writer, value: None, _boolean)
 INTEGERS = Codec(TokenReader.integers, TokenWriter.integers, _integers)
@@ -73,7 +71,9 @@ class Field(NamedTuple):
     """One value.
 
     Attributes:
-        tokens: Its token, or older spellings after it. If empty, it follows the last value.
+        tokens: Its token, then any older spellings. If empty, it follows the last value. If None,
+            only a config has it.
+        name: Its name among the `Values`. If empty, it is read and dropped.
         key: Its name in a config.
         default: Its value in a file that lacks it.
     """
@@ -86,38 +86,45 @@ class Field(NamedTuple):
     written: Literal["always", "unless default", "never"] = "always"
 
 
-def optional(tokens: str, codec: Codec, name: str, key: str | None, default: Any) -> Field:
-    return Field(tokens, codec, name, key, default, "unless default")
+def setting(
+    token: str, codec: Codec, name: str = "", *, default: Any = REQUIRED, key: str = ""
+) -> Field:
+    """One that a config has too. By default `<KeyScale>` is `key-scale` there, and `key_scale`."""
+    key = key or re.sub(r"(?<=\w)(?=[A-Z])", "-", token.strip("<>")).lower()
+    return Field(token, codec, name or key.replace("-", "_"), key, default)
+
+
+def optional(token: str, codec: Codec, name: str = "", *, default: Any, key: str = "") -> Field:
+    """A `setting` that a file leaves out while it has its default."""
+    return setting(token, codec, name, default=default, key=key)._replace(written="unless default")
 
 
 def legacy(tokens: str, codec: Codec, name: str = "") -> Field:
+    """One that only older files have."""
     return Field(tokens, codec, name, None, None, "never")
 
 
-def setting(key: str, codec: Codec, name: str | None = None) -> Field:
-    """One that only a config has."""
+def config_only(key: str, codec: Codec, name: str | None = None) -> Field:
     return Field(None, codec, name or key.replace("-", "_"), key)
 
 
-def _nothing(*_: Any) -> Values:
-    return {}
-
-
 @dataclass(frozen=True)
-class Kind:
-    """A type of component.
+class ComponentType:
+    """A type of component, and the layer that it becomes.
 
     Attributes:
-        gradient: Its default settings for natural gradient, from its values.
-        derive: Further arguments, from the values that were read. `None` removes one.
-        describe: Further values to write, from the layer.
+        fields: In the order of a file.
+        after_reading: Gives further values for the layer, from those read. `None` removes one.
+        before_writing: Gives further values for the file, from the layer's.
     """
 
-    layer: type
+    layer: Any
     fields: Sequence[Field]
-    gradient: Callable[[Values], Any] | None = None
-    derive: Callable[[Values], Values] = _nothing
-    describe: Callable[[Any], Values] = _nothing
+    after_reading: Callable[[Values], Values] = lambda _: {}
+    before_writing: Callable[[Values], Values] = lambda _: {}
+
+    def has(self, name: str) -> bool:
+        return any(field.name == name for field in self.fields)
 
 
 def read_fields(reader: TokenReader, fields: Sequence[Field]) -> Values:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from nnkit import layers as L
-from nnkit.formats.nnet3.components import type_of
+from nnkit.formats.nnet3.components import FileComponent, type_of
 from nnkit.formats.nnet3.switches import check_switches
 from nnkit.graph import Network, Node, ops
 from nnkit.graph.edit.lstm_wiring import wire_lstm
@@ -19,8 +19,8 @@ _NATIVE = (
 )
 
 
-def lower(network: Network) -> tuple[Topology, dict[str, Any], dict[str, dict]]:
-    """Keeps what the outputs need. Also returns each component's `Made.kept`."""
+def lower(network: Network) -> tuple[Topology, dict[str, FileComponent]]:
+    """Keeps only what the outputs need."""
     outputs = network.tagged("output")
     if not outputs:
         raise ValueError("no node is tagged 'output'.")
@@ -38,13 +38,16 @@ def lower(network: Network) -> tuple[Topology, dict[str, Any], dict[str, dict]]:
                 f"Kaldi would read padding where {listed(inexact)} see only the sequence. Use "
                 "offset and if_defined instead of past, future or an LSTM, or no offsets at all."
             )
-    return topology, components, lowering.kept
+    return topology, {
+        name: FileComponent(layer, lowering.metadata.get(name, {}))
+        for name, layer in components.items()
+    }
 
 
 class _Lowering:
     def __init__(self, network: Network, outputs: list[str]):
         self.network, self.draft = network, network.draft()
-        self.kept = dict(network.metadata.get("kaldi", {}).get("components", {}))
+        self.metadata = dict(network.kaldi.components)
         self.refused, self.delays = list[str](), list[Node]()
         # Kaldi's programs refuse an i-vector for a model that has no input for one.
         unused = network.find("ivector", kind=ops.Input)
@@ -60,9 +63,9 @@ class _Lowering:
         self.widths = self.draft.finish()[0].widths
         for name, layer in self.draft.components.items():
             # As in Kaldi, a first factor has the learning rate of the matrix that it came from.
-            whole = self.kept.get(name.removesuffix(".svd"), {})
+            whole = self.metadata.get(name.removesuffix(".svd"), {})
             if rate := {key: whole[key] for key in ("learning_rate", "was_frozen") if key in whole}:
-                self.kept.setdefault(name, rate | {"type": type_of(layer, {})})
+                self.metadata.setdefault(name, rate | {"type": type_of(layer, {})})
 
     def rewrite(self, node: Node) -> None:
         self.node, op, width = node, node.op, self.widths[node.name]
@@ -70,13 +73,13 @@ class _Lowering:
         if isinstance(op, ops.Delay):
             self._delay(op, width)
         elif isinstance(op, ops.Sum):
-            self._become(op, *self._widened(width))
+            self._replace_with(op, *self._widened(width))
         elif isinstance(op, ops.Product):
             product, *others = self._widened(width)
             for other in others:
                 pair = self._add(ops.Append(), product, other)
                 product = self._add(L.ElementwiseProduct(2 * width, width), pair)
-            self._become(ops.Identity(), product)
+            self._replace_with(ops.Identity(), product)
         elif isinstance(op, ops.Parameter):
             self._parameter(op.component, layer)
         elif isinstance(layer, L.Clip):
@@ -85,16 +88,16 @@ class _Lowering:
                 self._add(L.RectifiedLinear(width), self._add(ops.Sum(), each, bound))
                 for each in (x, self._add(ops.Scale(-1), x))
             )
-            self._become(ops.Sum(), x, self._add(ops.Scale(-1), over), under)
+            self._replace_with(ops.Sum(), x, self._add(ops.Scale(-1), over), under)
         elif isinstance(layer, L.nnet1.ClippedTanh):
             squashed = self._add(L.Tanh(width), *node.inputs)
-            self._become(L.ClipGradient(width, threshold=layer.diff_clip), squashed)
+            self._replace_with(L.ClipGradient(width, threshold=layer.diff_clip), squashed)
         elif isinstance(layer, L.InvertedDropout):
-            self._become(L.GeneralDropout(width, layer.rate, time_period=1), *node.inputs)
+            self._replace_with(L.GeneralDropout(width, layer.rate, time_period=1), *node.inputs)
         elif isinstance(layer, L.Splice) and isinstance(
             self.draft.nodes[node.inputs[0]].op, ops.Input
         ):
-            self._become(
+            self._replace_with(
                 ops.Append(), *(self._add(ops.Offset(n), *node.inputs) for n in layer.offsets)
             )
         elif not (isinstance(op, _NATIVE) or type_of(layer, {})):
@@ -103,21 +106,21 @@ class _Lowering:
     def _delay(self, op: ops.Delay, width: int) -> None:
         self.delays.append(self.node)
         if not op.shift:
-            self._become(ops.Identity(), *self.node.inputs)
+            self._replace_with(ops.Identity(), *self.node.inputs)
             return
         shifted = self._add(ops.Offset(op.shift), *self.node.inputs)
         if op.fill:
-            self._become(ops.Failover(), shifted, self._add(ops.Constant(op.fill, width)))
+            self._replace_with(ops.Failover(), shifted, self._add(ops.Constant(op.fill, width)))
         else:
-            self._become(ops.IfDefined(), shifted)
+            self._replace_with(ops.IfDefined(), shifted)
 
     def _parameter(self, name: str, vector: Any) -> None:
         if isinstance(vector, L.Vector):
             options = {"updatable": vector.updatable, "update": vector.update}
             layer = L.ConstantFunction(1, vector.features, natural_gradient=False, **options)
             layer.output.set_value(vector())
-            self.draft.components[name], self.kept[name] = layer, {"type": "ConstantComponent"}
-        self._become(ops.Layer(name), self._add(ops.Constant(0, 1)))
+            self.draft.components[name], self.metadata[name] = layer, {"type": "ConstantComponent"}
+        self._replace_with(ops.Layer(name), self._add(ops.Constant(0, 1)))
 
     def _widened(self, width: int) -> list[str]:
         def widened(name: str) -> str:
@@ -133,7 +136,7 @@ class _Lowering:
         name = self.draft.unused(f"{self.node.name}.part")
         return self.draft.add(name, self.draft.op_for(name, what), inputs)
 
-    def _become(self, what: Any, *inputs: str) -> None:
+    def _replace_with(self, what: Any, *inputs: str) -> None:
         op = self.draft.op_for(self.node.name, what)
         self.draft.nodes[self.node.name] = self.node._replace(op=op, inputs=inputs)
 

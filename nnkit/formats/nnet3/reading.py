@@ -7,13 +7,13 @@ from flax import nnx
 from nnkit._core.budget import limiting_unstored
 from nnkit._core.errors import InputError
 from nnkit._core.host import aligned_zeros, zero_key
-from nnkit.formats.nnet3.components import Made, make_component
+from nnkit.formats.nnet3.building import build_network
+from nnkit.formats.nnet3.components import FileComponent, make_component
 from nnkit.formats.nnet3.fields import read_fields
 from nnkit.formats.nnet3.lines import Line
-from nnkit.formats.nnet3.table import KINDS
+from nnkit.formats.nnet3.table import TYPES
 from nnkit.formats.nnet3.transitions import read_transitions
-from nnkit.formats.nnet3.wiring import wire
-from nnkit.graph import Network
+from nnkit.graph import KaldiMetadata, Network
 from nnkit.tables import TokenReader
 
 _TYPE = re.compile(r"<(\w+Component)>")
@@ -21,27 +21,40 @@ _TOKEN_START = re.compile(rb"<")
 
 
 def read_nnet3(reader: TokenReader) -> Network:
-    """In inference mode. A transition model and priors go in `metadata["kaldi"]`."""
-    extras, reader.source.allocate = {}, aligned_zeros
+    """Reads a raw nnet3 network, or a `.mdl` file, whether binary or text.
+
+    Args:
+        reader: The file, as `nnkit.tables.open_input` gives it.
+
+    Returns:
+        The network, in inference mode. Any transition model and priors are in its `kaldi`.
+
+    Raises:
+        InputError: The file has a fault, whose place the message names, or has unsupported
+            components, all of which it names.
+    """
+    transitions = priors = None
+    reader.source.allocate = aligned_zeros
     if reader.peek() == "<TransitionModel>":
-        extras["transition_model"] = read_transitions(reader)
+        transitions = read_transitions(reader)
         _check_is_network(reader)
     reader.expect("<Nnet3>")
     reader.line(ended=True)
     lines = []
     while text := reader.line(ended=True).strip():
         lines.append(Line(text, f"{reader.name}: in the line before byte {reader.offset}"))
-    components = _Components(reader)
     with limiting_unstored():
-        made = components.read_all()
+        components = _ComponentReader(reader).read_all()
     reader.expect("</Nnet3>")
-    if extras:
+    if transitions:
         for token in ("<LeftContext>", "<RightContext>"):
             reader.expect(token)
             reader.integer()
         reader.expect("<Priors>")
-        extras["priors"] = reader.vector().tolist()
-    network = wire(lines, made, reader.name, nnx.RngStream(zero_key(), tag="dropout"), **extras)
+        priors = reader.vector().tolist()
+    kaldi = KaldiMetadata(transition_model=transitions, priors=priors)
+    stream = nnx.RngStream(zero_key(), tag="dropout")
+    network = build_network(lines, components, reader.name, stream, kaldi)
     network.eval()
     return network
 
@@ -61,46 +74,45 @@ def _check_is_network(reader: TokenReader) -> None:
         )
 
 
-class _Components:
+class _ComponentReader:
     def __init__(self, reader: TokenReader):
         self.reader, self.rngs = reader, nnx.Rngs(zero_key())
         self.unsupported: dict[str, list[str]] = {}
 
-    def read_all(self) -> dict[str, Made]:
-        reader, made = self.reader, {}
+    def read_all(self) -> dict[str, FileComponent]:
+        reader, components = self.reader, {}
         reader.expect("<NumComponents>")
         for _ in range(reader.integer()):
             reader.expect("<ComponentName>")
-            if reader.peek() in made:
+            if reader.peek() in components:
                 raise reader.error("a name that no other component has")
             name = reader.token("a component's name")
-            made[name] = self._read(name)
+            components[name] = self._read(name)
         if self.unsupported:
             kinds = (f"{kind} ({', '.join(names)})" for kind, names in self.unsupported.items())
             raise InputError(f"{reader.name}: has unsupported components: {'; '.join(kinds)}.")
-        return made
+        return components
 
-    def _read(self, name: str, nested: bool = False) -> Made | None:
+    def _read(self, name: str, nested: bool = False) -> FileComponent | None:
         reader, start = self.reader, self.reader.offset
         match = _TYPE.fullmatch(reader.peek())
         if not match or (nested and match[1] == "CompositeComponent"):
             raise reader.error("the type of a component")
         opening, closing = reader.token(), f"</{match[1]}>"
-        if match[1] not in KINDS:
+        if match[1] not in TYPES:
             self.unsupported.setdefault(match[1], []).append(name)
             self._skip_past(closing)
             return None
         try:
-            values = read_fields(reader, KINDS[match[1]].fields)
-            children = [self._read(name, True) for _ in range(values.pop("children", 0))]
+            values = read_fields(reader, TYPES[match[1]].fields)
+            if "components" in values:
+                values["components"] = [self._read(name, True) for _ in range(values["components"])]
+                values["max_rows"] = values["max_rows"] or None
             # Some old files close a component with its opening token.
             if not reader.accept(opening):
                 reader.expect(closing)
-            if None in children:
+            if None in values.get("components", ()):
                 return None
-            if match[1] == "CompositeComponent":
-                values["components"] = children
-                values["max_rows"] = values["max_rows"] or None
             return make_component(match[1], values, self.rngs)
         except InputError as error:
             if nested:

@@ -1,12 +1,13 @@
 """The transition model at the start of a `.mdl` file, as JSON values. nnkit only carries it."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nnkit.formats.arguments import MAX_SIZE
+from nnkit.formats.reading import MAX_SIZE
 from nnkit.tables import TokenReader, TokenWriter, open_input
 
-TransitionModel = dict[str, Any]
+TransitionModel = Mapping[str, Any]
 """Has `entries` of the topology, `tuples` and `log_probs`.
 
 An entry has `phones` and `states`. A state is its forward and self-loop pdf classes, and a list of
@@ -16,7 +17,18 @@ _NO_PDF = -1
 
 
 def read_transition_model(path: str | Path) -> TransitionModel:
-    """From any model that starts with one, a GMM too."""
+    """Reads the transition model at the start of a Kaldi model, which may be a GMM.
+
+    Args:
+        path: A `.mdl` file, or a transition model alone, binary or text.
+
+    Returns:
+        The model as JSON values, the form that `Network.kaldi.transition_model` has: the
+        topology's `entries`, the `tuples` of phone, state and pdfs, and the `log_probs`.
+
+    Raises:
+        InputError: The file is missing or damaged, or does not start with a transition model.
+    """
     with open_input(Path(path)) as reader:
         return read_transitions(reader)
 
@@ -96,11 +108,9 @@ def _read_text_entries(reader: TokenReader) -> list[dict]:
             reader.expect(str(len(states)))
             forward = loop = reader.integer() if reader.accept("<PdfClass>") else _NO_PDF
             if reader.accept("<ForwardPdfClass>"):
-                forward, _, loop = (
-                    reader.integer(),
-                    reader.expect("<SelfLoopPdfClass>"),
-                    reader.integer(),
-                )
+                forward = reader.integer()
+                reader.expect("<SelfLoopPdfClass>")
+                loop = reader.integer()
             arcs = []
             while reader.accept("<Transition>"):
                 arcs.append([reader.integer(), reader.number()])

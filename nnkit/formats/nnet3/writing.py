@@ -1,14 +1,15 @@
 """Writing a raw nnet3 network or a `.mdl` file."""
 
+from collections.abc import Mapping
 from itertools import chain, repeat
 from typing import Any
 
 from nnkit import layers as L
-from nnkit.formats.nnet3.components import describe_component, type_of
+from nnkit.formats.nnet3.components import type_of, values_of
 from nnkit.formats.nnet3.fields import write_fields
 from nnkit.formats.nnet3.lowering import lower
 from nnkit.formats.nnet3.node_lines import NodeLines
-from nnkit.formats.nnet3.table import INPUTLESS, KINDS
+from nnkit.formats.nnet3.table import TYPES
 from nnkit.formats.nnet3.transitions import pdf_count, write_transitions
 from nnkit.graph import Network
 from nnkit.graph.schedule.schedule import Schedule
@@ -16,35 +17,40 @@ from nnkit.tables import TokenWriter
 
 
 def write_nnet3(network: Network, writer: TokenWriter, *, raw: bool = False) -> None:
-    """Writes what the outputs need, as a `.mdl` if there is a transition model and not `raw`.
+    """Writes a network as an nnet3 model, with only the nodes that its outputs need.
+
+    `nnkit.formats.save_kaldi` also opens the file, and writes those that belong beside it.
+
+    Args:
+        network: The network to write. It needs a node that is tagged `output`.
+        writer: The file, as `nnkit.tables.open_output` gives it.
+        raw: Whether to leave out any transition model and priors, which make the file a `.mdl`.
 
     Raises:
-        ValueError: Names the nodes that nnet3 cannot express.
+        ValueError: nnet3 cannot express some nodes, which the message names, or the output's width
+            is not the number of pdfs or of priors.
     """
-    topology, layers, kept = lower(network)
-    kaldi, output = network.metadata.get("kaldi", {}), topology.main_output
-    transitions, priors = None if raw else kaldi.get("transition_model"), kaldi.get("priors", [])
+    topology, components = lower(network)
+    kaldi, output = network.kaldi, topology.main_output
+    transitions, priors = None if raw else kaldi.transition_model, list(kaldi.priors or ())
     width = topology.widths[output[0]]
     if transitions and {pdf_count(transitions), len(priors) or width} != {width}:
         raise ValueError(
             f"{output[0]!r} has width {width}, but the transition model has "
             f"{pdf_count(transitions)} pdfs, and there are {len(priors)} priors. Write it as raw."
         )
-    inputless = {
-        name for name, each in layers.items() if type_of(each, kept.get(name, {})) in INPUTLESS
-    }
-    config = NodeLines(topology, layers, inputless, kaldi.get("quadratic", ()))
+    config = NodeLines(topology, components, kaldi.quadratic)
     if transitions:
         write_transitions(writer, transitions)
     writer.token("<Nnet3>")
     writer.text("\n".join(["", *config.lines, "", ""]))
     writer.token("<NumComponents>")
     writer.integer(len(config.components))
-    for name, (stored, layer) in config.components.items():
+    for name, component in config.components.items():
         writer.newline()
         writer.token("<ComponentName>")
         writer.token(name)
-        _write_component(writer, layer, kept.get(stored or "", {}))
+        _write_component(writer, *component)
     writer.newline()
     writer.token("</Nnet3>")
     if transitions:
@@ -56,15 +62,13 @@ def write_nnet3(network: Network, writer: TokenWriter, *, raw: bool = False) -> 
         writer.vector(priors)
 
 
-def _write_component(writer: TokenWriter, layer: Any, kept: dict[str, Any]) -> None:
-    type_name = type_of(layer, kept)
+def _write_component(writer: TokenWriter, layer: Any, metadata: Mapping[str, Any]) -> None:
+    type_name = type_of(layer, metadata)
     assert type_name is not None
-    values, children = describe_component(type_name, layer, kept), []
-    if isinstance(layer, L.Composite):
-        children = list(layer.components)
-        values |= {"children": len(children), "max_rows": layer.max_rows or 0}
     writer.token(f"<{type_name}>")
-    write_fields(writer, KINDS[type_name].fields, values)
-    for child, own in zip(children, chain(kept.get("components", ()), repeat({})), strict=False):
-        _write_component(writer, child, own)
+    write_fields(writer, TYPES[type_name].fields, values_of(type_name, layer, metadata))
+    if isinstance(layer, L.Composite):
+        stored = chain(metadata.get("components", ()), repeat({}))
+        for part in zip(layer.components, stored, strict=False):
+            _write_component(writer, *part)
     writer.token(f"</{type_name}>")

@@ -1,67 +1,59 @@
 """A network from node lines and components, whether those are of a config or of a model file."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
 
 from flax import nnx
 
-from nnkit._core.errors import InputError
-from nnkit.formats.arguments import check_widths
-from nnkit.formats.nnet3.components import Made
+from nnkit.formats.nnet3.components import FileComponent
 from nnkit.formats.nnet3.descriptors import Descriptors
 from nnkit.formats.nnet3.fields import SIZE
 from nnkit.formats.nnet3.lines import Line
 from nnkit.formats.nnet3.switches import check_switches
 from nnkit.formats.nnet3.table import INPUTLESS
-from nnkit.graph import Network, ops
+from nnkit.formats.reading import check_widths, errors_at
+from nnkit.graph import KaldiMetadata, Network, ops
 from nnkit.graph.build.draft import Draft
 
 _LINES = "input-node", "component", "component-node", "dim-range-node", "output-node"
 
 
-def wire(
+def build_network(
     lines: Sequence[Line],
-    components: Mapping[str, Made],
+    components: Mapping[str, FileComponent],
     source: str,
     stream: nnx.RngStream,
-    **kaldi: Any,
+    kaldi: KaldiMetadata,
 ) -> Network:
-    """`kaldi` joins the network's `metadata["kaldi"]`."""
+    """`source` is the file, for errors. `kaldi` has any transition model and priors."""
     draft, quadratic = Draft(), []
     descriptors = Descriptors(draft)
-    try:
-        for name, made in components.items():
-            draft.add_component(name, made.layer)
+    with errors_at(source):
+        for name, component in components.items():
+            draft.add_component(name, component.layer)
         for line in lines:
             if line.kind not in _LINES:
                 raise line.error(f"expected one of {', '.join(_LINES)}, found {line.kind[:40]!r}.")
             name = line.take("name")
             if line.kind == "output-node" and line.take("objective", _objective, "") == "quadratic":
                 quadratic.append(name)
-            try:
-                _add_node(draft, descriptors, line, name, components)
-            except InputError:
-                raise
-            except ValueError as error:
-                raise line.error(str(error)) from error
+            with errors_at(line.source):
+                _add_node(descriptors, line, name, components)
             line.finish()
         descriptors.drop_unread()
         _mark_vectors(draft)
         topology, used = draft.finish()
         check_widths(topology.widths)
         check_switches(topology)
-    except InputError:
-        raise
-    except ValueError as error:
-        raise InputError(f"{source}: {error}") from error
-    kept = {name: components[name].kept for name in used}
-    metadata = {"format": "nnet3", "components": kept, "quadratic": quadratic, **kaldi}
-    return Network(topology, used, metadata={"kaldi": metadata}, rngs=stream)
+    metadata = {name: components[name].metadata for name in used}
+    kaldi = replace(kaldi, format="nnet3", components=metadata, quadratic=quadratic)
+    return Network(topology, used, metadata=kaldi.into({}), rngs=stream)
 
 
 def _add_node(
-    draft: Draft, descriptors: Descriptors, line: Line, name: str, components: Mapping[str, Made]
+    descriptors: Descriptors, line: Line, name: str, components: Mapping[str, FileComponent]
 ) -> None:
+    draft = descriptors.draft
     if line.kind == "input-node":
         draft.add(name, ops.Input(line.take("dim", SIZE.parse)), tags="feature")
     elif line.kind == "dim-range-node":
@@ -75,7 +67,7 @@ def _add_node(
     else:
         if (component := line.take("component")) not in components:
             raise ValueError(f"there is no component {component!r}.")
-        ignored = components[component].kept["type"] in INPUTLESS
+        ignored = components[component].metadata["type"] in INPUTLESS
         source = line.take(
             "input", lambda t: descriptors.add("Const(0, 1)" if ignored else t, name)
         )
