@@ -1,11 +1,7 @@
 """The command that stands in for nnet3-compute and its kin, and for nnet-forward."""
 
-import logging
-from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from enum import StrEnum
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -13,20 +9,7 @@ from nnkit._core.errors import InputError
 from nnkit.cli.app import AllowCommands, app, naming, report
 from nnkit.cli.kaldi_options import KaldiCommand
 
-if TYPE_CHECKING:
-    from nnkit.graph import Network
-
-logger = logging.getLogger(__name__)
-
 _BATCH_TUNING = "--minibatch-size", "--edge-minibatch-size", "--partial-minibatch-factor"
-
-
-class UseGpu(StrEnum):
-    YES, NO, OPTIONAL, WAIT = "yes", "no", "optional", "wait"
-
-
-class Precision(StrEnum):
-    FLOAT32, BFLOAT16 = "float32", "bfloat16"
 
 
 def _option(text: str, *names: str, **limits: Any) -> Any:
@@ -83,10 +66,13 @@ def compute(
     pad_input: Annotated[
         bool | None, _option("Pad a shorter chunk, as by default, or leave it out.")
     ] = None,
-    dtype: Annotated[Precision | None, _option("Of the products; by default the model's.")] = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16"] | None, _option("Of the products; by default the model's.")
+    ] = None,
     use_gpu: Annotated[
-        UseGpu, _option("Unless no, JAX's default device is used.")
-    ] = UseGpu.OPTIONAL,
+        Literal["yes", "no", "optional", "wait"],
+        _option("Unless no, JAX's default device is used."),
+    ] = "optional",
     allow_commands: AllowCommands = False,
 ) -> None:
     """Run a model on a table of features.
@@ -112,31 +98,27 @@ def compute(
     import jax
 
     from nnkit import inference, tables
-    from nnkit.inference.compute import in_blocks
-    from nnkit.inference.pieces import KALDI_FRAMES_PER_CHUNK
-    from nnkit.inference.runner import Runner
+    from nnkit.inference.chunks import KALDI_FRAMES_PER_CHUNK
 
     with ExitStack() as stack:
-        if use_gpu == UseGpu.NO:
+        if use_gpu == "no":
             stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
-        network = _network(model, feature_transform, no_softmax, output_node, allow_commands)
-
-        def lookup(specifier: str, kind: tables.Kind) -> Any:
-            if not specifier:
-                return None
-            return stack.enter_context(
-                tables.open_lookup(specifier, kind, allow_commands=allow_commands)
+        network = inference.load_model(
+            model,
+            feature_transform=feature_transform,
+            no_softmax=no_softmax,
+            output=output_node or None,
+            allow_commands=allow_commands,
+        )
+        utterances = stack.enter_context(
+            inference.open_utterances(
+                rspecifier,
+                ivectors=ivectors or online_ivectors,
+                ivector_period=online_ivector_period if online_ivectors else None,
+                utt2spk=utt2spk,
+                allow_commands=allow_commands,
             )
-
-        vectors = lookup(ivectors, "vector") or lookup(online_ivectors, "matrix")
-        speakers = lookup(utt2spk, "token")
-        features = tables.read_table(rspecifier, allow_commands=allow_commands)
-
-        def utterances() -> Iterator[inference.Utterance]:
-            for key, frames in features:
-                found = vectors and vectors[speakers[key] if speakers and ivectors else key]
-                yield inference.Utterance(key, frames, found, max(online_ivector_period, 1))
-
+        )
         priors = None
         if class_frame_counts:
             priors = inference.log_priors_from_counts(
@@ -145,8 +127,8 @@ def compute(
         with naming(model):
             options: dict[str, Any] = {
                 "output": output_node or None,
-                "dtype": dtype and jax.numpy.dtype(dtype.value),
-                "cmvn": _cmvn(network, cmvn, rspecifier, lookup, speakers, allow_commands),
+                "dtype": dtype and jax.numpy.dtype(dtype),
+                "cmvn": cmvn or None,
                 "scores": inference.Scores(
                     apply_log=apply_log,
                     log_priors=inference.stored_log_priors(network) if use_priors else priors,
@@ -161,11 +143,11 @@ def compute(
                 options["pad_input"] = pad_input is not False
                 if min_chunk_size is not None:
                     options["min_chunk_size"] = max(min_chunk_size, 0)
-                outputs = inference.compute_xvectors(network, utterances(), **options)
+                outputs = inference.compute_xvectors(network, utterances, **options)
             else:
-                chunking = inference.Chunking()
+                options["subsampling"] = frame_subsampling_factor
                 if chunked:
-                    chunking = inference.Chunking(
+                    options["chunking"] = inference.Chunking(
                         frames_per_chunk=frames_per_chunk or KALDI_FRAMES_PER_CHUNK,
                         extra_left=extra_left_context or 0,
                         extra_right=extra_right_context or 0,
@@ -174,8 +156,7 @@ def compute(
                         batch=batch or _any_given(batch_tuning),
                         exact_final_context=bool(ensure_exact_final_context),
                     )
-                runner = Runner(network, subsampling=frame_subsampling_factor, **options)
-                outputs = in_blocks(runner, utterances(), chunking)
+                outputs = inference.compute_blocks(network, utterances, **options)
 
         kind, count = "vector" if xvector else "matrix", 0
         with tables.open_table(wspecifier, kind, allow_commands=allow_commands) as table:
@@ -194,60 +175,3 @@ def _any_given(*values: object) -> bool:
 
 def _unless_negative(frames: int | None) -> int | None:
     return None if frames is None or frames < 0 else frames
-
-
-def _network(
-    model: str, transform: str, no_softmax: bool, output: str, allow_commands: bool
-) -> "Network":
-    from nnkit.formats import nnet1
-    from nnkit.formats.models import read_model
-
-    network = read_model(model, {}, allow_commands=allow_commands)
-    if transform:
-        front = read_model(transform, {}, allow_commands=allow_commands)
-        network = nnet1.with_transform(network, front)
-    if not no_softmax:
-        return network
-    with naming(model):
-        edited = nnet1.without_softmax(network, output or None)
-    if edited is network:
-        logger.warning(f"{model}: does not end in a softmax, so --no-softmax changes nothing.")
-    return edited
-
-
-def _cmvn(
-    network: "Network",
-    choice: str,
-    features: str,
-    lookup: Callable[[str, Any], Any],
-    speakers: Any,
-    allow_commands: bool,
-) -> Any:
-    """What `--cmvn`, or its default, means to `inference.compute`."""
-    from nnkit.inference import normalisation
-    from nnkit.tables.specifiers import parse_specifier
-
-    config = normalisation.stored_cmvn(network)
-    if choice == normalisation.APPLIED or (not choice and config is None):
-        return normalisation.APPLIED
-    if config is None:
-        raise ValueError(
-            "does not say that it was trained with CMVN, so leave out --cmvn. If it was, normalise "
-            "the features with apply-cmvn."
-        )
-    if choice and not Path(choice).is_dir():
-        return normalisation.table_normaliser(config, lookup(choice, "matrix"), speakers)
-    if choice:
-        return normalisation.directory_normaliser(config, choice, allow_commands)
-    advice = (
-        "was trained on features normalised with CMVN. Pass --cmvn=DIRECTORY for their data "
-        "directory, --cmvn=scp:cmvn.scp with --utt2spk=ark:utt2spk, or --cmvn=applied if they are "
-        "normalised already."
-    )
-    script = Path(parse_specifier(features).script or "")
-    if script.name != "feats.scp":
-        raise ValueError(advice)
-    try:
-        return normalisation.directory_normaliser(config, script.parent, allow_commands)
-    except InputError as error:
-        raise ValueError(f"{advice}\n{error}") from error

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from nnkit._core.sizes import ceil_div, round_up
+
 # Long recordings go in smaller batches, so that memory does not grow with the batch size.
 MOST_BATCH_FRAMES = 1 << 16
 # Batches hold similar lengths, but sort by a length this uncertain so that epochs differ.
@@ -34,7 +36,7 @@ class Share(NamedTuple):
     devices: int = 1
 
     def padded(self, rows: int) -> int:
-        return rows + -rows % self.devices
+        return round_up(rows, self.devices)
 
     def own(self, rows: int) -> range:
         each = rows // self.processes
@@ -52,8 +54,16 @@ def lengths_of(features: Sequence[np.ndarray]) -> Int[np.ndarray, " utterances"]
     return np.array([len(frames) for frames in features] if known is None else known, np.int32)
 
 
+def round_size(size: int, least_step: int = 1) -> int:
+    """Rounds up to 1, 2, 3, 4, 6, 8, 12..., so that separate calls share compiled shapes."""
+    return round_up(size, max((1 << size.bit_length()) // 4, least_step))
+
+
 class _Bucket(NamedTuple):
+    """Its batches take `batch_size` members each, and are padded to the other three sizes."""
+
     members: Int[np.ndarray, " members"]
+    batch_size: int
     rows: int
     time: int
     labels: int
@@ -78,6 +88,7 @@ class Batcher:
         batch_size: int,
         shortest_bucket: int = 64,
         share: Share = WHOLE,
+        round_shapes: bool = False,
     ):
         if batch_size < 1:
             raise ValueError(f"batch_size is {batch_size}, expected at least 1.")
@@ -93,13 +104,16 @@ class Batcher:
             time = max(int(self._lengths[remaining].max()), 1)
             fits = (2 * self._lengths[remaining] > time) | (time <= shortest_bucket)
             members, remaining = remaining[fits], remaining[~fits]
-            rows = min(batch_size, len(members), max(MOST_BATCH_FRAMES // time, 1))
+            size = min(batch_size, len(members), max(MOST_BATCH_FRAMES // time, 1))
+            rows, time = (round_size(size), round_size(time)) if round_shapes else (size, time)
             most_labels = max(len(self._labels[index]) for index in members)
-            self._buckets.append(_Bucket(members, rows, time, max(most_labels, 1)))
+            self._buckets.append(
+                _Bucket(members, size, share.padded(rows), time, max(most_labels, 1))
+            )
 
     def __len__(self) -> int:
         """The number of batches in an epoch."""
-        return sum(-(-len(bucket.members) // bucket.rows) for bucket in self._buckets)
+        return sum(ceil_div(len(bucket.members), bucket.batch_size) for bucket in self._buckets)
 
     def epoch(self, rng: np.random.Generator | None = None) -> Iterator[Batch]:
         """Yields each utterance once: shuffled with `rng`, else in order of length."""
@@ -115,15 +129,15 @@ class Batcher:
         groups = []
         for bucket in self._buckets:
             members = bucket.members[np.argsort(order[bucket.members], kind="stable")]
-            starts = range(0, len(members), bucket.rows)
-            groups += [(bucket, members[start : start + bucket.rows]) for start in starts]
+            starts = range(0, len(members), bucket.batch_size)
+            groups += [(bucket, members[start : start + bucket.batch_size]) for start in starts]
         positions = range(len(groups)) if rng is None else rng.permutation(len(groups))
         return [partial(self._pad, *groups[position], change) for position in positions]
 
     def _pad(
         self, bucket: _Bucket, members: Int[np.ndarray, " members"], change: Change | None
     ) -> Batch:
-        rows = self._share.padded(bucket.rows)
+        rows = bucket.rows
         batch = Batch(
             features=np.zeros((rows, bucket.time, self._width), np.float32),
             lengths=np.zeros(rows, np.int32),
@@ -147,10 +161,13 @@ def decoding_batches(
     dimension: int,
     batch_size: int = DECODING_BATCH_SIZE,
 ) -> Iterator[Batch]:
+    """In order of length, and in shapes that recur from call to call, so that few are compiled."""
     for index, frames in enumerate(features):
         if np.shape(frames)[1:] != (dimension,):
             raise ValueError(
                 f"features[{index}] has shape {np.shape(frames)}, expected "
                 f"(frames, {dimension}): one matrix per utterance."
             )
-    return Batcher(features, batch_size=batch_size, shortest_bucket=DECODING_BUCKET).epoch()
+    return Batcher(
+        features, batch_size=batch_size, shortest_bucket=DECODING_BUCKET, round_shapes=True
+    ).epoch()

@@ -1,21 +1,28 @@
 """Mean and variance normalisation with stored statistics, as Kaldi's apply-cmvn does it."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pydantic
 from jaxtyping import Float
 
+from nnkit._core.errors import InputError
 from nnkit._core.settings import Settings
+from nnkit.tables import Lookup
 
 VARIANCE_FLOOR = 1e-20
 
 
 class CmvnConfig(Settings):
-    """What a data directory's cmvn.scp is used for. By default it is not read.
+    """Says how stored features are normalised with the statistics in a directory's cmvn.scp.
+
+    By default they are not, and that file is not read.
 
     Attributes:
+        means: Subtracts each feature's mean.
+        variances: Also divides by each feature's standard deviation. It needs `means`.
         per_speaker: The statistics are keyed by the speakers in utt2spk, if there is one, and not
             by utterance.
     """
@@ -41,7 +48,40 @@ def cmvn_of(metadata: Mapping[str, Any]) -> CmvnConfig | None:
     return config if config.means else None
 
 
-def apply_cmvn(
+class CmvnTable(NamedTuple):
+    """Statistics by speaker, if the config is per speaker and there are `speakers`, or by key.
+
+    The names are those of the two tables, for errors.
+    """
+
+    config: CmvnConfig
+    statistics: Mapping[str, np.ndarray] | Lookup
+    name: str | Path
+    speakers: Mapping[str, str] | Lookup | None
+    speakers_name: str | Path
+
+    def statistics_for(self, key: str) -> np.ndarray:
+        owner, hint = key, ""
+        if self.config.per_speaker and self.speakers is None:
+            hint = " If they are by speaker, give the directory an utt2spk, or pass --utt2spk."
+        elif self.config.per_speaker and self.speakers is not None:
+            if key not in self.speakers:
+                raise InputError(f"{self.speakers_name}: {key} has no speaker.")
+            owner = self.speakers[key]
+        if owner not in self.statistics:
+            whose = key if owner == key else f"{owner}, the speaker of {key}"
+            raise InputError(f"{self.name}: has no statistics for {whose}.{hint}")
+        return self.statistics[owner]
+
+    def normalise(self, key: str, frames: np.ndarray) -> np.ndarray:
+        statistics = self.statistics_for(key)
+        try:
+            return _apply_cmvn(frames, statistics, self.config.variances)
+        except ValueError as error:
+            raise InputError(f"{self.name}: the statistics for {key} {error}") from error
+
+
+def _apply_cmvn(
     frames: Float[np.ndarray, "frames features"],
     statistics: Float[np.ndarray, "moments columns"],
     variances: bool,

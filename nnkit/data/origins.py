@@ -58,7 +58,8 @@ def audio_origin(utterance: Utterance, allow_commands: bool) -> Origin:
 
 def table_origin(table: FeatureTable, key: str, allow_commands: bool) -> Origin:
     try:
-        location, statistics = table.entries[key].location, table.statistics(key)
+        location, cmvn = table.entries[key].location, table.statistics
+        statistics = None if cmvn is None else cmvn.statistics_for(key)
     except (KeyError, InputError):
         return Origin(key, None)
     name = file_of(location)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nnkit._core.errors import InputError, raise_problems
-from nnkit.data.cmvn import NO_CMVN, CmvnConfig, apply_cmvn
+from nnkit.data.cmvn import NO_CMVN, CmvnConfig, CmvnTable
 from nnkit.data.listings import Entry, read_listing
 from nnkit.tables import Kind, read_table
 from nnkit.tables.scripts import EntryLoader, ScriptEntry
@@ -56,28 +56,18 @@ class FeatureTable:
         return frames
 
     def normalise(self, key: str, frames: np.ndarray) -> np.ndarray:
-        if (statistics := self.statistics(key)) is None:
-            return frames
-        try:
-            return apply_cmvn(frames, statistics, self.cmvn.variances)
-        except ValueError as error:
-            raise InputError(f"{self._cmvn_tables[0]}: the statistics for {key} {error}") from error
-
-    def statistics(self, key: str) -> np.ndarray | None:
-        """What the utterance is normalised with, if it is."""
-        if not self.cmvn.means:
-            return None
-        path, statistics, speakers = self._cmvn_tables
-        if (owner := key if speakers is None else speakers.get(key)) is None:
-            raise InputError(f"{self.path.with_name('utt2spk')}: {key} has no speaker.")
-        if owner not in statistics:
-            whose = key if owner == key else f"{owner}, the speaker of {key}"
-            raise InputError(f"{path}: has no statistics for {whose}.")
-        return statistics[owner]
+        return frames if self.statistics is None else self.statistics.normalise(key, frames)
 
     def check_shared(self) -> None:
         """Raises a fault that every utterance would otherwise report as its own."""
-        _ = self._first, self.cmvn.means and self._cmvn_tables
+        _ = self._first, self.statistics
+
+    @cached_property
+    def statistics(self) -> CmvnTable | None:
+        """What the utterances are normalised with, if they are."""
+        if not self.cmvn.means:
+            return None
+        return read_cmvn(self.path.parent, self.cmvn, self._allow_commands)
 
     @cached_property
     def _first(self) -> tuple[str, int]:
@@ -92,15 +82,14 @@ class FeatureTable:
                 faults = faults or [error]
         raise faults[0] if faults else InputError(f"{self.path}: has no frames.")
 
-    @cached_property
-    def _cmvn_tables(self) -> tuple[Path, dict[str, np.ndarray], dict[str, str] | None]:
-        path = _find_table(self.path.parent, "cmvn", "compute-cmvn-stats")
-        statistics = _read_whole(path, "matrix", self._allow_commands)
-        utt2spk = self.path.with_name("utt2spk")
-        if self.cmvn.per_speaker and utt2spk.exists():
-            speakers = _read_pairs(utt2spk, "key speaker")
-            return path, statistics, {key: entry.value for key, entry in speakers.items()}
-        return path, statistics, None
+
+def read_cmvn(directory: Path, config: CmvnConfig, allow_commands: bool) -> CmvnTable:
+    """A data directory's statistics, with its speakers if it has an utt2spk."""
+    path, utt2spk = _find_table(directory, "cmvn", "compute-cmvn-stats"), directory / "utt2spk"
+    statistics = _read_whole(path, "matrix", allow_commands)
+    by_speaker = config.per_speaker and utt2spk.exists()
+    speakers = _read_values(utt2spk, "key speaker") if by_speaker else None
+    return CmvnTable(config, statistics, path, speakers, utt2spk)
 
 
 def read_feature_table(
@@ -163,8 +152,7 @@ def aligner_archives(directory: Path) -> list[Path]:
 def read_originals(directory: Path) -> dict[str, str]:
     """The utterance that each perturbed one was made from, if there is an utt2uniq."""
     path = directory / "utt2uniq"
-    pairs = _read_pairs(path, "key original") if os.path.lexists(path) else {}
-    return {key: entry.value for key, entry in pairs.items()}
+    return _read_values(path, "key original") if os.path.lexists(path) else {}
 
 
 def _tables_of(directory: Path, stem: str) -> list[Path]:
@@ -194,6 +182,10 @@ def _read_whole(path: Path, kind: Kind, allow_commands: bool) -> dict[str, Any]:
 def _read_script(path: Path) -> dict[str, ScriptEntry]:
     entries = _read_pairs(path, "key file").items()
     return {key: ScriptEntry(key, entry.file_name, entry.place) for key, entry in entries}
+
+
+def _read_values(path: Path, form: str) -> dict[str, str]:
+    return {key: entry.value for key, entry in _read_pairs(path, form).items()}
 
 
 def _read_pairs(path: Path, form: str) -> dict[str, Entry]:

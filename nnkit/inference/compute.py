@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -10,18 +10,16 @@ from jaxtyping import Float
 
 from nnkit._core.checks import check_range, check_size
 from nnkit._core.errors import InputError
+from nnkit._core.sizes import ceil_div
 from nnkit.graph import Network
-from nnkit.inference.batches import Task
+from nnkit.inference.chunks import MOST_ADDED_FRAMES, WHOLE, Chunk, Chunking, cut_xvector_chunks
 from nnkit.inference.normalisation import Cmvn
-from nnkit.inference.pieces import MOST_ADDED_FRAMES, Chunking, Frames, xvector_chunks
-from nnkit.inference.runner import Runner, Utterance
-from nnkit.inference.scores import Scores, scored
-from nnkit.tables.writer import Blocks
+from nnkit.inference.runner import Runner
+from nnkit.inference.scores import UNCHANGED, Scores, apply_scores
+from nnkit.inference.utterances import Frames, Utterance, Utterances
+from nnkit.tables import Blocks
 
 logger = logging.getLogger(__name__)
-
-WHOLE, UNCHANGED = Chunking(), Scores()
-Utterances = Iterable[Utterance | tuple[str, Frames]]
 
 
 def compute(
@@ -41,48 +39,108 @@ def compute(
     network allows that, with the same result.
 
     Args:
-        network: The network, which is run in inference mode.
-        utterances: Each is an `Utterance`, or a key with its features.
+        network: The network. It is run in inference mode, with the weights that it has at this
+            call, and is not changed.
+        utterances: Each is an `Utterance`, or a key with its features, `[frames, features]`.
+            `open_utterances` reads them from Kaldi's tables.
         output: The node to compute; by default the main output.
         subsampling: Gives only every so many frames; by default as the network says.
         chunking: How utterances are cut. By default they are whole, but those with online
             i-vectors are cut into chunks of 50 frames.
         scores: The priors, scales, log and exponential that are applied to the output.
-        cmvn: Required for a network that was trained with CMVN. It is the features' data
-            directory, a function of a key and its frames that normalises them, or `"applied"` if
-            they are normalised already.
+        cmvn: For a network that was trained with CMVN: the features' data directory, a function
+            of a key and its frames that normalises them, or `"applied"` if they are normalised
+            already. For utterances from `open_utterances` it may also be a table of statistics,
+            and by default it is the directory of their `feats.scp`.
         dtype: The type of the matrix products, but for the last layer's; by default the layers'.
 
     Returns:
-        Each key with its output, a float32 matrix, in the order of `utterances`.
+        Each key with its output, a float32 matrix, in the order of `utterances`. They are computed
+        as they are asked for.
 
     Raises:
+        ValueError: An option does not suit the network, or it needs `cmvn`.
+        InputError: Names an utterance that does not suit the network, or gives NaN or infinity.
+
+    Example:
+        >>> import numpy as np
+        >>> from flax import nnx
+        >>> import nnkit
+        >>> from nnkit import inference, layers
+        >>> g = nnkit.Builder(rngs=nnx.Rngs(0))
+        >>> logits = g.layer(layers.Affine, g.input("input", 3), out_features=4)
+        >>> _ = g.layer(layers.LogSoftmax, logits, tags="output")
+        >>> features = {"a": np.ones((7, 3), np.float32), "b": np.ones((2, 3), np.float32)}
+        >>> scores = inference.Scores(log_priors=np.log([0.1, 0.2, 0.3, 0.4]))
+        >>> for key, matrix in inference.compute(g.build(), features.items(), scores=scores):
+        ...     print(key, matrix.shape)
+        a (7, 4)
+        b (2, 4)
+    """
+    runner = Runner(network, utterances, output, subsampling, scores, cmvn, dtype)
+    return (
+        (key, _joined(blocks)) for key, blocks in _in_blocks(runner, utterances, chunking, scores)
+    )
+
+
+def compute_blocks(
+    network: Network,
+    utterances: Utterances,
+    *,
+    output: str | None = None,
+    subsampling: int | None = None,
+    chunking: Chunking = WHOLE,
+    scores: Scores = UNCHANGED,
+    cmvn: Cmvn | None = None,
+    dtype: DTypeLike | None = None,
+) -> Iterator[tuple[str, Blocks]]:
+    """Runs a network as `compute` does, but gives each output some rows at a time.
+
+    A table's writer takes such blocks, so the output of a long recording is never all in memory.
+
+    Args:
+        network: The network, which is run in inference mode.
+        utterances: Each is an `Utterance`, or a key with its features.
+        output: The node to compute; by default the main output.
+        subsampling: Gives only every so many frames; by default as the network says.
+        chunking: How utterances are cut, as for `compute`.
+        scores: The priors, scales, log and exponential that are applied to the output.
+        cmvn: Where the statistics for CMVN are, as for `compute`.
+        dtype: The type of the matrix products, as for `compute`.
+
+    Returns:
+        Each key with its float32 output, in the order of `utterances`. An output's rows can be
+        read once, and only until the next output is asked for.
+
+    Raises:
+        ValueError: An option does not suit the network, or it needs `cmvn`.
         InputError: Names an utterance that does not suit the network, or gives NaN or infinity.
     """
-    runner = Runner(network, output, subsampling, dtype, cmvn, scores)
-    return ((key, _joined(each)) for key, each in in_blocks(runner, utterances, chunking))
+    runner = Runner(network, utterances, output, subsampling, scores, cmvn, dtype)
+    return _in_blocks(runner, utterances, chunking, scores)
 
 
-def in_blocks(
-    runner: Runner, utterances: Utterances, chunking: Chunking
+def _in_blocks(
+    runner: Runner, utterances: Utterances, chunking: Chunking, scores: Scores
 ) -> Iterator[tuple[str, Blocks]]:
-    """What `compute` gives, for a caller that need not hold a whole output."""
-    prepared = map(runner.prepared, utterances)
-    done = runner.batches.run(task for each in prepared for task in runner.tasks(each, chunking))
+    done = runner.batches.run(
+        ((each.key, len(each.frames)), chunk)
+        for each in map(runner.prepared, utterances)
+        for chunk in runner.chunks(each, chunking)
+    )
 
-    def rows(task: Task) -> Iterator[Frames]:
-        key, lacking = task.label
+    def rows(key: str, missing: int, chunk: Chunk) -> Iterator[Frames]:
         while True:
-            for block in task.output or ():
-                lacking -= len(block)
-                yield scored(key, block, runner.scores)
-            if not lacking:
+            for block in chunk.output or ():
+                missing -= len(block)
+                yield apply_scores(key, block, scores)
+            if not missing:
                 return
-            task = next(done)
+            _, chunk = next(done)
 
-    for first in done:
-        key, length = first.label
-        yield key, Blocks((length, runner.width), unread := rows(first))
+    for (key, frames), first in done:
+        length = ceil_div(frames, runner.timing.subsampling)
+        yield key, Blocks((length, runner.width), unread := rows(key, length, first))
         # Or what a caller leaves would be taken for the next utterance.
         deque(unread, maxlen=0)
 
@@ -120,12 +178,17 @@ def compute_xvectors(
         min_chunk_size: A shorter chunk is padded to this size, with its first and last frames.
         pad_input: If false, a shorter chunk is left out instead. An utterance that then has no
             chunk is left out too, with a warning.
-        scores: As for `compute`; it is applied to the mean.
-        cmvn: As for `compute`.
-        dtype: As for `compute`.
+        scores: The priors, scales, log and exponential that are applied to the mean.
+        cmvn: Where the statistics for CMVN are, as for `compute`.
+        dtype: The type of the matrix products, as for `compute`.
 
     Returns:
         Each key with its float32 vector, in the order of `utterances`.
+
+    Raises:
+        ValueError: An option does not suit the network, or it needs `cmvn`.
+        InputError: Names an utterance that is empty, does not suit the network, or gives NaN or
+            infinity.
     """
     check_size("chunk_size", 1 if chunk_size is None else chunk_size)
     check_range("min_chunk_size", min_chunk_size, 0, MOST_ADDED_FRAMES)
@@ -134,9 +197,9 @@ def compute_xvectors(
             f"Without padding, chunks of {chunk_size} frames are all below the minimum chunk size "
             f"of {min_chunk_size}; lower that."
         )
-    runner = Runner(network, output, 1, dtype, cmvn, scores)
+    runner = Runner(network, utterances, output, 1, scores, cmvn, dtype)
 
-    def tasks(utterance: Utterance) -> Iterator[Task]:
+    def chunks(utterance: Utterance) -> Iterator[tuple[tuple[str, int, int], Chunk]]:
         key, frames, *_ = utterance
         size = chunk_size or len(frames)
         if not pad_input and len(frames) < min_chunk_size:
@@ -149,17 +212,18 @@ def compute_xvectors(
             raise InputError(f"Utterance {key} has no frames.")
         rest = len(frames) % size
         total = len(frames) - (rest if rest < min_chunk_size and not pad_input else 0)
-        for piece, weight in xvector_chunks(frames[:total], size, min_chunk_size, runner.timing):
-            yield Task((key, weight, total), piece, runner.vector_for(utterance, piece))
+        kept = utterance._replace(frames=frames[:total])
+        for weight, chunk in cut_xvector_chunks(kept, size, min_chunk_size, runner.timing):
+            yield (key, weight, total), chunk
 
-    def averaged(done: Iterator[Task]) -> Iterator[tuple[str, np.ndarray]]:
+    def means() -> Iterator[tuple[str, np.ndarray]]:
         mean, counted = np.zeros(runner.width), 0
-        for task in done:
-            (key, weight, total), block = task.label, next(iter(task.output or ()))
+        tagged = (chunk for each in utterances for chunk in chunks(runner.prepared(each)))
+        for (key, weight, total), chunk in runner.batches.run(tagged):
+            block = next(iter(chunk.output or ()))
             mean, counted = mean + weight / total * block[0], counted + weight
             if counted == total:
-                yield key, scored(key, mean.astype(np.float32), scores)
+                yield key, apply_scores(key, mean.astype(np.float32), scores)
                 mean, counted = np.zeros(runner.width), 0
 
-    prepared = map(runner.prepared, utterances)
-    return averaged(runner.batches.run(task for each in prepared for task in tasks(each)))
+    return means()

@@ -13,15 +13,25 @@ _RULED_OUT = float(np.sqrt(np.finfo(np.float32).max))
 
 
 def stored_log_priors(network: Network) -> Float[np.ndarray, " pdfs"] | None:
-    """Those of a `.mdl` file, or of hybrid training. A chain model's `.mdl` has `None`."""
-    kaldi = network.metadata.get("kaldi", {})
-    priors = np.asarray(kaldi.get("priors", ()), np.float32)
-    if not priors.size and "transition_model" in kaldi:
+    """Gives the log of the priors that a model carries, for `Scores.log_priors`.
+
+    Args:
+        network: One that was read from a `.mdl` file, or made by hybrid training.
+
+    Returns:
+        A float32 vector with an entry for each pdf. It is None for a `.mdl` file without priors,
+        such as a chain model's, whose outputs a decoder takes as they are.
+
+    Raises:
+        ValueError: Any other network has no priors, or some are not positive.
+    """
+    kaldi = network.kaldi
+    priors = np.asarray(kaldi.priors or (), np.float32)
+    if not priors.size and kaldi.transition_model is not None:
         return None
     if not priors.size or not (priors > 0).all():
-        raise ValueError(
-            "has no priors." if not priors.size else "has priors that are not positive."
-        )
+        fault = "priors that are not positive" if priors.size else "no priors"
+        raise ValueError(f"The model has {fault}.")
     return np.log(priors)
 
 
@@ -34,6 +44,12 @@ def log_priors_from_counts(
         path: The file of counts. A string may be anything that `tables.open_input` takes.
         floor: A pdf with a smaller share gets a log prior so large that it is ruled out.
         allow_commands: Whether `path` may be a shell command.
+
+    Returns:
+        A float32 vector with an entry for each pdf, for `Scores.log_priors`.
+
+    Raises:
+        InputError: The file cannot be read, or its counts are negative, infinite or all zero.
     """
     counts = read_counts(path, allow_commands=allow_commands)
     shares = counts / counts.sum()

@@ -10,14 +10,20 @@ from nnkit._core.errors import InputError
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Scores:
-    """What is done to a network's output, in the order of the attributes. By default, nothing.
+    """Says how to turn a network's output into scores, such as a decoder's log likelihoods.
+
+    The steps are taken in the order of the attributes. By default nothing is changed.
 
     Attributes:
-        apply_log: Takes the log of probabilities.
-        log_priors: These are subtracted from each frame.
-        prior_scale: Multiplies the log priors first.
+        apply_log: Takes the log first, for a network that gives probabilities.
+        log_priors: One for each output, subtracted from every frame. `stored_log_priors` and
+            `log_priors_from_counts` give them.
+        prior_scale: Multiplies the log priors before they are subtracted.
         acoustic_scale: Multiplies the difference.
         apply_exp: Exponentiates the result.
+
+    Raises:
+        ValueError: A scale is NaN or infinite.
     """
 
     apply_log: bool = False
@@ -32,7 +38,10 @@ class Scores:
                 raise ValueError(f"{name} is {getattr(self, name)}, expected a finite number.")
 
 
-def scored(key: str, output: np.ndarray, scores: Scores) -> np.ndarray:
+UNCHANGED = Scores()
+
+
+def apply_scores(key: str, output: np.ndarray, scores: Scores) -> np.ndarray:
     """May change `output` in place. The result is finite."""
     if not np.isfinite(output).all():
         raise InputError(f"The output for utterance {key} has values that are NaN or infinite.")

@@ -8,9 +8,10 @@ from nnkit.tables.reader import TokenReader, open_input
 from nnkit.tables.sequential import read_table
 from nnkit.tables.table_writer import TableWriter, open_table
 from nnkit.tables.values import Kind
-from nnkit.tables.writer import TokenWriter, open_output
+from nnkit.tables.writer import Blocks, TokenWriter, open_output
 
 __all__ = [
+    "Blocks",
     "Kind",
     "Lookup",
     "TableWriter",

@@ -1,6 +1,6 @@
 """The values of options, as Kaldi's programs and its `.conf` files write them."""
 
-_BOOLEANS = dict.fromkeys(("true", "t", "1", ""), True) | dict.fromkeys(("false", "f", "0"), False)
+_BOOLEANS = {"": True, "true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 
 
 def parse_boolean(text: str) -> bool | None:

@@ -3,12 +3,11 @@ import threading
 
 import numpy as np
 import pytest
+from flax import nnx
 
 import nnkit
-from nnkit import formats, inference
+from nnkit import formats, inference, tables
 from nnkit import layers as L
-from nnkit.inference import batches
-from nnkit.inference.shapes import Shapes
 from tests.graph.examples import around
 from tests.helpers import assert_close, noise, run
 from tests.kaldi.helpers import (
@@ -90,8 +89,7 @@ def test_commands_need_permission_and_a_fifo_stays_one(tmp_path, monkeypatch, ca
     assert (tmp_path / "fifo").is_fifo()
 
 
-def test_a_thousand_lengths_keep_their_order_in_one_shape_and_bounded_memory(monkeypatch):
-    monkeypatch.setattr(batches, "READ_AHEAD_BYTES", 0)
+def test_a_thousand_lengths_keep_their_order_in_one_shape_and_bounded_memory():
     shapes, read = set(), []
     net = around(lambda x: shapes.add(x.shape) or 2 * x)
     shapes.clear()
@@ -108,18 +106,55 @@ def test_a_thousand_lengths_keep_their_order_in_one_shape_and_bounded_memory(mon
             (lengths[index], 3),
             {2 * index},
         )
-        assert sum(read[index:]) < 3 * (2 * batches.PACKED_TIME) + 1000
+        assert sum(read[index:]) < 100_000 + 1000
     assert index == 999
     assert len(shapes) == 1
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_sorted_lengths_take_few_shapes_too(order):
-    shapes = Shapes(10_000, 128)
-    for length in range(10, 10_010, 10)[::order]:
-        shapes.see(length)
-        assert shapes.choose(length, False).time >= length
-    assert len(shapes.shapes) <= 10
+def test_sorted_lengths_take_few_padded_shapes_too(order):
+    shapes = set()
+    net = around(lambda x: shapes.add(x.shape) or 2 * x)
+    shapes.clear()
+    lengths = range(10, 10_010, 10)[::order]
+    utterances = (("a", np.zeros((length, 3), np.float32)) for length in lengths)
+    # Unlike a whole utterance, a chunk is never packed.
+    outputs = inference.compute(
+        net, utterances, chunking=inference.Chunking(frames_per_chunk=10_000)
+    )
+    assert [len(output) for _, output in outputs] == [*lengths]
+    assert 1 < len(shapes) <= 10
+
+
+def test_the_network_is_run_as_it_was_at_the_call_and_stays_in_its_mode():
+    g = nnkit.Builder(rngs=nnx.Rngs(0))
+    affine = g.layer(L.Affine, g.input("input", 3), out_features=4, name="affine")
+    g.layer(L.Dropout, affine, proportion=0.5, name="dropout", tags="output")
+    net, x = g.build(), DATA["utt0"]
+    # In inference mode, Kaldi's dropout scales by the share that it keeps.
+    expected = 0.5 * net(x[None], outputs="affine").outputs["affine"][0]
+    outputs = inference.compute(net, [("a", x)])
+    assert (net(x[None]).outputs["dropout"] == 0).any()
+    net.layer("affine").kernel[...] *= 3
+    assert_close(dict(outputs), {"a": expected})
+
+
+def test_python_reads_ivectors_and_writes_blocks_as_the_command_does(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_archive("speakers", speakers := {"a": noise(0, 2), "b": noise(1, 2)}, "vector")
+    (tmp_path / "utt2spk").write_text("utt0 b\nutt1 a\nutt2 b\n")
+    network, options = (
+        inference.load_model(model),
+        {"ivectors": "ark:speakers", "utt2spk": "ark:utt2spk"},
+    )
+    with (
+        inference.open_utterances(write_archive("in", DATA), **options) as utterances,
+        tables.open_table("ark:out") as out,
+    ):
+        for key, blocks in inference.compute_blocks(network, utterances):
+            out.write(key, blocks)
+    given = [inference.Utterance(k, DATA[k], speakers[s]) for k, s in zip(DATA, "bab", strict=True)]
+    assert_close(archive("out"), dict(inference.compute(network, given)), 0)
 
 
 @pytest.mark.optimised

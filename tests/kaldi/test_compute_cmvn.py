@@ -59,6 +59,9 @@ def test_each_way_gives_what_apply_cmvn_does(kaldi, variances, per_speaker):
         compute(*options, "model", table, "ark:out")
         assert_close(archive("out"), tanh_of("normalised"))
     assert_close(dict(inference.compute(network, DATA.items(), cmvn="data")), archive("out"))
+    for table, cmvn in (FEATURES, None), ("ark:feats.ark", "ark:data/cmvn.ark"):
+        with inference.open_utterances(table, utt2spk="ark:data/utt2spk") as utterances:
+            assert_close(dict(inference.compute(network, utterances, cmvn=cmvn)), archive("out"))
     compute("--xvector", "--min-chunk-size=1", "model", FEATURES, "ark:vectors")
     assert_close(archive("vectors", "vector"), {k: x[0] for k, x in archive("out").items()})
 

@@ -9,7 +9,6 @@ from flax import nnx
 
 import nnkit
 from nnkit import formats, inference
-from nnkit.inference import batches
 from tests.helpers import assert_close, noise, run
 from tests.kaldi.helpers import (
     archive,
@@ -94,14 +93,16 @@ def test_a_chunk_is_rounded_to_the_modulus_of_the_whole_model(kaldi):
     assert_same(kaldi, "nnet3-compute", ONLINE + "--frames-per-chunk=17", model)
 
 
-def test_python_has_the_same_default_for_online_ivectors(kaldi, monkeypatch):
+def test_python_has_the_same_default_for_online_ivectors(kaldi, caplog):
     """Even among utterances that are whole, and packed."""
-    monkeypatch.setattr(batches.Packer, "saves_work", lambda *_: True)
+    caplog.set_level("DEBUG", "nnkit.inference")
     kaldi("nnet3-compute", *ONLINE.split(), "--use-gpu=no", made(BOTH_WAYS), "ark:in", "ark:kaldi")
-    online, whole = archive("online"), inference.Utterance("whole", DATA["utt1"], noise(0, 2))
+    online = archive("online")
+    whole = [inference.Utterance("whole", noise(0, n, 3), noise(0, 2)) for n in range(150, 3, -1)]
     utterances = [inference.Utterance(key, x, online[key], 2) for key, x in DATA.items()]
-    found = dict(inference.compute(nnkit.load("model"), [whole, *utterances]))
+    found = dict(inference.compute(nnkit.load("model"), [*whole, *utterances]))
     assert found.pop("whole").shape == (4, 4)
+    assert "packed shape" in caplog.text
     assert_close(found, archive("kaldi"), 1e-4)
 
 

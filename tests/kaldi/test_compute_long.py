@@ -1,5 +1,6 @@
 """A long utterance is computed a bounded part at a time, with the same result."""
 
+import re
 import tracemalloc
 
 import numpy as np
@@ -9,7 +10,6 @@ from flax import nnx
 import nnkit
 from nnkit import formats, inference
 from nnkit import layers as L
-from nnkit.inference import batches, runner, streaming
 from tests.graph.examples import around
 from tests.helpers import assert_close, noise
 from tests.kaldi.helpers import (
@@ -22,16 +22,15 @@ from tests.kaldi.helpers import (
 )
 
 HOUR = 360_000
+# The manual's limit, and a length over it that is a whole number of a stream's steps.
+LONGEST_WHOLE, FIVE_STEPS = 10_000, 5 * 2048
 
 
 @pytest.fixture
-def steps(monkeypatch):
-    """Those of the streams, which are so short here that 41 frames are long."""
-    monkeypatch.setattr(runner, "LONGEST_UNSTREAMED", 40)
-    monkeypatch.setattr(streaming, "STEP_FRAMES", 16)
-    found, step = [], streaming._step
-    monkeypatch.setattr(streaming, "_step", lambda *each: found.append(each) or step(*each))
-    return found
+def streamed(caplog):
+    """Gives the lengths of the utterances that have run as streams."""
+    caplog.set_level("DEBUG", "nnkit.inference")
+    return lambda: [*map(int, re.findall(r"Streaming (\d+) frames", caplog.text))]
 
 
 def assert_as_whole(network, lengths, subsampling):
@@ -50,28 +49,31 @@ def assert_as_whole(network, lengths, subsampling):
     "recipe",
     ["fast_lstmp", "tdnn_stats_sad", pytest.param("tdnn_attention", marks=pytest.mark.slow)],
 )
-def test_a_recipes_model(shared, steps, recipe):
+def test_a_recipes_model(shared, streamed, recipe):
     network = nnkit.load(shared / "kaldi/recipes" / recipe / "model.raw")
-    assert_as_whole(network, [131, 9, 64], 3 if "ivector" in network.names else 1)
-    assert steps
+    assert_as_whole(
+        network, [FIVE_STEPS + 3, 9, FIVE_STEPS], 3 if "ivector" in network.names else 1
+    )
+    assert streamed() == [FIVE_STEPS + 3, FIVE_STEPS]
 
 
 @pytest.mark.parametrize("bidirectional", [False, True])
-def test_an_lstm_node(steps, bidirectional):
+def test_an_lstm_node(streamed, bidirectional):
     g = nnkit.Builder(rngs=nnx.Rngs(0))
     h = g.layer(nnkit.LSTM, g.input("input", 3), hidden_features=4, bidirectional=bidirectional)
     g.layer(L.Tanh, g.append(h, g.future(h, 2)), tags="output")
-    assert_as_whole(g.build(), [48, 40, 41], 2)
-    assert bool(steps) != bidirectional
+    assert_as_whole(g.build(), [FIVE_STEPS, LONGEST_WHOLE, LONGEST_WHOLE + 1], 2)
+    assert streamed() == ([] if bidirectional else [FIVE_STEPS, LONGEST_WHOLE + 1])
 
 
-def test_a_recurrence_beside_kaldi(kaldi, steps, tmp_path):
+def test_a_recurrence_beside_kaldi(kaldi, streamed, tmp_path):
     inputs = "Offset({}, -2), Offset({}, 3), IfDefined(Offset({}, 5)), IfDefined(Offset(c1, -3))"
     layers = f"Affine input-dim=13 output-dim=4 <Append({inputs})", "Tanh dim=4"
     (tmp_path / "config").write_text(chain(3, *layers))
     formats.save_kaldi(network := formats.read_definition(tmp_path / "config"), tmp_path / "model")
-    assert_kaldi_agrees(kaldi, tmp_path, network, tmp_path / "model", features(3, 100, 7, 48))
-    assert len(steps) == 7 + 3
+    data, whole = features(3, LONGEST_WHOLE + 1, 7), "--frames-per-chunk=10001"
+    assert_kaldi_agrees(kaldi, tmp_path, network, tmp_path / "model", data, whole)
+    assert streamed() == [LONGEST_WHOLE + 1]
 
 
 @pytest.mark.parametrize(
@@ -101,24 +103,27 @@ def test_an_xvector_reads_only_what_it_pools():
     assert max(sizes) <= 100
 
 
-def test_chunks_are_cut_only_as_they_are_needed(monkeypatch):
+def test_chunks_are_cut_only_as_they_are_needed():
     """All of them, with their context, would be 43 GB."""
-    cut, chunks = [], runner.chunks
-    monkeypatch.setattr(runner, "chunks", lambda *x: (cut.append(0) or y for y in chunks(*x)))
-    frames = np.zeros((HOUR, 3), np.float32)
+    network, frames = around(lambda x: 1 / x), np.zeros((HOUR, 3), np.float32)
     chunking = inference.Chunking(frames_per_chunk=1, extra_left=10_000)
-    with pytest.raises(nnkit.InputError, match="output for utterance hour"):
-        next(inference.compute(around(lambda x: 1 / x), [("hour", frames)], chunking=chunking))
-    assert 0 < len(cut) * 10_000 <= 2 * batches.MOST_READ_AHEAD_FRAMES
+    tracemalloc.start()
+    try:
+        with pytest.raises(nnkit.InputError, match="output for utterance hour"):
+            next(inference.compute(network, [("hour", frames)], chunking=chunking))
+        # The output's matrix is as large as the input, and 100,000 frames are read ahead.
+        assert tracemalloc.get_traced_memory()[1] < 3 * frames.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("form", ["ark", "ark,t"])
-def test_blocks_are_written_as_one_matrix(steps, tmp_path, form):
+def test_blocks_are_written_as_one_matrix(streamed, tmp_path, form):
     nnkit.save(around(L.Tanh), tmp_path / "model")
-    data = features(3, 50, 7, 41)
+    data = features(3, FIVE_STEPS, 7, LONGEST_WHOLE + 1)
     compute(tmp_path / "model", write_archive(tmp_path / "in", data), f"{form}:{tmp_path}/out")
     assert_close(archive(tmp_path / "out"), {key: np.tanh(x) for key, x in data.items()})
-    assert len(steps) == 4 + 3
+    assert streamed() == [FIVE_STEPS, LONGEST_WHOLE + 1]
 
 
 def test_the_command_never_holds_a_long_output(tmp_path):

@@ -1,18 +1,17 @@
 """Utterances that are packed into rows give what they give alone."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from flax import nnx
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nnkit
 from nnkit import formats, inference
-from nnkit._core.sizes import round_up
-from nnkit.inference import batches
-from nnkit.inference.packing import Packer
-from nnkit.inference.shapes import Shapes
 from tests.helpers import assert_close, noise
 from tests.kaldi.helpers import (
     archive,
@@ -28,46 +27,60 @@ LENGTHS = 31, 2, 150, 1, 40, 17, 3, 52, 9, 26, 5, 44
 
 
 @pytest.fixture
-def shapes(monkeypatch):
-    """Those that were run, with rows so short that a few utterances fill several batches."""
-    monkeypatch.setattr(batches, "PACKED_TIME", 32)
-    monkeypatch.setattr(batches, "PACKED_LOOP_ROWS", 2)
-    monkeypatch.setattr(Packer, "saves_work", lambda *_: True)
-    found, prepared = [], batches.Batches._prepared
-    monkeypatch.setattr(
-        batches.Batches, "_prepared", lambda *each: found.append(each[1]) or prepared(*each)
-    )
-    return found
+def shapes(caplog):
+    """Gives the kind, rows and frames of each shape of batch that has been run."""
+    caplog.set_level("DEBUG", "nnkit.inference")
+    pattern = r"New (\w+) shape: (\d+) x (\d+) frames"
+    return lambda: [(kind, int(n), int(time)) for kind, n, time in re.findall(pattern, caplog.text)]
 
 
-@given(st.lists(st.integers(1, 700), min_size=1, max_size=60), st.integers(0, 30), st.booleans())
-def test_rows_hold_their_slots_and_the_oldest_goes_first(lengths, margin, last):
-    packer = Packer(lambda length: round_up(length + margin, 3), 512, 128)
-    packer = packer.fitted(lengths) if last else packer
-    shape, rows = packer.fill(lengths)
-    taken = [index for row in rows for index in row]
-    assert 0 in taken
-    assert (len(set(taken)), len(rows)) == (len(taken), shape.rows)
-    for row in rows:
-        assert sum(packer.slot(lengths[index]) for index in row) <= shape.time
-        assert len(row) <= shape.places
+@pytest.fixture(scope="module")
+def neighbours():
+    """Its output is the frames 35 before and 35 after, or else the first and the last."""
+    g = nnkit.Builder(rngs=nnx.Rngs(0))
+    x = g.input("input", 1)
+    g.append(g.offset(x, -35), g.offset(x, 35), tags="output")
+    return g.build()
 
 
-def test_packing_is_chosen_only_where_it_saves_work():
-    packer = Packer(lambda length: length + 70, 4096, 4096)
-    assert packer.saves_work(range(100, 1000, 20))
-    assert not packer.saves_work([300] * 40)
-    assert not packer.saves_work([100, 900])
+def assert_each_is_alone(neighbours, lengths):
+    frames = np.split(np.arange(sum(lengths), dtype=np.float32)[:, None], np.cumsum(lengths)[:-1])
+    outputs = inference.compute(neighbours, [(str(n), x) for n, x in enumerate(frames)])
+    for x, (_, found) in zip(frames, outputs, strict=True):
+        times = np.arange(len(x))[:, None] + [-35, 35]
+        np.testing.assert_array_equal(found, x[:, 0].take(times, mode="clip"))
 
 
-def test_short_jobs_share_their_shapes():
-    def shape(length):
-        shapes = Shapes(2500, 128)
-        shapes.see(length)
-        assert shapes.choose(length, True).time < length + max(length / 2, 64)
-        return shapes.choose(length, True)
+@pytest.mark.parametrize(
+    ("lengths", "kind"),
+    [
+        (range(100, 1000, 20), "packed"),
+        # Longer than a row, among more than are read ahead.
+        ([5000, *range(1, 700), 9000], "packed"),
+        # More than a row takes, though their frames would fit.
+        ([700, *[1] * 3000], "packed"),
+        ([300] * 40, "padded"),
+        ([100, 900], "padded"),
+    ],
+)
+def test_packing_is_chosen_only_where_it_saves_work(neighbours, shapes, lengths, kind):
+    assert_each_is_alone(neighbours, lengths)
+    assert {each for each, _, _ in shapes()} == {kind}
 
-    assert len({*map(shape, range(1, 2000))}) <= 10
+
+@settings(max_examples=5, deadline=None)
+@given(st.lists(st.integers(1, 700), min_size=10, max_size=60))
+def test_any_lengths_fit_their_rows(neighbours, lengths):
+    assert_each_is_alone(neighbours, lengths)
+
+
+def test_short_jobs_share_their_shapes(neighbours, shapes):
+    lengths = range(1, 2000, 41)
+    for length in lengths:
+        assert_each_is_alone(neighbours, [length])
+    for length, (_, _, time) in zip(lengths, shapes(), strict=True):
+        assert length <= time < length + max(length / 2, 64)
+    assert len({*shapes()}) <= 10
 
 
 @pytest.mark.parametrize("subsampling", [1, 3])
@@ -80,7 +93,7 @@ def test_beside_kaldi(kaldi, shapes, tmp_path, monkeypatch, feedback, subsamplin
     layers = layers[0], f"Affine input-dim=6 output-dim=3 <Append({inputs})", layers[1]
     (tmp_path / "config").write_text(chain(3, *layers, ivector=1))
     formats.save_kaldi(formats.read_definition("config"), "model")
-    data = features(3, *LENGTHS)
+    data = features(3, *LENGTHS * 90)
     vectors = write_archive("v", {key: noise(n, 1) for n, key in enumerate(data)}, "vector")
     flags = "--use-gpu=no", f"--ivectors={vectors}", f"--frame-subsampling-factor={subsampling}"
     kaldi(
@@ -93,23 +106,27 @@ def test_beside_kaldi(kaldi, shapes, tmp_path, monkeypatch, feedback, subsamplin
     )
     compute(*flags, "model", "ark:in", "ark:ours")
     assert_tables_close("ours", "k")
-    assert len(shapes) > 1
-    assert all(shape.places for shape in shapes)
+    ((kind, rows, time),) = shapes()
+    assert kind == "packed"
+    assert rows * time < sum(map(len, data.values()))
 
 
 @every_recipe
 def test_a_recipes_model(shared, shapes, recipe):
     (path,) = (shared / "kaldi/recipes" / recipe).glob("*.raw")
-    network, lengths = nnkit.load(path), np.array([70, 9, 33])
+    network, lengths = nnkit.load(path), np.array([400, 9, 70])
     output = network.topology.main_output[0]
-    x = noise(0, 3, 70, network.width("input"))
+    x = noise(0, 3, 400, network.width("input"))
     vectors = noise(1, 3, network.width("ivector")) if "ivector" in network.names else [None] * 3
     utterances = [inference.Utterance(str(n), x[n, : lengths[n]], vectors[n]) for n in range(3)]
-    found = [frames for _, frames in inference.compute(network, utterances)]
+    # Enough short ones that packing saves work.
+    order = [1, 0, *[2, 1] * (110 if network.loops() else 30)]
+    found = [frames for _, frames in inference.compute(network, [utterances[n] for n in order])]
     inputs = {"input": x} | ({} if vectors[0] is None else {"ivector": vectors})
     padded = network(inputs, lengths, [output]).outputs[output]
-    assert_close(np.concatenate(found), padded[np.arange(70)[None] < lengths[:, None]], 1e-4)
-    assert shapes[0].places
+    expected = [np.asarray(padded)[n, : lengths[n]] for n in order]
+    assert_close(np.concatenate(found), np.concatenate(expected), 1e-4)
+    assert {kind for kind, _, _ in shapes()} == {"packed"}
 
 
 def test_bfloat16_is_near_and_leaves_the_model_as_it_was(tmp_path, monkeypatch):

@@ -1,19 +1,22 @@
-"""Cutting an utterance into the pieces that are computed on their own."""
+"""Cutting an utterance into the chunks that are computed on their own."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 
 from nnkit._core.checks import check_range, check_size
+from nnkit._core.errors import InputError
 from nnkit._core.sizes import ceil_div, round_up
+from nnkit.inference.utterances import Frames, Utterance
 
-Frames = Float[np.ndarray, "frames features"]
+Context = tuple[int, int] | None
 KALDI_FRAMES_PER_CHUNK = 50
 # The most frames that an option may add to a chunk, as context or as padding.
 MOST_ADDED_FRAMES = 10_000
+# Online i-vectors may stop this many frames before their features do.
+MOST_MISSING_FRAMES = 50
 
 
 class Timing(NamedTuple):
@@ -33,25 +36,27 @@ class Timing(NamedTuple):
     ignores_context: bool
 
 
-class Piece(NamedTuple):
-    """A sequence of `length` input frames.
+@dataclass(eq=False)
+class Chunk:
+    """A sequence of `length` input frames that is computed on its own, perhaps a whole utterance.
 
     Attributes:
-        middle: The frame of the utterance whose online i-vector it takes.
         context: The frames that `frames` has before and after those. `None` if it is all there is.
         used: The output frames that are kept.
+        output: Those frames, in blocks, once there is no need to put the chunk in a batch.
     """
 
     frames: Frames
     length: int
-    middle: int = 0
-    context: tuple[int, int] | None = None
-    used: slice = slice(None)
+    ivector: np.ndarray | None
+    context: Context = None
+    used: slice = field(default_factory=lambda: slice(None))
+    output: Iterable[Frames] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Chunking:
-    """How nnet3-compute cuts an utterance into chunks, which are computed on their own.
+    """Says how to cut an utterance into chunks that are computed apart, as nnet3-compute does.
 
     With every default, an utterance is computed whole, unless it has online i-vectors.
 
@@ -59,12 +64,15 @@ class Chunking:
         frames_per_chunk: The input frames of a chunk, rounded up to a multiple of the subsampling
             and of the network's modulus. It is 50 if there are chunks and this is `None`.
         extra_left: The frames that a chunk gets before it, beyond the network's own context.
-        extra_right: The frames that it gets after it.
-        extra_left_initial: Replaces `extra_left` for an utterance's first chunk.
-        extra_right_final: Replaces `extra_right` for its last chunk.
+        extra_right: The frames that it gets after it, likewise.
+        extra_left_initial: Replaces `extra_left` for an utterance's first chunk, unless `None`.
+        extra_right_final: Replaces `extra_right` for its last chunk, unless `None`.
         batch: Gives every chunk the full size, as nnet3-compute-batch does. The last chunk then
             overlaps the one before it, and a short utterance is padded with its last frame.
         exact_final_context: With `batch`, leaves a short utterance unpadded.
+
+    Raises:
+        ValueError: A size is negative, or would add more than 10,000 frames to a chunk.
     """
 
     frames_per_chunk: int | None = None
@@ -85,7 +93,12 @@ class Chunking:
                 check_range("frames_per_chunk", self.frames_per_chunk, 1, MOST_ADDED_FRAMES)
 
 
-def chunks(frames: Frames, chunking: Chunking, timing: Timing) -> Iterator[Piece]:
+WHOLE = Chunking()
+
+
+def cut_chunks(utterance: Utterance, chunking: Chunking, timing: Timing) -> Iterator[Chunk]:
+    """Each takes the online i-vector at its middle."""
+    frames = utterance.frames
     step, end = timing.subsampling, round_up(len(frames), timing.subsampling)
     size = round_up(chunking.frames_per_chunk or KALDI_FRAMES_PER_CHUNK, timing.modulus)
     for start in range(0, len(frames), size):
@@ -111,14 +124,15 @@ def chunks(frames: Frames, chunking: Chunking, timing: Timing) -> Iterator[Piece
         context, unused = (timing.context[0] + left, timing.context[1] + right), start - first
         times = np.arange(first - context[0], first + length + context[1])
         used = slice(unused // step, unused // step + outputs)
-        yield Piece(frames.take(times, axis=0, mode="clip"), length, middle, context, used)
+        padded = frames.take(times, axis=0, mode="clip")
+        yield Chunk(padded, length, _ivector_at(utterance, middle), context, used)
 
 
-def xvector_chunks(
-    frames: Frames, size: int, min_size: int, timing: Timing
-) -> Iterator[tuple[Piece, int]]:
-    """Each with its weight. Only a short chunk is padded, and its first frame is time 0."""
-    left, right = timing.context
+def cut_xvector_chunks(
+    utterance: Utterance, size: int, min_size: int, timing: Timing
+) -> Iterator[tuple[int, Chunk]]:
+    """Each after its weight. Only a short chunk is padded, and its first frame is time 0."""
+    frames, (left, right) = utterance.frames, timing.context
     for start in range(0, len(frames), size):
         chunk = frames[start : start + size]
         lacking = max(max(min_size, right + 1) - len(chunk), 0)
@@ -126,5 +140,19 @@ def xvector_chunks(
         if timing.look_ahead is not None:
             # The output at time 0 reads no further.
             padded = padded[: left + timing.look_ahead + 1 + right].copy()
-        length, middle = len(padded) - left - right, start + (len(chunk) - 1) // 2
-        yield Piece(padded, length, middle, timing.context, slice(1)), len(chunk)
+        ivector = _ivector_at(utterance, start + (len(chunk) - 1) // 2)
+        length = len(padded) - left - right
+        yield len(chunk), Chunk(padded, length, ivector, timing.context, slice(1))
+
+
+def _ivector_at(utterance: Utterance, frame: int) -> np.ndarray | None:
+    key, _, ivectors, period = utterance
+    if ivectors is None or ivectors.ndim == 1:
+        return ivectors
+    row = frame // period
+    if not len(ivectors) or (row - len(ivectors) + 1) * period > MOST_MISSING_FRAMES:
+        raise InputError(
+            f"Utterance {key} has {len(ivectors)} online i-vectors, too few for frame {frame} at "
+            f"a period of {period}."
+        )
+    return ivectors[min(row, len(ivectors) - 1)]
