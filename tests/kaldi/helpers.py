@@ -1,7 +1,24 @@
 import numpy as np
+import pytest
 
 from nnkit import inference, tables
 from tests.helpers import assert_close, noise, run
+
+QUICK_RECIPES = "fast_lstmp", "tdnn_stats_sad", "xvector"
+_OTHERS = """
+    blstmp cnn_tdnn_ocr cnn_tdnnf cnn_tdnnf_attention_specaug fast_lstm lstmp resnet_image
+    rnnlm_fast_lstmp tdnn_attention tdnn_autoencoder tdnn_batchnorm_chain tdnn_fast_blstmp
+    tdnn_fast_lstmp_dropout tdnn_fast_lstmp_xent tdnn_fast_norm_opgru tdnn_fast_pgru tdnn_gru
+    tdnn_lstmb tdnn_norm_opgru tdnn_output_bottleneck tdnn_xent tdnnf tdnnf_no_ivector
+"""
+SLOW_RECIPES = _OTHERS.split()
+every_recipe = pytest.mark.parametrize(
+    "recipe",
+    [
+        *(pytest.param(name, marks=pytest.mark.optimised) for name in QUICK_RECIPES),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_RECIPES),
+    ],
+)
 
 
 def archive(path, kind="matrix"):

@@ -8,14 +8,25 @@ import pytest
 from flax import nnx
 
 import nnkit
-from nnkit import layers
-from nnkit._core.errors import InputError
+from nnkit import InputError, layers
 from nnkit.formats import nnet1
-from nnkit.formats.nnet1.flattening import flatten
-from nnkit.formats.nnet1.reading import read_records
 from nnkit.formats.nnet1.table import TYPES
-from nnkit.tables import open_input, open_output, read_table
-from tests.helpers import assert_close, kaldi_arrays, kaldi_text, noise, pad
+from tests.helpers import assert_close, kaldi_arrays, pad
+from tests.kaldi.nnet1_helpers import (
+    exported,
+    layout,
+    matrices,
+    nested,
+    read,
+    records,
+    reloaded,
+    run,
+    run_kaldi,
+    utterances,
+    weights,
+    write,
+    written,
+)
 
 MODELS = [
     "cnn_maxpool",
@@ -54,69 +65,6 @@ BRANCHES = {
         <Sigmoid> <InputDim> 4 <OutputDim> 4
         <Softmax> <InputDim> 4 <OutputDim> 4""",
 }
-
-
-def read(path):
-    with open_input(path) as reader:
-        return nnet1.read_nnet1(reader)
-
-
-def records(path):
-    with open_input(path) as reader:
-        return read_records(reader)
-
-
-def write(network, path, binary=True):
-    with open_output(path, binary=binary) as writer:
-        nnet1.write_nnet1(network, writer)
-    return path
-
-
-def written(path, text):
-    path.write_text(text)
-    return path
-
-
-def matrices(path):
-    return [matrix for _, matrix in read_table(f"ark:{path}")]
-
-
-def run(network, utterances):
-    x, lengths = pad(utterances)
-    y = network(x, lengths).outputs["output"]
-    return [row[:length] for row, length in zip(np.asarray(y), lengths, strict=True)]
-
-
-def run_kaldi(kaldi, model, utterances, *options):
-    features, result = model.with_name("in.ark"), model.with_name("out.ark")
-    features.write_text("".join(f"u{n} {kaldi_text(x)}" for n, x in enumerate(utterances)))
-    kaldi("nnet-forward", *options, model, f"ark:{features}", f"ark:{result}")
-    return matrices(result)
-
-
-def utterances(features):
-    return [noise(0, 7, features), noise(1, 2, features)]
-
-
-def reloaded(network, folder):
-    nnkit.save(network, folder / "model.safetensors")
-    return nnkit.load(folder / "model.safetensors")
-
-
-def nested(chain):
-    for record in chain:
-        yield record
-        for branch in record.branches:
-            yield from nested(branch)
-
-
-def layout(chain):
-    """All but the weights' values."""
-    return [(r.kind, r.in_features, r.out_features, r.integers, r.settings) for r in nested(chain)]
-
-
-def weights(chain):
-    return [each for record in nested(chain) for each in record.weights.values()]
 
 
 @functools.cache
@@ -181,14 +129,14 @@ def test_one_update(shared, name):
     g.cross_entropy(g.label("labels", network.width("output")), "output", tags="criterion")
     network = g.build()
     loss = nnx.grad(lambda network: network.loss({"input": x, "labels": labels}, lengths))
-    # Flattening only rearranges weights, so it does the same for their gradients.
+    # Writing only rearranges weights, so it does the same for their gradients.
     nnx.update(network, nnx.jit(loss)(network))
     if name == "nnet1_blstm":
         expected = kaldi_arrays(folder / "true_gradient.ark")
     else:
         steps = (kaldi_arrays(folder / f"{when}.nnet") for when in ("before", "after"))
         expected = [(before - after) / rate for before, after in zip(*steps, strict=True)]
-    for ours, theirs in zip(weights(flatten(network)), expected, strict=True):
+    for ours, theirs in zip(weights(exported(network)), expected, strict=True):
         assert np.linalg.norm(ours.ravel() - theirs.ravel()) < 1e-3 * np.linalg.norm(theirs)
 
 
@@ -199,7 +147,7 @@ def test_every_type_as_kaldi_initialises_runs_and_rewrites_it(
     theirs, x = tmp_path / "theirs", utterances(4)
     kaldi("nnet-initialize", prototype, theirs)
     assert {record.kind for record in nested(records(theirs))} == set(TYPES)
-    assert layout(flatten(every_type)) == layout(records(theirs))
+    assert layout(exported(every_type)) == layout(records(theirs))
     network = read(theirs)
     assert_close(run(network, x), run_kaldi(kaldi, theirs, x), 1e-4)
     ours = write(reloaded(network, tmp_path), tmp_path / "ours")
@@ -217,7 +165,7 @@ def test_initial_weights_are_spread_like_kaldi_s(kaldi, tmp_path):
     ]
     prototype = written(tmp_path / "proto", "\n".join(lines))
     kaldi("nnet-initialize", prototype, tmp_path / "theirs")
-    ours, theirs = flatten(nnet1.read_prototype(prototype)), records(tmp_path / "theirs")
+    ours, theirs = exported(nnet1.read_prototype(prototype)), records(tmp_path / "theirs")
     for pair in zip(weights(ours), weights(theirs), strict=True):
         # By quarters, which are an LSTM's gates. A mean of 100 has a tenth of their deviation.
         means = [each.reshape(4, -1).mean(axis=1) for each in pair]
@@ -256,9 +204,8 @@ def test_settings_reach_the_layers_or_the_metadata(every_type):
     assert every_type.layer("parallel8.2.linear2").update.learning_rate_factor == 0.5
     slopes = every_type.layer("parametricrelu10")
     assert [v.update.learning_rate_factor for v in (slopes.alphas, slopes.betas)] == [0, 0.25]
-    kept = every_type.metadata["kaldi"]
-    assert kept["format"] == "nnet1"
-    assert kept["components"]["affine13"] == {"BiasLearnRateCoef": 0.125}
+    assert every_type.kaldi.format == "nnet1"
+    assert every_type.kaldi.components["affine13"] == {"BiasLearnRateCoef": 0.125}
     assert every_type.layer("convolutional4").update.max_norm == 30
     assert every_type.layer("recurrent9").diff_clip == 3
     assert every_type.layer("parallel8.1.lstm1").options.diff_clip == 1
@@ -267,22 +214,36 @@ def test_settings_reach_the_layers_or_the_metadata(every_type):
 def test_a_transform_is_frozen_for_kaldi_too_and_must_fit(every_type, tmp_path):
     line = "<AffineTransform> <InputDim> 3 <OutputDim> 4 <MaxNorm> 9"
     transform = nnet1.read_prototype(written(tmp_path / "proto", line))
-    first, *rest = flatten(nnet1.with_transform(every_type, transform))
+    first, *rest = exported(nnet1.with_transform(every_type, transform))
     assert first.settings == {"LearnRateCoef": 0, "BiasLearnRateCoef": 0, "MaxNorm": 9}
-    assert layout(rest) == layout(flatten(every_type))
+    assert layout(rest) == layout(exported(every_type))
     with pytest.raises(InputError, match="gives 4 features, but the model takes 3"):
         nnet1.with_transform(transform, transform)
+
+
+def test_a_transform_goes_before_the_features_and_not_the_ivector(tmp_path):
+    transform = read(written(tmp_path / "transform", "<Splice> 4 2 [ 0 1 ]"))
+    for tags in "output", ():
+        g = nnkit.Builder()
+        ivector, x = g.input("ivector", 3, per_sequence=True), g.input("x", 4)
+        g.append(ivector, x, name="y", tags=tags)
+        network = nnet1.with_transform(g.build(), transform)
+        assert [network.width(name) for name in ("ivector", "x", "y")] == [3, 2, 7]
+    g = nnkit.Builder()
+    g.append(g.input("x", 4), g.input("other", 4), tags="output")
+    with pytest.raises(InputError, match=r"The model: .*'x', 'other'.*expected one of frames"):
+        nnet1.with_transform(g.build(), transform)
 
 
 @pytest.mark.parametrize(("last", "left"), [("Softmax", 1), ("HiddenSoftmax", 2), ("Tanh", 2)])
 def test_only_a_final_softmax_is_removed(tmp_path, last, left):
     network = read(written(tmp_path / "model", f"<Nnet> <Softmax> 2 2 <{last}> 2 2 </Nnet>"))
-    assert len(flatten(nnet1.without_softmax(network))) == left
+    assert len(exported(nnet1.without_softmax(network))) == left
 
 
 def test_old_spellings_in_a_file_without_brackets(tmp_path):
     text = "<splice> 4 2\n[ -1 1 ]\n<dropout> 4 4 <DropoutRetention> 0.75\n"
-    splice, dropout = flatten(read(written(tmp_path / "model", text)))
+    splice, dropout = exported(read(written(tmp_path / "model", text)))
     assert splice.integers == (-1, 1)
     assert dropout.settings == {"DropoutRate": 0.25}
 
@@ -317,7 +278,7 @@ def test_a_prototype_as_people_type_it(tmp_path):
         "</NestedNnetProto> <NestedNnet> inner </NestedNnet>"
     )
     path = written(tmp_path / "proto", text)
-    first, again, other = (flatten(nnet1.read_prototype(path, seed)) for seed in (0, 0, 1))
+    first, again, other = (exported(nnet1.read_prototype(path, seed)) for seed in (0, 0, 1))
     assert [record.kind for record in nested(first)][2:] == ["Tanh", "AffineTransform"]
     assert weights(first)[0].tolist() == [[1, 2], [3, 4]]
     assert (weights(first)[1] == weights(again)[1]).all()

@@ -1,6 +1,7 @@
 """nnet3's components, descriptors and updates, beside live Kaldi."""
 
 import re
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -12,7 +13,7 @@ import nnkit
 from nnkit import InputError, algebra, formats, inference
 from nnkit.formats.nnet3.table import TYPES
 from nnkit.training.step import Trainer
-from tests.helpers import assert_close, noise
+from tests.helpers import assert_close, noise, run
 from tests.kaldi.helpers import archive, assert_kaldi_agrees, chain, features, write_archive
 
 CONVOLUTION = "TimeHeightConvolution num-filters-in=2 num-filters-out=2 height-in=6"
@@ -240,6 +241,14 @@ def test_an_optional_switch_is_kaldis_or_is_refused(kaldi, tmp_path):
         nnkit.load(model)
 
 
+def test_info_ends_with_what_kaldis_file_adds(small_model, tmp_path, capsys):
+    for raw, transitions in (False, "a"), (True, "no"):
+        formats.save_kaldi(small_model, tmp_path / "model", raw=raw)
+        assert run("info", tmp_path / "model") == 0
+        last = capsys.readouterr().out.splitlines()[-1]
+        assert last == f"context 0 left, 1 right; 0 priors; {transitions} transition model"
+
+
 def test_a_chain_model_has_no_priors_to_subtract(small_model):
     assert inference.stored_log_priors(small_model) is None
 
@@ -301,10 +310,10 @@ def test_streams_and_packing_give_what_whole_sequences_do(tmp_path, case):
     packed = net(np.concatenate([x[1, :4], x[0]])[None], [[4, 11]]).outputs["output"][0]
     assert_close([packed[:4], packed[4:]], [whole[1, :4], whole[0]], 1e-4)
     state, parts = net.initial_state(x[:1, :4]), []
-    run = nnx.jit(lambda net, x, n, state, final: net(x, n, state=state, final=final))
+    step = nnx.jit(lambda net, x, n, state, final: net(x, n, state=state, final=final))
     for start in (0, 4, 8):
         chunk = np.resize(x[0, start : start + 4], (1, 4, 12))
-        outputs, counts, state = run(net, chunk, np.array([min(4, 11 - start)]), state, start == 8)
+        outputs, counts, state = step(net, chunk, np.array([min(4, 11 - start)]), state, start == 8)
         parts.append(np.asarray(outputs["output"])[0, : counts[0]])
     assert_close(np.concatenate(parts), whole[0], 1e-4)
 
@@ -325,7 +334,7 @@ def small_model(tmp_path_factory):
         "tuples": [[1, 0, 1, 1]],
         "log_probs": [0, -1, -1],
     }
-    return net.with_metadata(kaldi=net.metadata["kaldi"] | {"transition_model": transitions})
+    return net.with_metadata(**replace(net.kaldi, transition_model=transitions).into({}))
 
 
 @pytest.mark.parametrize("binary", [True, False])
@@ -367,6 +376,7 @@ def test_unsupported_components_are_listed_together(small_model, tmp_path):
         ("Affine input-dim=two output-dim=2", ":2: input-dim=two is not valid"),
         ("FixedAffine matrix=gone.mat", ":2: gone.mat: No such file"),
         ("Maxpooling dim=2", ":2: MaxpoolingComponent is not a supported"),
+        ("Composite max-rows-process=8", ":2: num-components= is missing"),
         ("Tanh dim=3", "'c0': takes 3 features"),
         ("Tanh dim=2 <Offset({} -1)", ":3: input=.*expected ',', found '-1'"),
         ("Tanh dim=2 <Offset({}, 0, 1)", ":3: .*no x index"),

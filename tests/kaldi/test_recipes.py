@@ -9,22 +9,12 @@ import pytest
 import nnkit
 from nnkit import formats
 from tests.helpers import run
-from tests.kaldi.helpers import assert_tables_close, compute
-
-QUICK = "fast_lstmp", "tdnn_stats_sad", "xvector"
-_SLOW = """
-    blstmp cnn_tdnn_ocr cnn_tdnnf cnn_tdnnf_attention_specaug fast_lstm lstmp resnet_image
-    rnnlm_fast_lstmp tdnn_attention tdnn_autoencoder tdnn_batchnorm_chain tdnn_fast_blstmp
-    tdnn_fast_lstmp_dropout tdnn_fast_lstmp_xent tdnn_fast_norm_opgru tdnn_fast_pgru tdnn_gru
-    tdnn_lstmb tdnn_norm_opgru tdnn_output_bottleneck tdnn_xent tdnnf tdnnf_no_ivector
-"""
-SLOW = _SLOW.split()
-every_recipe = pytest.mark.parametrize(
-    "recipe",
-    [
-        *(pytest.param(name, marks=pytest.mark.optimised) for name in QUICK),
-        *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW),
-    ],
+from tests.kaldi.helpers import (
+    QUICK_RECIPES,
+    SLOW_RECIPES,
+    assert_tables_close,
+    compute,
+    every_recipe,
 )
 
 
@@ -37,7 +27,7 @@ def folder(shared, recipe, monkeypatch):
 @pytest.mark.optimised
 def test_no_recipe_is_left_out(shared):
     folders = (shared / "kaldi/recipes").glob("*/")
-    assert {each.name for each in folders if each.is_dir()} == {*QUICK, *SLOW}
+    assert {each.name for each in folders if each.is_dir()} == {*QUICK_RECIPES, *SLOW_RECIPES}
 
 
 @every_recipe
@@ -118,16 +108,8 @@ def test_the_hybrid_system(shared, tmp_path, monkeypatch, flags, model, expected
 def test_the_transition_model_and_priors_are_kept(shared, kaldi, tmp_path, to):
     original = shared / "kaldi/fsdd_hybrid/nnet3/final.mdl"
     kaldi("nnet3-am-copy", "--binary=false", original, tmp_path / "text")
-    assert (
-        run(
-            "convert",
-            original if to == "kaldi-text" else tmp_path / "text",
-            tmp_path / "own",
-            "--to",
-            "nnkit",
-        )
-        == 0
-    )
+    source = original if to == "kaldi-text" else tmp_path / "text"
+    assert run("convert", source, tmp_path / "own", "--to", "nnkit") == 0
     assert run("convert", tmp_path / "own", tmp_path / "back", "--to", to) == 0
     kaldi("nnet3-am-copy", "--binary=false", tmp_path / "back", tmp_path / "again")
     before, after = ((tmp_path / name).read_text() for name in ("text", "again"))
