@@ -1,8 +1,23 @@
-"""What a Kaldi file said that a network's graph has no place for."""
+"""What a network keeps beside its graph, such as the rest of what a Kaldi file said."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
+
+import jax
+import numpy as np
+
+
+def to_json(metadata: Mapping[str, Any]) -> str:
+    """Text can be hashed, as a module's static attributes must be. Arrays become lists."""
+
+    def plain(value: Any) -> Any:
+        if not isinstance(value, np.ndarray | np.generic | jax.Array):
+            raise ValueError(f"metadata has a {type(value).__name__}, which JSON cannot hold.")
+        return value.tolist()
+
+    return json.dumps(dict(metadata), default=plain)
 
 
 @dataclass(frozen=True)

@@ -36,12 +36,12 @@ class Site(NamedTuple):
         defined: For each input that is not required, where it is defined.
     """
 
-    axis: int
-    mask: Mask
-    defined: Sequence[Mask]
-    place: Any
-    component: Any
-    key: PRNGKeyArray | None
+    axis: int = -1
+    mask: Mask = None
+    defined: Sequence[Mask] = ()
+    place: Any = None
+    component: Any = None
+    key: PRNGKeyArray | None = None
 
     def where(self, condition: Any, if_true: Array, if_false: Array | float) -> Array:
         if condition is None:
@@ -66,6 +66,8 @@ class Op:
     arity: ClassVar[tuple[int, float]] = (1, 1)
     timeless: ClassVar[bool] = False
     only_moves: ClassVar[bool] = False
+    # Not annotated, so that only `Input` has it as a field.
+    per_sequence = False
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -78,6 +80,11 @@ class Op:
     def arguments(self) -> dict[str, Any]:
         """Its fields, but for those that the builder takes from its component."""
         return {f.name: getattr(self, f.name) for f in fields(self) if "derived" not in f.metadata}
+
+    @property
+    def takes_frames(self) -> bool:
+        """Whether it is an input of frames, and not of one vector for each sequence."""
+        return isinstance(self, Input) and not self.per_sequence
 
     def read(self, index: int) -> Window:
         return Window()
@@ -234,7 +241,7 @@ class Custom(ComponentOp):
     def width(self, inputs: Widths, component: Any) -> int | None:
         if None in inputs:
             return self.out_features or getattr(component, "out_features", None)
-        site = Site(-1, jnp.ones((2, 3), bool), (), None, None, None)
+        site = Site(mask=jnp.ones((2, 3), bool))
         return traced_width(
             lambda module, *xs: self.apply(list(xs), site._replace(component=module)),
             component,

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nnkit.graph.ops import Input
-from nnkit.graph.topology import Topology, below, listed
+from nnkit.graph.topology import Topology, listed
 
 
 class Signature(NamedTuple):
@@ -29,9 +28,8 @@ class Signature(NamedTuple):
 def signature_of(topology: Topology, outputs: Sequence[str]) -> Signature:
     if not outputs:
         raise ValueError("The network has no output; name a node to compute.")
-    nodes = below(topology.nodes, outputs, run=True)
-    inputs = {name: node.op for name, node in nodes.items() if isinstance(node.op, Input)}
-    vectors = [name for name, op in inputs.items() if op.per_sequence]
+    inputs = topology.inputs_of(outputs)
+    vectors = [name for name in inputs if topology.nodes[name].op.per_sequence]
     frames = [name for name in inputs if name not in vectors]
     if len(frames) != 1 or len(vectors) > 1:
         raise ValueError(

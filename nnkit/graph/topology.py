@@ -4,15 +4,26 @@ import difflib
 import fnmatch
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
-from nnkit.graph.ops import ComponentOp, Op
+from nnkit.graph.ops import ComponentOp, Input, Op
 
 Tag = Literal["feature", "label", "criterion", "evaluation", "output"]
 TAGS: tuple[Tag, ...] = get_args(Tag)
+INPUT_TAGS = frozenset({"feature", "label"})
+Names = str | Iterable[str]
 
 
 class Node(NamedTuple):
+    """One vertex of a network's graph: an op, and the nodes that it reads.
+
+    Attributes:
+        name: Its name, which no other node of the network has.
+        op: What it computes.
+        inputs: The names of the nodes that it reads, in order.
+        tags: Any of `feature`, `label`, `criterion`, `evaluation` and `output`.
+    """
+
     name: str
     op: Op
     inputs: tuple[str, ...] = ()
@@ -20,6 +31,7 @@ class Node(NamedTuple):
 
     @property
     def component(self) -> str | None:
+        """The name of the component that it applies, if it has one."""
         return self.op.component if isinstance(self.op, ComponentOp) else None
 
     @property
@@ -63,6 +75,31 @@ class Topology:
         outputs = self.tagged["output"]
         return ("output",) if "output" in outputs else outputs[:1]
 
+    def node(self, name: str) -> Node:
+        return self.nodes[look_up(self.nodes, str(name))]
+
+    def resolve(self, names: Names) -> tuple[str, ...]:
+        """The names as they are stored, each once."""
+        return tuple(dict.fromkeys(self.node(name).name for name in as_names(names)))
+
+    def below(self, roots: Names | None, *, run: bool = False) -> dict[str, Node]:
+        """As the function of this name; all the nodes if `roots` is `None`."""
+        return self.nodes if roots is None else below(self.nodes, self.resolve(roots), run=run)
+
+    def inputs_of(self, outputs: Names) -> list[str]:
+        nodes = self.below(outputs, run=True)
+        return [name for name, node in nodes.items() if isinstance(node.op, Input)]
+
+
+def as_names(names: Names) -> tuple[str, ...]:
+    return tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+
+
+def components_of(nodes: Iterable[Node], components: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that the nodes apply, in the order of the nodes."""
+    used = (node.component for node in nodes)
+    return {name: components[name] for name in used if name is not None and name in components}
+
 
 def consumers_of(nodes: Mapping[str, Node]) -> dict[str, list[str]]:
     consumers: dict[str, list[str]] = {name: [] for name in nodes}
@@ -101,8 +138,8 @@ def matching(names: Iterable[str], pattern: str) -> list[str]:
     return [name for name in names if fnmatch.fnmatchcase(name, escaped)]
 
 
-def checked_tags(tags: str | Iterable[str]) -> frozenset[str]:
-    tags = frozenset([tags] if isinstance(tags, str) else tags)
+def checked_tags(tags: Names) -> frozenset[str]:
+    tags = frozenset(as_names(tags))
     if unknown := sorted(tags.difference(TAGS)):
         raise ValueError(f"{unknown[0]!r} is not a tag; the tags are {', '.join(TAGS)}.")
     return tags

@@ -1,7 +1,7 @@
 """Calling a user's own module or function, which may know nothing of padding."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +21,16 @@ LENGTH_PARAMETERS = "lengths", "seq_lengths"
 # The others are the second parameters of Flax's layers.
 _NEVER_LENGTHS = "mask", "inputs_k", "out_sharding", "use_running_average"
 _TRIAL_ROWS = 2, 3
+
+
+class Function(nnx.Module):
+    """A user's function, as a component."""
+
+    def __init__(self, function: Callable):
+        self.function = function
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        return self.function(*inputs, **options)
 
 
 def call_on_frames(module: Any, inputs: list[Array], mask: Mask) -> Any:

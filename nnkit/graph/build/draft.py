@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ from nnkit._core.host import zero_key
 from nnkit.graph import ops
 from nnkit.graph.schedule.loops import find_blocks
 from nnkit.graph.build.mixing import is_users_own, verified_op
-from nnkit.graph.topology import Node, Topology, checked_tags, listed, look_up
+from nnkit.graph.topology import INPUT_TAGS, Names, Node, Topology, as_names, checked_tags, components_of, listed, look_up
+from nnkit.graph.user_code import Function
 from nnkit.graph.build.widths import infer_widths
 from nnkit.layers import LSTM, Component, Vector
 from nnkit.layers.arguments import construct
@@ -21,16 +22,6 @@ from nnkit.layers.windows import WindowComponent
 from nnkit._core.modules import copy_of
 
 _WIDTH_ARGUMENTS = "features", "in_features", "num_features"
-
-
-class Function(nnx.Module):
-    """A user's function, as a component."""
-
-    def __init__(self, function: Callable):
-        self.function = function
-
-    def __call__(self, *inputs: Any, **options: Any) -> Any:
-        return self.function(*inputs, **options)
 
 
 class Absent(nnx.Module):
@@ -49,6 +40,8 @@ class Unsized(NamedTuple):
 
 
 class Draft:
+    """Nodes and components by name, to change in place until `finish` checks them."""
+
     def __init__(
         self,
         nodes: Iterable[Node] = (),
@@ -64,14 +57,23 @@ class Draft:
         self._known: list[Any] = []
         self._counts = Counter[str]()
 
-    def add(
-        self, name: str, op: ops.Op, inputs: Iterable[str] = (), tags: str | Iterable[str] = ()
-    ) -> str:
+    def add(self, name: str, op: ops.Op, inputs: Names = (), tags: Names = ()) -> str:
         check_name(name)
         if name in self.nodes:
             raise ValueError(f"There are two nodes named {name!r}.")
-        self.nodes[name] = Node(name, op, tuple(inputs), checked_tags(tags))
+        self.nodes[name] = Node(name, op, as_names(inputs), checked_tags(tags))
         return name
+
+    def change(self, name: str, **fields: Any) -> None:
+        """Gives a node another `op`, `inputs` or `tags`."""
+        self.nodes[name] = self.nodes[name]._replace(**fields)
+
+    def retag(self, name: str, add: Names = (), remove: Names = ()) -> None:
+        self.change(name, tags=(self.nodes[name].tags - checked_tags(remove)) | checked_tags(add))
+
+    def add_numbered(self, name: str, what: Any, /, **arguments: Any) -> str:
+        """Stores a component as `name` or, if that is taken, as `name` with a number."""
+        return self.add_component(self.unused(name, self.components), what, **arguments)
 
     def add_component(self, name: str, what: Any, **arguments: Any) -> str:
         """Stores a module, a function, or a module's class with its `arguments`."""
@@ -115,16 +117,14 @@ class Draft:
                 raise ValueError(f"Node {name!r} is an op, so takes no {listed(arguments)}.")
             return what
         if isinstance(what, type) and issubclass(what, ops.Precomputed):
-            return what(
-                self.add_component(self.unused(name, self.components), Vector, updatable=False)
-            )
+            return what(self.add_numbered(name, Vector, updatable=False))
         declared = None if isinstance(what, type) else arguments.pop("out_features", None)
         if isinstance(what, str):
             stored = look_up(self.components, what, "component")
         else:
             stored = self._names_by_id.get(id(what), "")
         if stored not in self.components:
-            stored = self.add_component(self.unused(name, self.components), what, **arguments)
+            stored = self.add_numbered(name, what, **arguments)
         elif arguments:
             raise ValueError(f"Component {stored!r} is shared, so takes no {listed(arguments)}.")
         component = self.components[stored]
@@ -162,8 +162,7 @@ class Draft:
     def redirect(self, names: Mapping[str, str], readers: Iterable[str] | None = None) -> None:
         """Makes the `readers`, or every node, read the replacements of `names`."""
         for name in self.nodes if readers is None else readers:
-            node = self.nodes[name]
-            self.nodes[name] = node._replace(inputs=tuple(names.get(n, n) for n in node.inputs))
+            self.change(name, inputs=tuple(names.get(n, n) for n in self.nodes[name].inputs))
 
     def rename_components(self, names: Mapping[str, str]) -> None:
         """Those whose new name is taken keep their old one."""
@@ -176,14 +175,12 @@ class Draft:
         self._names_by_id = {key: names.get(name, name) for key, name in self._names_by_id.items()}
         for name, node in self.nodes.items():
             if node.component in names:
-                self.nodes[name] = node._replace(
-                    op=replace(node.op, component=names[node.component])
-                )
+                self.change(name, op=replace(node.op, component=names[node.component]))
 
-    def used_components(self) -> dict[str, Any]:
-        """In the order of their nodes, which a pytree's sorted keys would lose."""
-        used = (node.component for node in self.nodes.values())
-        return {name: self.components[name] for name in used if name in self.components}
+    def used_components(self, nodes: Iterable[str] | None = None) -> dict[str, Any]:
+        """Those of `nodes`, or of all, in their order, which a pytree's sorted keys would lose."""
+        names = self.nodes if nodes is None else nodes
+        return components_of((self.nodes[name] for name in names), self.components)
 
     def finish(
         self, absent_widths: Mapping[str, int] | None = None
@@ -210,7 +207,7 @@ class Draft:
                 raise ValueError(f"has {len(node.inputs)} inputs, expected {expected}.")
             if node.component is not None and node.component not in self.components:
                 raise ValueError(f"There is no component {node.component!r}.")
-            if node.tags & {"feature", "label"} and not isinstance(node.op, ops.Input):
+            if node.tags & INPUT_TAGS and not isinstance(node.op, ops.Input):
                 raise ValueError("Only an input can be a feature or a label.")
             return node._replace(inputs=tuple(look_up(self.nodes, name) for name in node.inputs))
         except ValueError as error:

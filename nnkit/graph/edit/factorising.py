@@ -4,14 +4,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from flax import nnx
 from jax.typing import ArrayLike
 
 from nnkit._core.checks import check_size
 from nnkit._core.host import on_device
 from nnkit._core.sizes import round_up
 from nnkit.graph.build.draft import Draft
+from nnkit.graph.edit.lstm_wiring import wire_lstm
 from nnkit.graph.inspect.table import Table
-from nnkit.layers import Affine, Linear, Tdnn
+from nnkit.layers import LSTM, Affine, Linear, Tdnn
 from nnkit.layers.arguments import arguments_of
 from nnkit.layers.preconditioners import set_side_by_side
 
@@ -42,13 +44,7 @@ class FactorisationReport(tuple[Factorised, ...]):
 
     def table(self) -> Table:
         rows = [
-            (
-                name,
-                "{} x {}".format(*shape),
-                "kept" if rank is None else rank,
-                saved,
-                f"{error:.3f}",
-            )
+            (name, "{} x {}".format(*shape), rank or "kept", saved, f"{error:.3f}")
             for name, shape, rank, saved, error in self
         ]
         columns = "component", "shape", "rank", "parameters saved", "relative error"
@@ -88,7 +84,23 @@ def svd_factors(
     return left[:, :rank] * roots, roots[:, None] * right[:rank], float(error)
 
 
-def factorise_component(
+def factorise(
+    draft: Draft, nodes: list[str], energy: float | None, rank: int | None, align: int
+) -> FactorisationReport:
+    """Splits the matrices of these nodes, and of the parts that their LSTMs are rewired into."""
+    matched, old = draft.used_components(nodes), set(draft.components)
+    lstms = {name for name, each in matched.items() if isinstance(each, LSTM)}
+    wire_lstm(draft, [name for name in nodes if draft.nodes[name].component in lstms])
+    matched |= {name: each for name, each in draft.components.items() if name not in old}
+    kernels = {name: getattr(each, "kernel", None) for name, each in matched.items()}
+    return FactorisationReport(
+        _factorise_component(draft, name, energy, rank, align)
+        for name, kernel in kernels.items()
+        if isinstance(kernel, nnx.Param) and kernel.ndim == 2
+    )
+
+
+def _factorise_component(
     draft: Draft, name: str, energy: float | None, rank: int | None, align: int
 ) -> Factorised:
     """Puts the first factor in a new node before each that applies the component."""
@@ -118,12 +130,11 @@ def factorise_component(
     else:
         narrowing = Linear.from_matrix(first, **options)
         draft.components[name] = type(layer).from_matrix(second, **options)
-    stored = draft.add_component(draft.unused(f"{name}.svd", draft.components), narrowing)
+    stored = draft.add_numbered(f"{name}.svd", narrowing)
     for node in [node for node in draft.nodes.values() if node.component == name]:
-        narrow = draft.add(
-            draft.unused(f"{node.name}.svd"), draft.op_for(stored, stored), node.inputs
-        )
-        draft.nodes[node.name] = node._replace(inputs=(narrow,))
+        narrow = draft.unused(f"{node.name}.svd")
+        draft.add(narrow, draft.op_for(stored, stored), node.inputs)
+        draft.change(node.name, inputs=(narrow,))
     return Factorised(name, (rows, columns), rank, saved, error)
 
 

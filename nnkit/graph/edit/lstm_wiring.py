@@ -46,7 +46,7 @@ class _Wiring:
             self.place, merge = f"{layer}.", ops.Append() if spec.merge == "concat" else ops.Sum()
             x = self.add("output", merge, *outputs) if spec.bidirectional else outputs[0]
         # Like the LSTM, this is zero outside the sequence.
-        self.draft.nodes[self.node.name] = self.node._replace(op=ops.Delay(0), inputs=(x,))
+        self.draft.change(self.node.name, op=ops.Delay(0), inputs=(x,))
 
     def cell(self, cell: LSTMCellParameters, x: str, shift: int) -> str:
         weights, size, add = cell.weights, self.lstm.spec.hidden_features, self.add
@@ -82,7 +82,7 @@ class _Wiring:
         if self.lstm.options.zoneout:
             h, c = self.zoned("h", h, old_h, weights.out_features), self.zoned("c", c, old_c, size)
         for delay, source in ((old_h, h), (old_c, c)):
-            self.draft.nodes[delay] = self.draft.nodes[delay]._replace(inputs=(source,))
+            self.draft.change(delay, inputs=(source,))
         return h
 
     def diff_clipped(self, part: str, x: str, bound: float | None) -> str:
@@ -114,7 +114,5 @@ class _Wiring:
         if key not in self.parts:
             if self.lstm.deterministic:
                 module.eval()
-            self.parts[key] = draft.add_component(
-                draft.unused(".".join(key), draft.components), module
-            )
+            self.parts[key] = draft.add_numbered(".".join(key), module)
         return self.add(part, draft.op_for(part, self.parts[key]), *inputs)

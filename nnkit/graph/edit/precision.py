@@ -9,17 +9,18 @@ from flax import nnx
 from nnkit import layers
 from nnkit._core.host import on_device
 from nnkit._core.modules import modules_of_type
-from nnkit.graph import Network
+from nnkit.graph.topology import Topology
 from nnkit.layers.module import Module
 
 
 def set_compute_dtype(model: nnx.Module, dtype: Any, cast_weights: bool = False) -> None:
-    """In place. A network's last weighted layer stays as it is, since a softmax follows it.
+    """In place. The last weighted layer of a network's main output stays, as a softmax follows it.
 
     With `cast_weights` the kernels are converted too, once instead of on every call.
     """
-    kept = {id(_last_weighted(each)) for each in modules_of_type(model, Network).values()}
     modules: list[Any] = [*modules_of_type(model, Module).values()]
+    networks = (each for each in modules if isinstance(getattr(each, "topology", None), Topology))
+    kept = {id(_last_weighted(each)) for each in networks}
     for module in modules:
         if isinstance(module, layers.LSTM):
             module.options = replace(module.options, dtype=dtype)
@@ -29,9 +30,7 @@ def set_compute_dtype(model: nnx.Module, dtype: Any, cast_weights: bool = False)
                 module.kernel.set_value(on_device(np.asarray(module.kernel[...]), dtype))
 
 
-def _last_weighted(network: Network) -> nnx.Module | None:
-    names = (
-        network.node(name).component for name in network.evaluation_order(network.tagged("output"))
-    )
-    components = [network.components[name] for name in names if name]
+def _last_weighted(network: Any) -> nnx.Module | None:
+    order = network.evaluation_order(network.topology.main_output)
+    components = [network.layer(name) for name in order if network.node(name).component]
     return next((each for each in components[::-1] if hasattr(each, "kernel")), None)

@@ -1,6 +1,8 @@
 """A network as text: the summary, and dumps of nodes."""
 
+import itertools
 import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -11,15 +13,17 @@ from nnkit import layers
 from nnkit._core.modules import modules_of_type
 from nnkit.functional import moments
 from nnkit.graph import ops
-from nnkit.graph.base import Graph
+from nnkit.graph.edit.weights import weights_of
+from nnkit.graph.inspect.queries import kind_of
 from nnkit.graph.inspect.table import Table
 from nnkit.graph.schedule.loops import Block, find_blocks
+from nnkit.graph.topology import Node, Topology
 from nnkit.layers.arguments import arguments_of
 from nnkit.layers.rules import Rule
 
 
-def describe_op(graph: Graph, name: str) -> str:
-    op = graph.node(name).op
+def describe_op(node: Node, components: Mapping[str, Any]) -> str:
+    op = node.op
     if isinstance(op, ops.Delay) and op.shift:
         fill = f", fill {op.fill:g}" if op.fill else ""
         return f"{'Past' if op.shift < 0 else 'Future'}({abs(op.shift)}{fill})"
@@ -29,53 +33,50 @@ def describe_op(graph: Graph, name: str) -> str:
         for field in fields(op)
         if field.name not in hidden and (value := getattr(op, field.name)) != field.default
     ]
-    return graph.kind(name) + (f"({', '.join(shown)})" if shown else "")
+    return kind_of(node, components) + (f"({', '.join(shown)})" if shown else "")
 
 
-def describe_loop(number: int, block: Block) -> str:
-    stride = f", stride {block.stride}" if block.stride > 1 else ""
-    return f"{number}: {'forward' if block.direction > 0 else 'backward'}{stride}"
+def with_loop_labels(blocks: list[Block]) -> Iterator[tuple[Block, str | None]]:
+    """Each block with, if it is a loop, its number, direction and stride."""
+    numbers = itertools.count(1)
+    for block in blocks:
+        way = "forward" if block.direction > 0 else "backward"
+        stride = f", stride {block.stride}" if block.stride > 1 else ""
+        yield block, f"{next(numbers)}: {way}{stride}" if block.direction else None
 
 
-def summary(graph: Graph) -> Table:
+def summary(topology: Topology, components: Mapping[str, Any]) -> Table:
     """In evaluation order. A shared parameter is counted at its first node."""
-    rows, counted, loops = [], set(), 0
-    for block in find_blocks(graph.topology.nodes):
-        loops += block.direction != 0
-        for node in map(graph.node, block.names):
-            found = modules_of_type(graph.components.get(node.component or ""), nnx.Param).values()
+    rows, counted, blocks = [], set(), find_blocks(topology.nodes)
+    loops = sum(block.direction != 0 for block in blocks)
+    for block, loop in with_loop_labels(blocks):
+        for node in map(topology.node, block.names):
+            found = modules_of_type(components.get(node.component or ""), nnx.Param).values()
             size = sum(each.size for each in found if id(each) not in counted)
             counted.update(map(id, found))
-            rows.append(
-                (
-                    node.name,
-                    describe_op(graph, node.name),
-                    ", ".join(node.inputs),
-                    graph.width(node.name),
-                    size or ("shared" if found else None),
-                    describe_loop(loops, block) if block.direction else None,
-                    ", ".join(sorted(node.tags)),
-                )
-            )
+            what = node.name, describe_op(node, components), ", ".join(node.inputs)
+            sizes = topology.widths[node.name], size or ("shared" if found else None)
+            rows.append((*what, *sizes, loop, ", ".join(sorted(node.tags))))
     total = sum(row[4] for row in rows if isinstance(row[4], int))
     columns = "node", "kind", "inputs", "width", "parameters", "loop", "tags"
     return Table(columns, rows, f"{len(rows):,} nodes, {loops:,} loops, {total:,} parameters")
 
 
-def dump(graph: Graph, name: str, values: bool) -> str:
-    node = graph.node(name)
+def dump(topology: Topology, components: Mapping[str, Any], names: list[str], values: bool) -> str:
+    return "\n".join(
+        _dump(topology.nodes[n], topology.widths[n], components, values) for n in names
+    )
+
+
+def _dump(node: Node, width: int, components: Mapping[str, Any], values: bool) -> str:
     inputs = f" <- {', '.join(node.inputs)}" if node.inputs else ""
     tags = f" [{', '.join(sorted(node.tags))}]" if node.tags else ""
-    lines = [f"{name} = {describe_op(graph, name)}{inputs}: width {graph.width(name)}{tags}"]
+    lines = [f"{node.name} = {describe_op(node, components)}{inputs}: width {width}{tags}"]
     if node.component is None:
         return lines[0]
-    module = graph.components[node.component]
+    module = components[node.component]
     lines.append(f"component {node.component!r}: {_settings(module)}".rstrip(": "))
-    arrays = {
-        path: each.get_value()
-        for path, each in modules_of_type(module, nnx.Variable).items()
-        if not isinstance(each, layers.RuleState | nnx.RngState)
-    }
+    arrays = {path: each.get_value() for path, each in weights_of(module).items()}
     for path, rule in modules_of_type(module, Rule).items():
         arrays |= {f"{path}.{part}": array for part, array in rule.summary().items()}
     for path, array in arrays.items():

@@ -12,12 +12,11 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from nnkit._core.modules import modules_of_type
-from nnkit.graph.inspect.describing import describe_loop
+from nnkit.graph.inspect.describing import with_loop_labels
 from nnkit.graph.inspect.table import Table
-from nnkit.graph.run import call
-from nnkit.graph.run.call import Feed, Mode
+from nnkit.graph.run.blocks import run_block, run_blocks
+from nnkit.graph.run.call import Call, Feed, Plan, start
 from nnkit.graph.run.grids import Value
-from nnkit.graph.schedule.loops import Block
 from nnkit.layers.component import masked
 from nnkit.layers.reminder import without_reminder
 
@@ -46,10 +45,15 @@ class NonFinite(NamedTuple):
     value: float
 
 
+def trace(call: Call, names: tuple[str, ...]) -> dict[str, Traced]:
+    traces = _trace(call.plan, names, *nnx.split(call.components), call.feed)
+    return {name: traces[name] for name in names}
+
+
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def trace(mode: Mode, names: tuple[str, ...], graph: Any, weights: Any, feed: Feed) -> dict:
-    execution = call.start(mode, nnx.merge(graph, weights, copy=True), feed, names)
-    execution.run()
+def _trace(plan: Plan, names: tuple[str, ...], graph: Any, weights: Any, feed: Feed) -> dict:
+    execution = start(plan, nnx.merge(graph, weights, copy=True), feed, names)
+    run_blocks(execution)
     layout, traces = execution.layout, {}
     for name in names:
         grid, mask = layout.grid(name), layout.mask(name)
@@ -62,61 +66,53 @@ def trace(mode: Mode, names: tuple[str, ...], graph: Any, weights: Any, feed: Fe
     return traces
 
 
-def first_fault(
-    blocks: list[Block], traces: dict[str, Traced], faulty: Callable[[np.ndarray], np.ndarray]
-) -> NonFinite | None:
+def first_non_finite(call: Call, infinite: bool) -> NonFinite | None:
     """A loop spreads a fault to all its nodes, so there the earliest step decides."""
-    for block in blocks:
+    traces = trace(call, tuple(call.plan.schedule.nodes))
+    for block in call.plan.schedule.blocks:
         found = []
         for name in block.names:
             values, times = np.asarray(traces[name].values), np.asarray(traces[name].times)
-            if len(places := np.argwhere(faulty(values))):
+            if len(places := np.argwhere(~np.isfinite(values) if infinite else np.isnan(values))):
                 steps = places[:, 1] * (block.direction or 1)
                 row, frame, feature = places[steps.argmin()]
-                value = float(values[row, frame, feature])
-                found.append(
-                    (steps.min(), NonFinite(name, int(row), int(times[row, frame]), value))
-                )
+                where = int(row), int(times[row, frame]), float(values[row, frame, feature])
+                found.append((steps.min(), NonFinite(name, *where)))
         if found:
             return min(found, key=lambda each: each[0])[1]
     return None
 
 
-def profile(mode: Mode, components: dict[str, Any], feed: Feed) -> Table:
+def profile(call: Call) -> Table:
     """Compiles and times each block on its own, with the values that it really gets."""
-    schedule, rows, loops = mode.schedule, [], 0
-    whole = call.start(mode, components, feed)
-    for block in schedule.blocks:
+    plan, components, feed = call
+    if plan.streaming:
+        raise ValueError("profile takes whole sequences, so no state or final.")
+    schedule, rows, whole = plan.schedule, [], start(*call)
+    for block, loop in with_loop_labels(schedule.blocks):
         sources = {edge.source for edge in schedule.outer_edges(block)}
         grids = {name: whole.values[name].grid for name in sources if name in whole.values}
         used = {schedule.nodes[name].component for name in block.names}
         graph, weights = nnx.split({name: components[name] for name in used if name})
 
-        def run(
-            weights: Any,
-            feed: Feed,
-            data: dict,
-            vectors: dict,
-            setup: tuple = (block, graph, grids),
-        ) -> dict:
+        def run(setup: tuple, weights: Any, feed: Feed, data: dict, vectors: dict) -> dict:
             block, graph, grids = setup
-            execution = call.start(mode, nnx.merge(graph, weights, copy=True), feed)
+            execution = start(plan, nnx.merge(graph, weights, copy=True), feed)
             execution.values = {name: Value(data[name], grids[name]) for name in grids}
             execution.vectors = dict(vectors)
-            execution.run_block(block)
+            run_block(execution, block)
             made = execution.vectors | {name: each.data for name, each in execution.values.items()}
             return {name: made[name] for name in block.names if name in made}
 
         data = {name: whole.values[name].data for name in grids}
         arguments = weights, feed, data, {n: whole.vectors[n] for n in sources - grids.keys()}
-        program = jax.jit(run).lower(*arguments).compile()
+        program = jax.jit(partial(run, (block, graph, grids))).lower(*arguments).compile()
         made, memory = program(*arguments), program.memory_analysis()
         for name, array in made.items():
             if schedule.nodes[name].op.timeless:
                 whole.vectors[name] = array
             else:
                 whole.values[name] = Value(array, whole.layout.grid(name))
-        loops += block.direction != 0
         cost = 1e3 * _seconds(partial(program, *arguments)), memory and memory.temp_size_in_bytes
         for name in block.names:
             own = components.get(schedule.nodes[name].component or "")
@@ -124,7 +120,6 @@ def profile(mode: Mode, components: dict[str, Any], feed: Feed) -> Table:
                 made[name].nbytes if name in made else 0,
                 sum(each.get_value().nbytes for each in modules_of_type(own, nnx.Param).values()),
             )
-            loop = describe_loop(loops, block) if block.direction else None
             rows.append((name, loop, *cost, *sizes))
             cost = None, None
     columns = "node", "loop", "ms", "scratch bytes", "value bytes", "parameter bytes"
@@ -135,9 +130,9 @@ def profile(mode: Mode, components: dict[str, Any], feed: Feed) -> Table:
 def _seconds(run: Callable[[], Any]) -> float:
     times = []
     for _ in range(TIMED_RUNS):
-        start = time.perf_counter()
+        began = time.perf_counter()
         jax.block_until_ready(run())
-        times.append(time.perf_counter() - start)
+        times.append(time.perf_counter() - began)
     return float(np.median(times))
 
 
@@ -159,15 +154,29 @@ class GradientCheck(NamedTuple):
         return str(Table(("array", "relative error"), list(self.errors.items()), verdict))
 
 
-def gradient_errors(
-    loss: Callable[[dict[str, Array]], Array], point: dict[str, Array], step: float, seed: int
-) -> dict[str, float]:
+def gradient_errors(call: Call, step: float, seed: int) -> dict[str, float]:
     """Compares slopes along one random direction for each array, which tests all its elements."""
-    rng, errors, loss = np.random.default_rng(seed), {}, jax.jit(loss)
+    graph, state = nnx.split(call.components)
+    state, feed = jax.tree.map(_widened, (state, call.feed))
+    parameters = modules_of_type(nnx.merge(graph, state), nnx.Param)
+    point = {name: each.get_value() for name, each in parameters.items()}
+    point |= {f"input {name}": x for name, x in feed.inputs.items() if x.dtype == jnp.float64}
+
+    @jax.jit
+    def loss(point: dict[str, Array]) -> Array:
+        moved = nnx.merge(graph, state, copy=True)
+        for name, each in modules_of_type(moved, nnx.Param).items():
+            each.set_value(point[name])
+        given = {name: point.get(f"input {name}", x) for name, x in feed.inputs.items()}
+        outputs = run_blocks(start(call.plan, moved, feed._replace(inputs=given)))
+        mix = np.random.default_rng(seed).uniform
+        return jnp.asarray(sum((y * mix(0.5, 1.5, y.shape)).sum() for y in outputs.values()))
+
     with without_reminder():
         value, gradients = jax.jit(jax.value_and_grad(loss))(point)
     # Rounding leaves this much in a difference quotient, however small the slope is.
     noise = 1e-10 * (abs(float(value)) + 1e-6) / step
+    rng, errors = np.random.default_rng(seed), {}
     for name, array in point.items():
         direction = rng.normal(size=array.shape)
         direction /= np.linalg.norm(direction)
@@ -176,3 +185,7 @@ def gradient_errors(
         claimed = float(np.vdot(gradients[name], direction))
         errors[name] = abs(measured - claimed) / max(abs(measured), abs(claimed), noise)
     return errors
+
+
+def _widened(leaf: Any) -> Any:
+    return leaf.astype(jnp.float64) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf

@@ -2,15 +2,17 @@
 
 import html
 import importlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from nnkit._core.errors import InputError
 from nnkit._core.files import write_atomically
 from nnkit.graph import ops
-from nnkit.graph.base import Graph
-from nnkit.graph.inspect.describing import describe_loop, describe_op
-from nnkit.graph.topology import Node
+from nnkit.graph.inspect.describing import describe_op, with_loop_labels
+from nnkit.graph.schedule.loops import find_blocks
+from nnkit.graph.topology import Node, Topology
 
 PICTURE_FORMATS = "svg", "png", "pdf"
 # Laying a graph out takes more than linear time.
@@ -58,9 +60,9 @@ class Drawing:
         return self.render().decode()
 
 
-def draw(graph: Graph) -> Drawing:
-    nodes = graph.topology.nodes
-    on_edges = {name for name, node in nodes.items() if _is_edge(graph, node)}
+def draw(topology: Topology, components: Mapping[str, Any]) -> Drawing:
+    nodes = topology.nodes
+    on_edges = {name for name, node in nodes.items() if _is_edge(topology, node)}
     # Numbers, so that a user's text is only ever inside an escaped label.
     ids = {name: f"n{index}" for index, name in enumerate(nodes) if name not in on_edges}
     lines = [
@@ -68,10 +70,11 @@ def draw(graph: Graph) -> Drawing:
         'node [shape=box, style="rounded,filled", fillcolor=white, fontname="sans-serif"];',
         'edge [fontname="sans-serif", fontsize=11];',
     ]
-    lines += [f"{ids[name]} [{_attributes(graph, nodes[name])}];" for name in ids]
-    for number, block in enumerate(graph.loops(), start=1):
+    lines += [f"{ids[n]} [{_attributes(nodes[n], topology.widths[n], components)}];" for n in ids]
+    loops = [block for block in find_blocks(nodes) if block.direction]
+    for number, (block, loop) in enumerate(with_loop_labels(loops), start=1):
         members = " ".join(f"{ids[name]};" for name in block.names if name in ids)
-        label = f'label="loop {describe_loop(number, block)}"; fontname="sans-serif";'
+        label = f'label="loop {loop}"; fontname="sans-serif";'
         lines.append(f'subgraph cluster_{number} {{ {label} bgcolor="#f2f2f2"; {members} }}')
     for name in ids:
         for source in nodes[name].inputs:
@@ -85,26 +88,22 @@ def draw(graph: Graph) -> Drawing:
     return Drawing("\n".join([*lines, "}", ""]), len(ids))
 
 
-def _is_edge(graph: Graph, node: Node) -> bool:
+def _is_edge(topology: Topology, node: Node) -> bool:
     """A delay is drawn as edges alone, unless that would hide a tag or join two delays."""
 
     def shifts(name: str) -> bool:
-        return isinstance(op := graph.node(name).op, ops.Delay | ops.Offset) and op.shift != 0
+        return isinstance(op := topology.nodes[name].op, ops.Delay | ops.Offset) and op.shift != 0
 
-    readers = graph.parents(node.name)
+    readers = topology.consumers[node.name]
     neighbours = [*node.inputs, *readers]
     return (
         shifts(node.name) and bool(readers) and not node.tags and not any(map(shifts, neighbours))
     )
 
 
-def _attributes(graph: Graph, node: Node) -> str:
-    name, kind = (
-        html.escape(text).replace("\\", "\\\\")
-        for text in (node.name, describe_op(graph, node.name))
-    )
-    detail = f'<font point-size="10">{kind}, {graph.width(node.name)}</font>'
-    colours = [colour for tag, colour in _COLOURS.items() if tag in node.tags]
-    return f"label=<<b>{name}</b><br/>{detail}>" + "".join(
-        f', fillcolor="{c}"' for c in colours[:1]
-    )
+def _attributes(node: Node, width: int, components: Mapping[str, Any]) -> str:
+    texts = node.name, describe_op(node, components)
+    name, kind = (html.escape(text).replace("\\", "\\\\") for text in texts)
+    detail = f'<font point-size="10">{kind}, {width}</font>'
+    fills = (f', fillcolor="{colour}"' for tag, colour in _COLOURS.items() if tag in node.tags)
+    return f"label=<<b>{name}</b><br/>{detail}>{next(fills, '')}"

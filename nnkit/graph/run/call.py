@@ -1,37 +1,31 @@
-"""Checks a call's arguments, and runs it as one compiled program."""
+"""A checked call, and the one compiled program that runs it."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import lax
-from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from nnkit._core.checks import is_traced
 from nnkit._core.modules import Snapshot
-from nnkit.functional.sequences import checked_lengths
-from nnkit.graph.ops import Input, Precomputed
+from nnkit.graph.run.blocks import run_blocks
 from nnkit.graph.run.execution import Execution
 from nnkit.graph.run.flattening import Structure
 from nnkit.graph.run.layouts import Layout, Packed
-from nnkit.graph.run.streams import NetworkState, Resumable, Stream, purpose_of
+from nnkit.graph.run.streams import NetworkState, Resumable, Streamed
 from nnkit.graph.schedule.lags import lags_for, unbounded_node
 from nnkit.graph.schedule.schedule import Schedule
-from nnkit.graph.topology import listed, look_up
+from nnkit.graph.topology import look_up
 
 
 class Result(NamedTuple):
     """What a network's call returns.
 
     Attributes:
-        outputs: Each node's frames, zero on padding.
-        lengths: How many of those each sequence has.
-        state: For the call with the next chunk.
+        outputs: By node, its `[batch, time, features]` frames, which are zero on padding.
+        lengths: How many of those frames each sequence has, after any subsampling.
+        state: What to pass to the call with the streams' next chunk.
     """
 
     outputs: dict[str, Float[Array, "batch time features"]]
@@ -39,7 +33,14 @@ class Result(NamedTuple):
     state: NetworkState
 
     def total(self, name: str) -> Float[Array, ""]:
-        """An output's sum over all frames, as a criterion is used."""
+        """Sums an output over all its frames and features, as a criterion is used.
+
+        Args:
+            name: One of the nodes that the call computed.
+
+        Returns:
+            The scalar sum.
+        """
         return self.outputs[look_up(self.outputs, str(name), "output")].sum()
 
 
@@ -53,8 +54,13 @@ class Feed(NamedTuple):
     key: PRNGKeyArray | None
 
 
-class Mode(NamedTuple):
-    """What else a compiled call depends on."""
+class Plan(NamedTuple):
+    """All that a call's program depends on, besides its arrays and components.
+
+    Attributes:
+        starting: Some stream may be at its start.
+        slots_fit: The time axis of packed rows is long enough for each sequence's padding too.
+    """
 
     schedule: Schedule
     batch: int
@@ -62,72 +68,45 @@ class Mode(NamedTuple):
     streaming: bool
     starting: bool
     custom_vjp: bool
-    has_room: bool = False
+    slots_fit: bool = False
 
 
-def prepare(
-    schedule: Schedule,
-    given: Mapping[str, ArrayLike],
-    lengths: Any,
-    state: NetworkState | None,
-    final: Any,
-    custom_vjp: bool,
-) -> tuple[Mode, Feed]:
-    _check_runnable(schedule, given)
-    packed = np.ndim(lengths) == 2 if not isinstance(lengths, list | tuple) else _nested(lengths)
-    inputs = {name: _checked_input(schedule, name, given[name], packed) for name in schedule.inputs}
-    batch, time = _shape(schedule, inputs, given)
-    lengths = (
-        _checked_packing(lengths, batch, time) if packed else checked_lengths(lengths, batch, time)
-    )
-    for name in schedule.inputs:
-        _check_ids(schedule, name, given[name], lengths)
-        if _is_per_sequence(schedule, name):
-            expected = (batch, lengths.shape[1]) if packed and lengths is not None else (batch,)
-            if inputs[name].shape[:-1] != expected:
-                raise ValueError(
-                    f"Input {name!r} has vectors for {inputs[name].shape[:-1]} sequences, "
-                    f"expected {expected}."
-                )
-        elif not time:
-            inputs[name] = jnp.pad(inputs[name], ((0, 0), (0, 1), (0, 0)))
-    if not time and lengths is None:
-        lengths = jnp.zeros(batch, jnp.int32)
-    streaming = state is not None or final is not None
-    if schedule.supplied and (streaming or packed):
-        raise ValueError("context is for whole sequences, one to a row.")
-    if streaming:
-        _check_stream(schedule, state, batch, packed)
-    starting = streaming and lags_for(schedule).start < 0 and _may_start(state)
-    mode = Mode(schedule, batch, time, streaming, starting, custom_vjp)
-    return mode, Feed(inputs, lengths, state, _checked_final(final, batch), None)
+class Call(NamedTuple):
+    """A call whose arguments have been checked, with the network's own components that it uses."""
+
+    plan: Plan
+    components: dict[str, Any]
+    feed: Feed
+
+    def with_key(self, key: PRNGKeyArray) -> "Call":
+        return self._replace(feed=self.feed._replace(key=key))
 
 
-def start(mode: Mode, components: Any, feed: Feed, kept: tuple[str, ...] = ()) -> Execution:
-    schedule, lengths = mode.schedule, feed.lengths
-    shape = schedule, mode.batch, max(mode.time, 1)
-    if mode.streaming:
-        layout = Stream(*shape, lengths, feed.state, feed.final, mode.starting)
+def start(plan: Plan, components: Any, feed: Feed, kept: tuple[str, ...] = ()) -> Execution:
+    schedule, lengths = plan.schedule, feed.lengths
+    shape = schedule, plan.batch, max(plan.time, 1)
+    if plan.streaming:
+        layout = Streamed(*shape, lengths, feed.state, feed.final, plan.starting)
     elif lengths is not None and lengths.ndim == 2:
-        layout = Packed(*shape, lengths, mode.has_room)
+        layout = Packed(*shape, lengths, plan.slots_fit)
     else:
         layout = (Layout if _why_ended(schedule) else Resumable)(*shape, lengths)
-    return Execution(layout, components, feed.inputs, feed.key, mode.custom_vjp, kept)
+    return Execution(layout, components, feed.inputs, feed.key, plan.custom_vjp, kept)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def run(mode: Mode, structure: Structure, variables: list, feed: Feed) -> tuple[Result, Any]:
+def program(plan: Plan, structure: Structure, arrays: list, feed: Feed) -> tuple[Result, Any]:
     """Also returns what the components changed, such as batch statistics, or `None`."""
-    components = structure.filled(variables)
+    components = structure.filled(arrays)
     _hold_frozen(components)
     before = Snapshot(components, nnx.Not(nnx.RngState))
-    execution = start(mode, components, feed)
-    outputs, layout = execution.run(), execution.layout
+    execution = start(plan, components, feed)
+    outputs, layout = run_blocks(execution), execution.layout
     if isinstance(layout, Resumable):
         state = layout.state()
     else:
-        state = NetworkState(None, {}, {}, _why_ended(mode.schedule) or "its sequences were packed")
-    if not mode.time and not mode.streaming:
+        state = NetworkState(None, {}, {}, _why_ended(plan.schedule) or "its sequences were packed")
+    if not plan.time and not plan.streaming:
         outputs = {name: frames[:, :0] for name, frames in outputs.items()}
     return Result(outputs, layout.out_lengths, state), before.changes() or None
 
@@ -149,126 +128,3 @@ def _why_ended(schedule: Schedule) -> str | None:
     if lags_for(schedule).look_ahead or schedule.modulus > 1:
         return "it took its sequences as whole; pass final=False from the first chunk on"
     return None
-
-
-def _check_runnable(schedule: Schedule, given: Mapping[str, ArrayLike]) -> None:
-    if missing := [name for name in schedule.inputs if name not in given]:
-        raise ValueError(f"Computing {listed(schedule.outputs)} needs the input {listed(missing)}.")
-    nodes = schedule.nodes.values()
-    if waiting := [n.name for n in nodes if isinstance(n.op, Precomputed) and not n.op.ready]:
-        raise ValueError(f"{listed(waiting)} must be precomputed first; see Network.precompute.")
-
-
-def _nested(lengths: Any) -> bool:
-    return bool(lengths) and (isinstance(lengths[0], list | tuple) or jnp.ndim(lengths[0]) > 0)
-
-
-def _is_per_sequence(schedule: Schedule, name: str) -> bool:
-    op = schedule.nodes[name].op
-    return isinstance(op, Input) and op.per_sequence
-
-
-def _checked_input(schedule: Schedule, name: str, given: ArrayLike, packed: bool) -> Array:
-    # Each needless conversion would take as long as a small network's step.
-    array = given if isinstance(given, jax.Array) else jnp.asarray(given)
-    width = schedule.topology.widths[name]
-    axes = ["batch", "time"]
-    if _is_per_sequence(schedule, name):
-        axes = ["batch", "sequences"] if packed else ["batch"]
-    if array.ndim == len(axes) and jnp.issubdtype(array.dtype, jnp.integer):
-        return array[..., None]
-    if array.shape[len(axes) :] != (width,):
-        raise ValueError(
-            f"Input {name!r} has shape {array.shape}, expected ({', '.join(axes)}, {width}), or "
-            f"integer ids of shape ({', '.join(axes)})."
-        )
-    return array if array.dtype == np.float32 else array.astype(jnp.result_type(float, array))
-
-
-def _shape(
-    schedule: Schedule, inputs: Mapping[str, Array], given: Mapping[str, ArrayLike]
-) -> tuple[int, int]:
-    shapes = {n: x.shape[:2] for n, x in inputs.items() if not _is_per_sequence(schedule, n)}
-    if not shapes:
-        # The outputs read no frames, so any others that were given say how many there are.
-        ops = {name: schedule.topology.nodes[name].op for name in given}
-        framed = (name for name, op in ops.items() if not getattr(op, "per_sequence", False))
-        shapes = {name: jnp.shape(given[name])[:2] for name in framed}
-    if schedule.supplied:
-        for name, (batch, time) in shapes.items():
-            labels = "label" in schedule.topology.nodes[name].tags
-            shapes[name] = batch, time - (0 if labels else schedule.left + schedule.right)
-            if shapes[name][1] < 1:
-                raise ValueError(f"Input {name!r} has {time} frames, no more than its context.")
-    if len(set(shapes.values())) != 1:
-        raise ValueError(f"The inputs must have one (batch, time) between them, and have {shapes}.")
-    batch, time = next(iter(shapes.values()))
-    if not batch:
-        raise ValueError("The batch has no rows.")
-    return batch, time
-
-
-def _checked_packing(lengths: Any, batch: int, time: int) -> Int[Array, "batch sequences"]:
-    traced = is_traced(lengths)
-    values = jnp.asarray(lengths) if traced else np.asarray(lengths)
-    if len(values) != batch or not values.size or not jnp.issubdtype(values.dtype, jnp.integer):
-        raise ValueError(
-            f"lengths is {values.dtype} of shape {values.shape}, expected integers of shape "
-            f"({batch}, sequences)."
-        )
-    if not traced and (bad := np.flatnonzero((values < 0).any(1) | (values.sum(1) > time))).size:
-        raise ValueError(
-            f"lengths[{bad[0]}] is {values[bad[0]].tolist()}, expected counts that add up to at "
-            f"most {time}, the size of the time axis."
-        )
-    ends = jnp.minimum(jnp.cumsum(jnp.maximum(values, 0), axis=1), time).astype(jnp.int32)
-    return jnp.diff(ends, axis=1, prepend=0).astype(jnp.int32)
-
-
-def _check_ids(schedule: Schedule, name: str, given: Any, lengths: Array | None) -> None:
-    if is_traced(given, lengths) or jnp.ndim(given) != 2 or _is_per_sequence(schedule, name):
-        return
-    ids, classes = np.asarray(given), schedule.topology.widths[name]
-    bad = (ids < 0) | (ids >= classes)
-    if lengths is not None:
-        used = np.asarray(lengths).reshape(len(ids), -1).sum(axis=1, keepdims=True)
-        bad &= np.arange(ids.shape[1]) < used
-    if bad.any():
-        row, frame = np.argwhere(bad)[0]
-        raise ValueError(
-            f"Input {name!r} has id {ids[row, frame]} at [{row}, {frame}], expected 0 to "
-            f"{classes - 1}."
-        )
-
-
-def _check_stream(schedule: Schedule, state: Any, batch: int, packed: bool) -> None:
-    if name := unbounded_node(schedule):
-        raise ValueError(f"Node {name!r} needs whole sequences, so it cannot run on a stream.")
-    if packed:
-        raise ValueError("Packed sequences cannot be streamed; end each with final instead.")
-    if state is None:
-        return
-    if not isinstance(state, NetworkState):
-        raise ValueError(f"state is a {type(state).__name__}, expected an earlier result's state.")
-    if state.frames is None:
-        raise ValueError(f"The call that state came from cannot be continued: {state.purpose}.")
-    if (state.purpose, len(state.frames)) != (purpose_of(schedule), batch):
-        raise ValueError(
-            f"state is for {len(state.frames)} streams with (outputs, inputs, subsampling) "
-            f"{state.purpose}, and this call for {batch} with {purpose_of(schedule)}."
-        )
-
-
-def _may_start(state: NetworkState | None) -> bool:
-    return state is None or is_traced(state.frames) or not np.asarray(state.frames).all()
-
-
-def _checked_final(final: Any, batch: int) -> Array | None:
-    if final is None or final is False:
-        return None
-    final = jnp.asarray(final)
-    if final.dtype != bool or final.shape not in ((), (batch,)):
-        raise ValueError(
-            f"final is {final.dtype} of shape {final.shape}, expected a bool, or one per stream."
-        )
-    return jnp.broadcast_to(final, batch)

@@ -28,6 +28,10 @@ class Grid(NamedTuple):
     def size(self) -> int:
         return int(self.rank(self.stop))
 
+    def rounded(self, period: int) -> Int[np.ndarray, " size"]:
+        """The positions, each rounded down to a multiple of `period`."""
+        return self.positions // period * period
+
     def rank(self, position: Any) -> Any:
         """How many positions come before this one: its index, if it is one of them."""
         return self._from_zero(position) - int(self._from_zero(self.first))
@@ -56,15 +60,15 @@ class Value(NamedTuple):
         return take(self.data, index) if isinstance(index, np.ndarray) else gather(self.data, index)
 
 
-def fold(data: Array, lanes: int) -> Array:
-    """`[batch, size, features]` as `[batch * lanes, steps, features]`, dealt out in turn."""
+def fold(data: Array, phases: int) -> Array:
+    """`[batch, size, features]` as `[batch * phases, steps, features]`: a row for each phase."""
     batch, size, features = data.shape
-    steps = ceil_div(size, lanes)
-    data = jnp.pad(data, ((0, 0), (0, steps * lanes - size), (0, 0)))
-    return data.reshape(batch, steps, lanes, features).swapaxes(1, 2).reshape(-1, steps, features)
+    steps = ceil_div(size, phases)
+    data = jnp.pad(data, ((0, 0), (0, steps * phases - size), (0, 0)))
+    return data.reshape(batch, steps, phases, features).swapaxes(1, 2).reshape(-1, steps, features)
 
 
-def unfold(data: Array, lanes: int, size: int) -> Array:
+def unfold(data: Array, phases: int, size: int) -> Array:
     _, steps, features = data.shape
-    data = data.reshape(-1, lanes, steps, features).swapaxes(1, 2)
-    return data.reshape(-1, steps * lanes, features)[:, :size]
+    data = data.reshape(-1, phases, steps, features).swapaxes(1, 2)
+    return data.reshape(-1, steps * phases, features)[:, :size]

@@ -133,19 +133,19 @@ class Margins(NamedTuple):
 
 
 class Packed(Layout):
-    """`lengths` is `[batch, sequences]`. Each sequence gets a slot with room for its padding.
+    """`lengths` is `[batch, sequences]`. Each sequence gets a slot that holds its padding too.
 
-    With `has_room`, the caller has seen to it that each row's slots fit in `time`.
+    With `slots_fit`, the caller has seen to it that each row's slots fit in `time`.
     """
 
     aligned = False
 
-    def __init__(self, schedule: Schedule, batch: int, time: int, lengths: Array, has_room: bool):
+    def __init__(self, schedule: Schedule, batch: int, time: int, lengths: Array, slots_fit: bool):
         super().__init__(schedule, batch, time, None)
         _, margin, modulus = margins = Margins.of(schedule)
         self.packed, self.before = lengths, margins.before
         self.slots = jnp.where(lengths > 0, margins.slot(lengths), 0)
-        added = 0 if has_room else lengths.shape[1]
+        added = 0 if slots_fit else lengths.shape[1]
         self.size = round_up(time + added * (margin + modulus - 1), modulus)
         self.most_outputs = (time + added * (schedule.subsampling - 1)) // schedule.subsampling
         self._clocks: dict[Grid, Clock] = {}

@@ -1,6 +1,10 @@
-"""Runs one loop of a network as one scan, folded by its stride."""
+"""Runs one loop of a network as one scan.
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+With a stride, only frames of the same phase (time modulo the stride) depend on each other. So the
+phases run side by side, as more rows of the batch.
+"""
+
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,17 +20,15 @@ from nnkit.functional.intercept import sum_dtype
 from nnkit.functional.recurrence import Matmul, Recurrence, StepContext, plan_loop, recur
 from nnkit.functional.windows import Window
 from nnkit.graph.ops import Site
+from nnkit.graph.run.execution import Execution
 from nnkit.graph.run.grids import Value, fold, unfold
-from nnkit.graph.run.products import Group, find_groups, product_of
+from nnkit.graph.run.matmuls import AffineGroup, find_groups, matmul_of
 from nnkit.graph.run.randomness import keyed
 from nnkit.graph.run.streams import Resumable
 from nnkit.graph.schedule.loops import Block, Edge, edges
 from nnkit.graph.topology import Node
 from nnkit.layers.component import Place
 from nnkit.layers.rules import ClipCounter
-
-if TYPE_CHECKING:
-    from nnkit.graph.run.execution import Execution
 
 
 class _Constants(NamedTuple):
@@ -51,14 +53,14 @@ class _State(NamedTuple):
 class LoopRun:
     """Gathers what a loop needs from an execution, and runs it."""
 
-    def __init__(self, execution: "Execution", block: Block):
+    def __init__(self, execution: Execution, block: Block):
         self.execution, self.block = execution, block
         self.schedule, self.layout = execution.schedule, execution.layout
         self.widths = self.schedule.topology.widths
         self.grid = self.layout.grid(block.names[0])
-        self.lanes = self.grid.entries_in(block.stride)
-        steps = ceil_div(self.grid.size, self.lanes)
-        self.plan = plan_loop(self.layout.batch * self.lanes, steps, remat=False)
+        self.phases = self.grid.entries_in(block.stride)
+        steps = ceil_div(self.grid.size, self.phases)
+        self.plan = plan_loop(self.layout.batch * self.phases, steps, remat=False)
         self.depths: dict[str, int] = {}
         for source, _, _, read in self.schedule.delayed_edges(block):
             self.depths[source] = max(self.depths.get(source, 0), abs(read.shift) // block.stride)
@@ -106,38 +108,31 @@ class LoopRun:
             self.dtype,
             custom_vjp=execution.custom_vjp and not in_lockstep,
         )
-        products = [self._product(group) for group in self.groups]
+        matmuls = [self._matmul(group) for group in self.groups]
         first = _State({name: self._first_ring(name) for name in self.depths}, self.statistics)
-        products, constants, frames, first = vary_together(
-            (products, _Constants(self.weights, vectors, keys), frames, first)
+        matmuls, constants, frames, first = vary_together(
+            (matmuls, _Constants(self.weights, vectors, keys), frames, first)
         )
-        ys, state = recur(
-            recurrence,
-            products,
-            constants,
-            frames,
-            first,
-            self._steps(),
-            reverse=self.block.direction < 0,
-        )
+        steps, reverse = self._steps(), self.block.direction < 0
+        ys, state = recur(recurrence, matmuls, constants, frames, first, steps, reverse=reverse)
         nnx.update(self.modules, lax.stop_gradient(state.statistics))
         if isinstance(self.layout, Resumable):
             for name, ring in state.rings.items():
-                by_lane = ring[..., : plan.batch].reshape(*ring.shape[:2], -1, self.lanes)
-                self.layout.remember(name, by_lane.transpose(2, 0, 3, 1))
+                by_phase = ring[..., : plan.batch].reshape(*ring.shape[:2], -1, self.phases)
+                self.layout.remember(name, by_phase.transpose(2, 0, 3, 1))
         return {
-            name: Value(unfold(y, self.lanes, size), self.grid)
+            name: Value(unfold(y, self.phases, size), self.grid)
             for name, y in zip(self.outputs, ys, strict=True)
         }
 
     def _step(
-        self, constants: _Constants, state: _State, moment: StepContext
+        self, constants: _Constants, state: _State, context: StepContext
     ) -> tuple[_State, list]:
         modules = nnx.merge(self.graph, state.statistics, constants.weights, copy=True)
         before = Snapshot(modules, nnx.Not(nnx.Any(nnx.BatchStat, nnx.RngState)))
-        frames: _Frames = moment.frames
+        frames: _Frames = context.frames
         values = constants.vectors | frames.values
-        place = Place(frames.times[0], np.arange(self.plan.width) // self.lanes)
+        place = Place(frames.times[0], np.arange(self.plan.width) // self.phases)
 
         def read(edge: Edge) -> Array:
             if not edge.read.shift:
@@ -148,7 +143,7 @@ class LoopRun:
             if node.name in values:
                 continue
             if node.name in self.group_of:
-                values |= self._multiply(self.group_of[node.name], values, moment)
+                values |= self._multiply(self.group_of[node.name], values, context)
                 continue
             mask, *defined = (
                 None if number is None else frames.masks[number][0]
@@ -158,8 +153,8 @@ class LoopRun:
             component = modules.get(node.component or "")
             # A layer that is told the time decides for itself how its draws change with it.
             if key is not None and not getattr(component, "placed", False):
-                key = jax.random.fold_in(key, moment.time)
-            mask = moment.valid if mask is None else mask
+                key = jax.random.fold_in(key, context.time)
+            mask = context.valid if mask is None else mask
             site = Site(0, mask, defined, place, keyed(component, key), key)
             values[node.name] = node.op.apply([*map(read, edges(node))], site).astype(self.dtype)
 
@@ -169,24 +164,24 @@ class LoopRun:
                 "nnx.BatchStat is carried from step to step."
             )
         rings = {
-            name: self._pushed(ring, values[name], moment) for name, ring in state.rings.items()
+            name: self._pushed(ring, values[name], context) for name, ring in state.rings.items()
         }
         statistics = lax.stop_gradient(nnx.state(modules, nnx.BatchStat))
-        return moment.barrier(_State(rings, statistics)), [values[name] for name in self.outputs]
+        return context.barrier(_State(rings, statistics)), [values[name] for name in self.outputs]
 
     def _multiply(
-        self, index: int, values: dict[str, Array], moment: StepContext
+        self, index: int, values: dict[str, Array], context: StepContext
     ) -> dict[str, Array]:
         group = self.groups[index]
-        result = moment.multiply(index, jnp.concatenate([values[name] for name in group.inner]))
+        result = context.multiply(index, jnp.concatenate([values[name] for name in group.inner]))
         ends = np.cumsum([self.widths[name] for name in group.names])
         return dict(zip(group.names, jnp.split(result, ends[:-1]), strict=True))
 
-    def _pushed(self, ring: Array, value: Array, moment: StepContext) -> Array:
+    def _pushed(self, ring: Array, value: Array, context: StepContext) -> Array:
         new = jnp.concatenate([ring[1:], value[None]])
-        if moment.valid is None or not isinstance(self.layout, Resumable):
+        if context.valid is None or not isinstance(self.layout, Resumable):
             return new
-        return jnp.where(moment.valid[None, None], new, ring)
+        return jnp.where(context.valid[None, None], new, ring)
 
     def _live_nodes(self) -> tuple[list[Node], list[str]]:
         """What a step computes, and what it reads from outside. A product appends for itself."""
@@ -221,25 +216,25 @@ class LoopRun:
 
     def _folded_rows(self, rows: Any) -> Array:
         rows = jnp.broadcast_to(rows, (self.layout.batch, self.grid.size))
-        return fold(rows[..., None], self.lanes)
+        return fold(rows[..., None], self.phases)
 
     def _outer_frames(self, names: list[str]) -> Array:
         parts = [
             self.execution.read(Edge(name, self.nodes[0], 0, Window()), self.grid) for name in names
         ]
-        return fold(jnp.concatenate(parts, axis=-1).astype(self.dtype), self.lanes)
+        return fold(jnp.concatenate(parts, axis=-1).astype(self.dtype), self.phases)
 
-    def _product(self, group: Group) -> Matmul:
+    def _matmul(self, group: AffineGroup) -> Matmul:
         nodes = [self.schedule.nodes[name] for name in group.names]
         layers = [self.execution.components[node.component or ""] for node in nodes]
         x = self._outer_frames(group.outer) if group.outer else None
         mask = self.layout.mask(group.names[0])
         counted = None if mask is None else self._folded_rows(mask)
-        return product_of(group, layers, x, counted, self.dtype)
+        return matmul_of(group, layers, x, counted, self.dtype)
 
     def _first_ring(self, name: str) -> Array:
         ring = jnp.zeros(
-            (self.layout.batch, self.depths[name], self.lanes, self.widths[name]), self.dtype
+            (self.layout.batch, self.depths[name], self.phases, self.widths[name]), self.dtype
         )
         if isinstance(self.layout, Resumable):
             ring = self.layout.recall(name, ring)
@@ -247,13 +242,10 @@ class LoopRun:
         return jnp.pad(ring, ((0, 0), (0, 0), (0, self.plan.width - self.plan.batch)))
 
     def _steps(self) -> Array | None:
-        """How many steps each lane takes."""
+        """How many steps each phase takes."""
         size, entries = self.grid.size, self.grid.rank(self.layout.stop(self.block.names[0]))
-        if not isinstance(entries, jax.Array) and entries == self.plan.time * self.lanes:
+        if not isinstance(entries, jax.Array) and entries == self.plan.time * self.phases:
             return None
         entries = jnp.broadcast_to(jnp.clip(entries, 0, size), self.layout.batch)
-        return (
-            ceil_div(entries[:, None] - np.arange(self.lanes)[None], self.lanes)
-            .ravel()
-            .astype(jnp.int32)
-        )
+        steps = ceil_div(entries[:, None] - np.arange(self.phases)[None], self.phases)
+        return steps.ravel().astype(jnp.int32)

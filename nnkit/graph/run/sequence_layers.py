@@ -1,6 +1,6 @@
 """Runs a module that takes whole sequences, such as `nnkit.LSTM`, as one node."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from nnkit.functional.windows import gather
 from nnkit.graph.ops import Recurrent
+from nnkit.graph.run.execution import Execution
 from nnkit.graph.run.grids import Value, fold, unfold
 from nnkit.graph.run.layouts import Packed
 from nnkit.graph.run.randomness import keyed
@@ -18,15 +19,12 @@ from nnkit.graph.user_code import call_on_sequences
 from nnkit.layers import LSTM
 from nnkit.layers.component import masked
 
-if TYPE_CHECKING:
-    from nnkit.graph.run.execution import Execution
 
-
-def run_recurrent(execution: "Execution", node: Node, op: Recurrent) -> Value:
+def run_recurrent(execution: Execution, node: Node, op: Recurrent) -> Value:
     layout, key = execution.layout, execution.key_for(node)
     module, grid = keyed(execution.components[op.component], key), layout.grid(node.name)
-    lanes, mask = grid.entries_in(op.stride), layout.mask(node.name)
-    x = fold(execution.read(next(edges(node)), grid), lanes)
+    phases, mask = grid.entries_in(op.stride), layout.mask(node.name)
+    x = fold(execution.read(next(edges(node)), grid), phases)
 
     def call(x: Array, lengths: Array) -> Array:
         if not isinstance(module, LSTM):
@@ -35,19 +33,19 @@ def run_recurrent(execution: "Execution", node: Node, op: Recurrent) -> Value:
             return module(x, lengths, key=key)[0]
         zeros = jax.tree.map(by_stream, module.initial_state(len(x), x.dtype))
         y, state = module(
-            x, lengths, jax.tree.map(by_lane, layout.recall(node.name, zeros)), key=key
+            x, lengths, jax.tree.map(by_phase, layout.recall(node.name, zeros)), key=key
         )
         layout.remember(node.name, jax.tree.map(by_stream, state))
         return y
 
     def by_stream(part: Array) -> Array:
-        return part.reshape(len(part), layout.batch, lanes, -1).transpose(1, 0, 2, 3)
+        return part.reshape(len(part), layout.batch, phases, -1).transpose(1, 0, 2, 3)
 
-    def by_lane(part: Array) -> Array:
+    def by_phase(part: Array) -> Array:
         return part.swapaxes(0, 1).reshape(part.shape[1], len(x), -1)
 
     def folded(rows: Any) -> Array:
-        return fold(jnp.broadcast_to(rows, (layout.batch, grid.size))[..., None], lanes)[..., 0]
+        return fold(jnp.broadcast_to(rows, (layout.batch, grid.size))[..., None], phases)[..., 0]
 
     valid = folded(True if mask is None else mask)
     if layout.aligned:
@@ -58,7 +56,7 @@ def run_recurrent(execution: "Execution", node: Node, op: Recurrent) -> Value:
         )
     else:
         y = _by_sequence(call, x, valid, jnp.zeros(valid.shape, jnp.int32), 1)
-    return Value(unfold(masked(y, valid), lanes, grid.size), grid)
+    return Value(unfold(masked(y, valid), phases, grid.size), grid)
 
 
 def _by_sequence(call: Any, x: Array, valid: Array, sequences: Array, count: int) -> Array:

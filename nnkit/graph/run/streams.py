@@ -12,7 +12,6 @@ from jaxtyping import Array, Bool, Int
 from nnkit._core.sizes import ceil_div, round_up
 from nnkit.functional.intercept import Mask
 from nnkit.functional.windows import gather
-from nnkit.graph.ops import Input
 from nnkit.graph.run.grids import Grid, Value
 from nnkit.graph.run.layouts import Clock, Layout
 from nnkit.graph.schedule.lags import lags_for
@@ -85,7 +84,7 @@ class Resumable(Layout):
         return zeros
 
     def remember(self, name: str, state: Any) -> None:
-        """Keeps a recurrence's `[batch, any, lanes, features]`, with the next lane to run first."""
+        """Keeps a recurrence's `[batch, any, phases, features]`, with the next phase first."""
         entries = jnp.maximum(self.grid(name).rank(self.lags.frontiers[name] + self.advance), 0)
 
         def rotated(part: Array) -> Array:
@@ -102,13 +101,12 @@ class Resumable(Layout):
     def _past(self, name: str) -> int:
         """About how many of a node's frames the state holds."""
         op = self.schedule.nodes[name].op
-        if isinstance(op, Input) and not op.per_sequence:
+        if op.takes_frames:
             return self._pending(name)
         return 0 if op.timeless else self.lags.histories[name]
 
     def _kept(self, name: str) -> int:
-        op = self.schedule.nodes[name].op
-        if isinstance(op, Input) and not op.per_sequence:
+        if self.schedule.nodes[name].op.takes_frames:
             return 0
         return self.grid(name).entries_in(self.lags.histories[name])
 
@@ -122,7 +120,7 @@ class Resumable(Layout):
         )
 
 
-class Stream(Resumable):
+class Streamed(Resumable):
     """One chunk. Positions count from each row's `origin`, which is a multiple of the modulus.
 
     Args:

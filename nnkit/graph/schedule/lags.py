@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from nnkit._core.sizes import round_up
-from nnkit.graph.ops import Input, Recurrent
+from nnkit.graph.ops import Recurrent
 from nnkit.graph.schedule.loops import edges
 from nnkit.graph.schedule.schedule import Schedule
 
@@ -55,7 +55,7 @@ def lags_for(schedule: Schedule) -> Lags:
     starts = [
         int(schedule.spans[name].first) - frontiers[name]
         for name, node in schedule.nodes.items()
-        if not (node.op.timeless or (isinstance(node.op, Input) and not node.op.per_sequence))
+        if not (node.op.timeless or node.op.takes_frames)
     ]
     return Lags(look_ahead, frontiers, histories, min([0, *starts]) // modulus * modulus)
 

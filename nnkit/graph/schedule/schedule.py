@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from nnkit.graph.ops import At, Failover, Identity, Input, Recurrent, Switch
+from nnkit.graph.ops import At, Failover, Identity, Input, Precomputed, Recurrent, Switch
 from nnkit.graph.schedule.loops import Block, Edge, edges, find_blocks, ordered
 from nnkit.graph.schedule.spans import Span
 from nnkit.graph.topology import Node, Topology, below
@@ -73,6 +73,11 @@ class Schedule:
         return tuple(name for name in dict.fromkeys(names) if name is not None)
 
     @cached_property
+    def unprecomputed(self) -> list[str]:
+        nodes = self.nodes.values()
+        return [n.name for n in nodes if isinstance(n.op, Precomputed) and not n.op.ready]
+
+    @cached_property
     def positions(self) -> dict[str, int]:
         return {name: index for index, name in enumerate(self.topology.nodes)}
 
@@ -89,7 +94,7 @@ class Schedule:
 
     def counted(self, name: str) -> Span:
         """The frames of a node that are of use."""
-        return self.spans[name].meet(self.extents[name])
+        return self.spans[name].intersection(self.extents[name])
 
     def available(self, edge: Edge) -> Span:
         """The frames that an edge which is not required finds defined."""
@@ -113,7 +118,7 @@ class Schedule:
             span = self.spans[block.names[0]]
             length = np.max(span.last - np.arange(self.modulus)) + 2 - span.first
             length = int(length) if 0 < length < math.inf else 1
-            # A recurrence holds its input and its values for one frame of each lane.
+            # A recurrence holds its input and its values for one frame of each phase.
             sources = [edge.source for edge in self.outer_edges(block)] if block.stride else []
             frames |= {name: max(frames[name], block.stride) for name in sources}
             frames |= dict.fromkeys(block.names, max(length, block.stride))
@@ -135,7 +140,7 @@ class Schedule:
             members = set(block.names)
             for name in block.defining_order:
                 node, extent = self._all[name], everywhere
-                if isinstance(node.op, Input) and not node.op.per_sequence:
+                if node.op.takes_frames:
                     extent = padded
                 elif isinstance(node.op, Failover):
                     first, second = node.inputs
@@ -143,7 +148,7 @@ class Schedule:
                     extent = extent if first in members else extent.hull(extents[first])
                 for edge in edges(node):
                     if edge.read.required:
-                        extent = extent.meet(extents[edge.source].readable(edge.read))
+                        extent = extent.intersection(extents[edge.source].readable(edge.read))
                 extents[name] = extent
         return extents
 
@@ -154,7 +159,9 @@ class Schedule:
         residues = {}
         for block in reversed(self.blocks):
             asked = [name for name in block.names if name in spans]
-            span = functools.reduce(Span.hull, (spans[n].meet(self.extents[n]) for n in asked))
+            span = functools.reduce(
+                Span.hull, (spans[n].intersection(self.extents[n]) for n in asked)
+            )
             step = math.gcd(block.stride, self.modulus)
             classes = {residue % step for name in asked for residue in wanted[name]}
             own = tuple(time for time in range(self.modulus) if time % step in classes)
@@ -163,7 +170,7 @@ class Schedule:
             spans |= dict.fromkeys(block.names, span)
             residues |= dict.fromkeys(block.names, own)
             for source, node, _, read in self.outer_edges(block):
-                used = span.meet(self.extents[node.name]).read_by(read)
+                used = span.intersection(self.extents[node.name]).read_by(read)
                 spans[source] = used.hull(spans.get(source, used))
                 times = [0] if read.fixed else [t // read.period * read.period for t in own]
                 shifts = {shift % self.modulus for shift in read.shifts}
@@ -177,7 +184,7 @@ class Schedule:
         op = self.nodes[block.names[0]].op
         if isinstance(op, Recurrent):
             sequence = Span.sequence(self.modulus)
-            return Span(0.0, span.meet(sequence).last) if op.causal else sequence
+            return Span(0.0, span.intersection(sequence).last) if op.causal else sequence
         forward = block.direction > 0
 
         def open_ended(edge: Edge) -> bool:
@@ -201,10 +208,8 @@ schedule_for = functools.lru_cache(maxsize=64)(Schedule)
 def _cut(topology: Topology, node: Node, given: frozenset[str]) -> Node:
     if node.name in given and not isinstance(node.op, Input):
         return Node(node.name, Input(topology.widths[node.name]))
-    if isinstance(node.op, At):
-        source = topology.nodes[node.inputs[0]]
-        if isinstance(source.op, Input) and source.op.per_sequence:
-            return node._replace(op=Identity())
+    if isinstance(node.op, At) and topology.nodes[node.inputs[0]].op.per_sequence:
+        return node._replace(op=Identity())
     return node
 
 

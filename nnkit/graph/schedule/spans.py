@@ -27,10 +27,13 @@ class Span(NamedTuple):
     def sequence(cls, modulus: int) -> "Span":
         return cls(0.0, np.arange(modulus) - 1.0)
 
-    def meet(self, other: "Span") -> "Span":
+    def intersection(self, other: "Span") -> "Span":
         return Span(np.maximum(self.first, other.first), np.minimum(self.last, other.last))
 
+    meet = intersection
+
     def hull(self, other: "Span") -> "Span":
+        """The shortest span that covers both."""
         return Span(np.minimum(self.first, other.first), np.maximum(self.last, other.last))
 
     def read_by(self, read: Window) -> "Span":
@@ -40,7 +43,7 @@ class Span(NamedTuple):
             return Span(read.shift, np.arange(modulus) + float(max(read.shift, 0)))
         first, last = (np.floor(end / read.period) * read.period for end in self)
         used = Span(first + read.shifts[0], last + read.shifts[-1])
-        return used.meet(Span.sequence(modulus)) if read.inside else used
+        return used.intersection(Span.sequence(modulus)) if read.inside else used
 
     def readable(self, read: Window) -> "Span":
         """The times at which these frames are enough for `read`."""

@@ -16,7 +16,7 @@ from nnkit.layers import Affine, Component, FixedAffine
 from nnkit.layers.structure import overrides
 
 
-class Group(NamedTuple):
+class AffineGroup(NamedTuple):
     """Affine nodes that read the same input, and so share one product.
 
     Attributes:
@@ -31,7 +31,9 @@ class Group(NamedTuple):
     columns: np.ndarray
 
 
-def find_groups(schedule: Schedule, block: Block, components: Mapping[str, Any]) -> list[Group]:
+def find_groups(
+    schedule: Schedule, block: Block, components: Mapping[str, Any]
+) -> list[AffineGroup]:
     members, widths, groups = set(block.names), schedule.topology.widths, {}
     for name in block.names:
         node = schedule.nodes[name]
@@ -54,13 +56,13 @@ def find_groups(schedule: Schedule, block: Block, components: Mapping[str, Any])
             inside = np.repeat([part in members for part in parts], [widths[p] for p in parts])
             outer = [part for part in parts if part not in members]
             inner = [part for part in parts if part in members]
-            groups[key] = Group([], outer, inner, np.argsort(inside, kind="stable"))
+            groups[key] = AffineGroup([], outer, inner, np.argsort(inside, kind="stable"))
         groups[key].names.append(name)
     return list(groups.values())
 
 
-def product_of(
-    group: Group, layers: list[Any], x: Array | None, counted: Array | None, dtype: Any
+def matmul_of(
+    group: AffineGroup, layers: list[Any], x: Array | None, counted: Array | None, dtype: Any
 ) -> Matmul:
     """`x` is the outer parts side by side, in the loop's `dtype`."""
     kernel = _permuted(jnp.vstack([layer.kernel[...] for layer in layers]), group.columns)
