@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -175,30 +175,7 @@ def _arrays(name: str, leaf: Any) -> dict[str, Any]:
 
 def _build(container: Container, description: _Description, custom: Any) -> Network:
     source, draft = str(container.path), Draft()
-    with limiting_unstored():
-        modules = _abstract_components(container, description, custom)
-    leaves = dict(pair for each in modules.items() for pair in _leaves(*each))
-    stored = {name: leaf for name, leaf in leaves.items() if name not in description.ties}
-    arrays = {name: _arrays(name, leaf) for name, leaf in stored.items()}
-    shapes = {name: jnp.shape(array) for each in arrays.values() for name, array in each.items()}
-    check_tensors(container, shapes)
-    filled = {name: _filled(leaf, arrays[name], container) for name, leaf in stored.items()}
-    for name, first in description.ties.items():
-        if name not in leaves or first not in stored or leaves[name].shape != stored[first].shape:
-            raise ValueError(f"{name!r} cannot be tied to {first!r}.")
-        filled[name] = filled[first]
-
-    for component in description.components:
-        name, abstract = component.name, modules[component.name]
-        structure = jax.tree.structure(abstract, _is_variable)
-        module = structure.unflatten([filled[leaf] for leaf, _ in _leaves(name, abstract)])
-        for path, each in modules_of_type(module, nnx.Module).items():
-            if path in component.updates:
-                each.update = component.updates[path]
-            if path in component.rates:
-                each.rate = component.rates[path]
-            if path in component.frozen and isinstance(each, Preconditioner):
-                each.options = dataclasses.replace(each.options, frozen=True)
+    for name, module in _components(container, description, custom):
         draft.add_component(name, module)
     for node in description.nodes:
         if node.op not in OPS:
@@ -218,6 +195,35 @@ def _build(container: Container, description: _Description, custom: Any) -> Netw
         raise ValueError(f"node {odd[0]!r} has width {found}, but was saved with {widths[odd[0]]}.")
     check_widths(widths)
     return Network(topology, components, rngs=rngs, **settings)
+
+
+def _components(container: Container, description: _Description, custom: Any) -> Iterator[tuple]:
+    """Each name and module, with its tensors and the settings that no constructor takes."""
+    with limiting_unstored():
+        modules = _abstract_components(container, description, custom)
+    leaves = dict(pair for each in modules.items() for pair in _leaves(*each))
+    stored = {name: leaf for name, leaf in leaves.items() if name not in description.ties}
+    arrays = {name: _arrays(name, leaf) for name, leaf in stored.items()}
+    shapes = {name: jnp.shape(array) for each in arrays.values() for name, array in each.items()}
+    check_tensors(container, shapes)
+    filled = {name: _filled(leaf, arrays[name], container) for name, leaf in stored.items()}
+    for name, first in description.ties.items():
+        if name not in leaves or first not in stored or leaves[name].shape != stored[first].shape:
+            raise ValueError(f"{name!r} cannot be tied to {first!r}.")
+        filled[name] = filled[first]
+
+    for component in description.components:
+        name, abstract = component.name, modules[component.name]
+        structure = jax.tree.structure(abstract, _is_variable)
+        module = structure.unflatten([filled[key] for key, _ in _leaves(name, abstract)])
+        for path, each in modules_of_type(module, nnx.Module).items():
+            if path in component.updates:
+                each.update = component.updates[path]
+            if path in component.rates:
+                each.rate = component.rates[path]
+            if path in component.frozen and isinstance(each, Preconditioner):
+                each.options = dataclasses.replace(each.options, frozen=True)
+        yield name, module
 
 
 def _abstract_components(
@@ -241,9 +247,8 @@ def _abstract_components(
                 raise ValueError(
                     f"custom[{each.name!r}] is {given!r}, expected a module or function."
                 )
-            modules[each.name] = (
-                copy_of(given) if isinstance(given, nnx.Module) else Function(given)
-            )
+            is_module = isinstance(given, nnx.Module)
+            modules[each.name] = copy_of(given) if is_module else Function(given)
             continue
         if (text := json.dumps(each.layer)) not in known:
             known[text] = _abstract_layer(each.layer, f"{source}: component {each.name!r}")

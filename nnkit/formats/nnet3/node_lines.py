@@ -162,9 +162,8 @@ class NodeLines:
 
     def _moved(self, op: ops.Offset | ops.Round | ops.At, name: str) -> _Descriptor:
         if isinstance(op, ops.Offset):
-            return self._wrapped(
-                f"Offset({{}}, {op.shift})", self._descriptor(name, _Form.OPTIONAL)
-            )
+            inner = self._descriptor(name, _Form.OPTIONAL)
+            return self._wrapped(f"Offset({{}}, {op.shift})", inner)
         # A Round of the i-vector itself is how Kaldi's online decoder picks the latest.
         bare = isinstance(self.nodes[name].op, ops.Input) and not getattr(op, "time", 0)
         inner = self._named(name) if bare else self._descriptor(name, _Form.OPTIONAL)
