@@ -167,9 +167,8 @@ def _copy(model: Any) -> Any:
 def _with_parameters(model: Any, parameters: Any) -> Any:
     if not isinstance(model, nnx.Module):
         return parameters
-    model = _copy(model)
-    nnx.update(model, parameters)
-    return model
+    graph, _, rest = nnx.split(model, nnx.Param, ...)
+    return nnx.merge(graph, parameters, copy_of(rest))
 
 
 def _paired(*models: Any) -> list[tuple[Array, ...]]:

@@ -151,8 +151,8 @@ class Affine(PreconditionedMatrix):
 
     def forward(self, x: Array, mask: Mask) -> Array:
         y = self.apply(affine, x)
-        watch = self.preconditioner and self.preconditioner.active_hook()
-        return y if watch is None else watch_affine(x, y, mask, watch)
+        hook = self.preconditioner and self.preconditioner.active_hook()
+        return y if hook is None else watch_affine(x, y, mask, hook)
 
 
 class NaturalGradientAffine(Affine):

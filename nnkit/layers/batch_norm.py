@@ -1,10 +1,9 @@
 """Batch normalisation."""
 
 import math
-from functools import partial
 
-import jax
 import jax.numpy as jnp
+import optax
 from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
@@ -108,4 +107,4 @@ class BatchNorm(Component):
         pooled = pool_statistics(own, batch, jnp.exp(-batch.samples / self.time_constant))
         # One bad minibatch would otherwise spoil the statistics for good.
         finite = jnp.isfinite(pooled.variance).all()
-        self.set_statistics(jax.tree.map(partial(jnp.where, finite), pooled, own))
+        self.set_statistics(optax.tree.where(finite, pooled, own))

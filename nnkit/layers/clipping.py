@@ -43,9 +43,9 @@ class ClipGradient(Component):
 
     def forward(self, x: Array, mask: Mask) -> Array:
         counter = self.counter
-        sink, strength = counter.active_hook() or (None, None)
+        accumulator, strength = counter.active_hook() or (None, None)
         axes = counter.repair_axes()
-        return clip_gradient(x, counter.options, mask, repair=strength, sink=sink, axes=axes)
+        return clip_gradient(x, counter.options, mask, repair=strength, sink=accumulator, axes=axes)
 
 
 class BackpropTruncation(Component):

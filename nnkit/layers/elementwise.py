@@ -27,7 +27,7 @@ from nnkit.layers.preconditioners import (
     options_of,
     precondition_vector,
     vector_preconditioner,
-    watched,
+    with_vector_hook,
 )
 from nnkit.optim import UpdateOptions
 
@@ -69,7 +69,8 @@ class PerElementScale(Component, Preconditioned):
         return super().constructor_arguments() | settings
 
     def forward(self, x: Array, mask: Mask) -> Array:
-        return watched(self.preconditioner, per_element_scale(x, self.scales[...]), mask, x)
+        y = per_element_scale(x, self.scales[...])
+        return with_vector_hook(self.preconditioner, y, mask, x)
 
     def precondition(self) -> None:
         precondition_vector(self.preconditioner, self.scales)
@@ -121,7 +122,7 @@ class PerElementOffset(Component, Preconditioned):
         }
 
     def forward(self, x: Array, mask: Mask) -> Array:
-        return watched(self.preconditioner, per_element_offset(x, self.offsets[...]), mask)
+        return with_vector_hook(self.preconditioner, per_element_offset(x, self.offsets[...]), mask)
 
     def precondition(self) -> None:
         precondition_vector(self.preconditioner, self.offsets)
@@ -160,8 +161,8 @@ class ScaleAndOffset(Component, Preconditioned):
 
     def forward(self, x: Array, mask: Mask) -> Array:
         y = scale_and_offset(x, self.scales[...], self.offsets[...])
-        y = watched(self.scale_preconditioner, y, mask, x)
-        return watched(self.offset_preconditioner, y, mask)
+        y = with_vector_hook(self.scale_preconditioner, y, mask, x)
+        return with_vector_hook(self.offset_preconditioner, y, mask)
 
     def precondition(self) -> None:
         precondition_vector(self.scale_preconditioner, self.scales)
@@ -205,7 +206,7 @@ class ConstantFunction(Component, Preconditioned):
     def forward(self, x: Array, mask: Mask) -> Array:
         # Tied to `x`, or under `vmap` its rows' derivatives would be added before they were seen.
         y = jnp.where(valid_rows(x, mask), constant_function(x, self.output[...]), 0)
-        return watched(self.preconditioner, y, mask)
+        return with_vector_hook(self.preconditioner, y, mask)
 
     def precondition(self) -> None:
         precondition_vector(self.preconditioner, self.output)

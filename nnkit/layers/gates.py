@@ -24,7 +24,7 @@ from nnkit.layers.preconditioners import (
     options_of,
     precondition_vector,
     vector_preconditioner,
-    watched,
+    with_vector_hook,
 )
 from nnkit.layers.rules import SelfRepair
 from nnkit.optim import UpdateOptions
@@ -88,7 +88,7 @@ class LstmNonlinearity(Component, Preconditioned):
             repair = (
                 self.repairs[LSTM_ACTIVATIONS.index(name)] if name in LSTM_ACTIVATIONS else None
             )
-            if repair is None or repair.tap is None:
+            if repair is None or repair.hook is None:
                 value = function(value)
             else:
                 value = repair.activate_columns(value, mask)
@@ -160,8 +160,8 @@ class GruNonlinearity(_Gru):
         z, r, h_part, c, _ = jnp.split(x, np.cumsum([cell, width, cell, cell]), axis=-1)
         reset = r * x[..., -width:]
         product = affine(reset, self.kernel[...])
-        if watch := self.preconditioner and self.preconditioner.active_hook():
-            product = watch_affine(reset, product, mask, watch)
+        if hook := self.preconditioner and self.preconditioner.active_hook():
+            product = watch_affine(reset, product, mask, hook)
         return self.mixed(h_part + product, z, c, mask)
 
     def precondition(self) -> None:
@@ -201,7 +201,8 @@ class OutputGruNonlinearity(_Gru):
 
     def forward(self, x: Array, mask: Mask) -> Array:
         z, h_part, c = jnp.split(x, 3, axis=-1)
-        product = watched(self.preconditioner, per_element_scale(c, self.scales[...]), mask, c)
+        product = per_element_scale(c, self.scales[...])
+        product = with_vector_hook(self.preconditioner, product, mask, c)
         return self.mixed(h_part + product, z, c, mask)
 
     def precondition(self) -> None:

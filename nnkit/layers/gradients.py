@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 from flax.errors import TraceContextError
 from jax import lax
@@ -19,7 +20,7 @@ from nnkit._core.modules import Snapshot, modules_of_type
 from nnkit._core.sharding import checks_variance, manual_axes, mapped_axes, varies, vary_like
 from nnkit.functional.natural_gradient import WARM_UP_PASSES
 from nnkit.layers.preconditioners import Preconditioned
-from nnkit.layers.rules import Rule, RuleState, choose
+from nnkit.layers.rules import Rule, RuleState
 
 Stats = dict[str, Any]
 """Each training rule's next state, by its dotted path in the model."""
@@ -162,12 +163,12 @@ class _Call:
         return structure.unflatten([arrays.get(index, leaf) for index, leaf in enumerate(leaves)])
 
     def _pass(self, stats: Stats) -> _Pass:
-        taps = self._open(stats)
+        hooks = self._make_hooks(stats)
 
-        def loss(params: nnx.State, sinks: dict[str, Any]) -> tuple[Array, tuple]:
+        def loss(params: nnx.State, accumulators: dict[str, Any]) -> tuple[Array, tuple]:
             model, others = objects = nnx.merge(self._graph, params, self._rest, copy=True)
             before = Snapshot(objects, nnx.Not(RuleState))
-            _set_taps(model, stats, taps, sinks, self._axes)
+            _install_hooks(model, stats, hooks, accumulators, self._axes)
             leaves = [others.get(index, leaf) for index, leaf in enumerate(self._leaves)]
             args, kwargs = self._structure.unflatten(leaves)
             value = self._loss_fn(model, *args, **kwargs)
@@ -177,13 +178,13 @@ class _Call:
             self._returned = static, structure
             return value[0] if self._has_aux else value, (arrays, before.changes())
 
-        point = self._local((self._params, {name: tap.sink for name, tap in taps.items()}))
+        point = self._local((self._params, {name: hook.sink for name, hook in hooks.items()}))
         (grads, sums), (arrays, mutated) = jax.grad(loss, (0, 1), has_aux=True)(*point)
         if self._adds_up:
             grads, sums = lax.psum((grads, sums), self._axes)
 
         gradient_model, _ = nnx.merge(self._graph, grads, self._rest, copy=True)
-        _set_taps(gradient_model, stats, taps, sums, self._axes)
+        _install_hooks(gradient_model, stats, hooks, sums, self._axes)
         _precondition(gradient_model)
         stats, again = _advance(modules_of_type(gradient_model, Rule))
         return _Pass(arrays, nnx.state(gradient_model, nnx.Param), mutated, stats, again)
@@ -193,16 +194,16 @@ class _Call:
         axes = self._axes or manual_axes()
         return vary_like(lax.axis_index(axes), tree) if self._adds_up and axes else tree
 
-    def _open(self, stats: Stats) -> dict[str, Any]:
-        def open_layers(rule: Rule, state: Any, index: Array) -> Any:
-            def open_one(state: Any, key: Array) -> Any:
-                return rule.open(state, jax.random.fold_in(key, state.steps))
+    def _make_hooks(self, stats: Stats) -> dict[str, Any]:
+        def for_layers(rule: Rule, state: Any, index: Array) -> Any:
+            def for_one(state: Any, key: Array) -> Any:
+                return rule.make_hook(state, jax.random.fold_in(key, state.steps))
 
             key = jax.random.fold_in(jax.random.key(self._seed), index)
-            return rule.per_layer(open_one)(state, jax.random.split(key, state.steps.shape))
+            return rule.per_layer(for_one)(state, jax.random.split(key, state.steps.shape))
 
         numbered = {name: (stats[name], np.int32(index)) for index, name in enumerate(self._rules)}
-        return _for_each_rule(open_layers, self._rules, numbered)
+        return _for_each_rule(for_layers, self._rules, numbered)
 
 
 def _split_axes(axis_name: Hashable | None, rules: dict[str, Rule]) -> tuple:
@@ -237,23 +238,18 @@ def _for_each_rule(
             continue
         stacked = jax.tree.map(lambda *each: jnp.stack(each), *(arguments[name] for name in names))
         leaves, structure = jax.tree.flatten(lax.map(lambda each, call=call: call(*each), stacked))
-        results |= dict(
-            zip(
-                names,
-                map(structure.unflatten, zip(*map(jnp.unstack, leaves), strict=True)),
-                strict=True,
-            )
-        )
+        unstacked = map(structure.unflatten, zip(*map(jnp.unstack, leaves), strict=True))
+        results |= dict(zip(names, unstacked, strict=True))
     return {name: results[name] for name in rules}
 
 
-def _set_taps(
-    model: nnx.Module, stats: Stats, taps: dict[str, Any], sinks: dict[str, Any], axes: tuple
+def _install_hooks(
+    model: nnx.Module, stats: Stats, hooks: dict, accumulators: dict, axes: tuple
 ) -> None:
     for name, rule in modules_of_type(model, Rule).items():
         rule.state.set_value(stats[name])
         rule.outer_axes, rule.split_axes = manual_axes(), axes
-        rule.tap = RuleState(taps[name]._replace(sink=sinks[name]))
+        rule.hook = RuleState(hooks[name]._replace(sink=accumulators[name]))
 
 
 def _precondition(gradient_model: nnx.Module) -> None:
@@ -274,21 +270,21 @@ def _precondition(gradient_model: nnx.Module) -> None:
 def _advance(rules: dict[str, Rule]) -> tuple[Stats, Bool[Array, ""]]:
     """While any rule warms up, the others wait: they will see this minibatch again."""
 
-    def warming(rule: Rule, state: Any, tap: Any) -> Array:
-        return rule.warming(state, tap) & _finite(tap.sink)
+    def is_warming_up(rule: Rule, state: Any, hook: Any) -> Array:
+        return rule.is_warming_up(state, hook) & _finite(hook.sink)
 
-    def advance(rule: Rule, state: Any, tap: Any) -> Any:
-        moves = _finite(tap.sink) & (warming(rule, state, tap) | ~again)
-        return choose(moves, rule.advance(state, tap), state)
+    def advance(rule: Rule, state: Any, hook: Any) -> Any:
+        moves = _finite(hook.sink) & (is_warming_up(rule, state, hook) | ~again)
+        return optax.tree.where(moves, rule.advance(state, hook), state)
 
     def call(function: Callable) -> dict[str, Any]:
-        def on_layers(rule: Rule, state: Any, tap: Any) -> Any:
-            return rule.per_layer(functools.partial(function, rule))(state, tap)
+        def on_layers(rule: Rule, state: Any, hook: Any) -> Any:
+            return rule.per_layer(functools.partial(function, rule))(state, hook)
 
         return _for_each_rule(on_layers, rules, arguments)
 
     arguments = {name: (rule.state.get_value(), rule.active_hook()) for name, rule in rules.items()}
-    again = jnp.array([each.any() for each in call(warming).values()], bool).any()
+    again = jnp.array([each.any() for each in call(is_warming_up).values()], bool).any()
     return call(advance), again
 
 

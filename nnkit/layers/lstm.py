@@ -55,7 +55,7 @@ class LSTMCellParameters(Module, Preconditioned):
             else AffinePreconditioner([weights.projection], False, natural_gradient)
         )
 
-    def watch(self) -> CellWatch | None:
+    def active_hook(self) -> CellWatch | None:
         gates = self.gate_preconditioner and self.gate_preconditioner.active_hook()
         projection = self.projection_preconditioner and self.projection_preconditioner.active_hook()
         return gates and CellWatch(gates, projection)
@@ -307,7 +307,7 @@ class LSTM(Layer):
             dropout=self.dropout,
             key=self._training_key(key),
             options=self.options,
-            watches=self._watches(),
+            watches=self._active_hooks(),
         )
         remind_of_rules(self, y)
         return y, state
@@ -328,7 +328,7 @@ class LSTM(Layer):
             dropout=self.dropout,
             key=key,
             options=self.options,
-            watches=self._watches(),
+            watches=self._active_hooks(),
         )
         remind_of_rules(self, y)
         return y, new_state
@@ -363,8 +363,8 @@ class LSTM(Layer):
         if deterministic is not None:
             self.deterministic = deterministic
 
-    def _watches(self) -> list[CellWatch] | None:
-        return [watch for cell in self.cells if (watch := cell.watch())] or None
+    def _active_hooks(self) -> list[CellWatch] | None:
+        return [hook for cell in self.cells if (hook := cell.active_hook())] or None
 
     def _training_key(self, key: PRNGKeyArray | None) -> PRNGKeyArray | None:
         if self.deterministic or not (self.dropout or self.options.zoneout):

@@ -11,7 +11,8 @@ from nnkit._core.named_tuples import FieldName
 
 _FORWARD_PASSES = "step", "loss"
 
-# The table's cells are YAML.
+# The cells of `nnx.tabulate` are YAML, whose dumper refuses a subclass of `str`. Flax takes no
+# other dumper, so nnkit's own type is registered with it. Other values are written as they were.
 yaml.SafeDumper.add_multi_representer(FieldName, lambda dumper, name: dumper.represent_str(name))
 
 

@@ -20,7 +20,6 @@ from nnkit.functional.natural_gradient import (
     Watch,
     watch_vector,
 )
-from nnkit.layers.lapack import use_one_lapack_thread
 from nnkit.layers.module import Module
 from nnkit.layers.rules import Rule, RuleState
 
@@ -47,15 +46,14 @@ class Preconditioner(Rule):
     def can_warm_up(self) -> bool:
         return True
 
-    def open(self, state: Fisher, key: PRNGKeyArray) -> Watch:
-        use_one_lapack_thread()
+    def make_hook(self, state: Fisher, key: PRNGKeyArray) -> Watch:
         return natural_gradient.watch(state, self.options)
 
-    def warming(self, state: Fisher, tap: Watch) -> Bool[Array, ""]:
-        return natural_gradient.needs_warm_up(state, tap.sink)
+    def is_warming_up(self, state: Fisher, hook: Watch) -> Bool[Array, ""]:
+        return natural_gradient.needs_warm_up(state, hook.sink)
 
-    def advance(self, state: Fisher, tap: Watch) -> Fisher:
-        return natural_gradient.advance_fisher(state, tap.sink, self.options)
+    def advance(self, state: Fisher, hook: Watch) -> Fisher:
+        return natural_gradient.advance_fisher(state, hook.sink, self.options)
 
     def summary(self) -> dict[str, Array]:
         fisher = self.state.get_value()
@@ -75,14 +73,14 @@ class Preconditioner(Rule):
 
         def shrink(rows: Array, fisher: Fisher) -> tuple:
             fisher = natural_gradient.warmed_up(fisher, rows, self.options)
-            watch = natural_gradient.watch(fisher, self.options)
-            sums = natural_gradient.fisher_sums(rows, None, watch)
+            hook = natural_gradient.watch(fisher, self.options)
+            sums = natural_gradient.fisher_sums(rows, None, hook)
             shrunk, scale = natural_gradient.shrink(rows, fisher, sums, self.options)
-            return fisher, watch._replace(sink=sums), shrunk, scale[None, None]
+            return fisher, hook._replace(sink=sums), shrunk, scale[None, None]
 
-        fisher, tap, shrunk, scale = self.per_layer(shrink)(rows, self.state.get_value())
+        fisher, hook, shrunk, scale = self.per_layer(shrink)(rows, self.state.get_value())
         self.state.set_value(fisher)
-        self.tap = RuleState(tap)
+        self.hook = RuleState(hook)
         return shrunk.astype(rows.dtype), scale.astype(rows.dtype)
 
     def apply_to_own_rows(self, rows: Float[Array, "... n dimension"]) -> Array:
@@ -131,7 +129,7 @@ class AffinePreconditioner(Module):
         self.outputs = Preconditioner(outs, outputs, kernels[0].dtype)
 
     def active_hook(self) -> AffineWatch | None:
-        if self.inputs.tap is None:
+        if self.inputs.hook is None:
             return None
         return AffineWatch(self.inputs.active_hook(), self.outputs.active_hook())
 
@@ -179,11 +177,11 @@ def vector_preconditioner(
     return options and Preconditioner(vector.shape[-1], options, vector.dtype)
 
 
-def watched(
+def with_vector_hook(
     preconditioner: Preconditioner | None, y: Array, mask: Mask, factor: Array | None = None
 ) -> Array:
-    watch = preconditioner and preconditioner.active_hook()
-    return y if watch is None else watch_vector(y, mask, watch, factor)
+    hook = preconditioner and preconditioner.active_hook()
+    return y if hook is None else watch_vector(y, mask, hook, factor)
 
 
 def precondition_vector(preconditioner: Preconditioner | None, gradient: nnx.Variable) -> None:

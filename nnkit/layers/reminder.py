@@ -13,15 +13,15 @@ from jax.core import Tracer
 
 from nnkit.layers.rules import Rule
 
-_SAID = threading.Event()
+_WARNED = threading.Event()
 _QUIET = ContextVar("quiet", default=False)
 
 
 def remind_of_rules(module: nnx.Module, output: Any) -> None:
     """Warns if `output` is ever differentiated while rules of `module` are off."""
-    if isinstance(output, Tracer) and not _SAID.is_set():
+    if isinstance(output, Tracer) and not _WARNED.is_set():
         rules = (each for _, each in nnx.iter_modules(module) if isinstance(each, Rule))
-        if any(rule.changes_gradient and rule.tap is None for rule in rules):
+        if any(rule.changes_gradient and rule.hook is None for rule in rules):
             _warn_if_differentiated(output)
 
 
@@ -42,8 +42,8 @@ def _warn_if_differentiated(output: Any) -> Any:
 
 @_warn_if_differentiated.defjvp
 def _(primals: tuple, tangents: tuple) -> tuple:
-    if not (_SAID.is_set() or _QUIET.get()):
-        _SAID.set()
+    if not (_WARNED.is_set() or _QUIET.get()):
+        _WARNED.set()
         warnings.warn(
             "This model has natural gradient or self-repair, which are off under nnx.grad and "
             "jax.grad: these are its plain gradients. Use nnkit.value_and_grad to turn them on.",

@@ -1,7 +1,9 @@
 """The state of the training rules, and their part in `nnkit.value_and_grad`.
 
-A rule is a child module of the layer that uses it. Its `tap` is `None`, which turns it off, except
-on the copy of the model that `nnkit.value_and_grad` differentiates.
+A rule is a child module of the layer that uses it, and acts through a backward hook. Its `hook` is
+`None`, which turns it off, except on the copy of the model that `nnkit.value_and_grad`
+differentiates. A hook's `sink` is its statistics accumulator: zeros that are differentiated with
+the weights, and whose gradient is the minibatch's statistics.
 """
 
 from collections.abc import Callable
@@ -9,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -42,8 +45,8 @@ class Rule(Module):
 
     Attributes:
         state: A named tuple with a scalar `steps`.
-        tap: A named tuple from `open`, with a `sink`. After the backward pass, `sink` has the sums.
-        outer_axes: The manual mesh axes where the tap was set.
+        hook: A named tuple from `make_hook`. After the backward pass, its `sink` has the sums.
+        outer_axes: The manual mesh axes where the hook was set.
         split_axes: The named axes there that the minibatch is split over.
     """
 
@@ -52,7 +55,7 @@ class Rule(Module):
 
     def __init__(self, state: Any):
         self.state = RuleState(state)
-        self.tap: RuleState | None = nnx.data(None)
+        self.hook: RuleState | None = nnx.data(None)
 
     @property
     def can_warm_up(self) -> bool:
@@ -63,15 +66,15 @@ class Rule(Module):
         """Whether it does more than gather statistics."""
         return self.can_warm_up
 
-    def open(self, state: Any, key: PRNGKeyArray) -> Any:
+    def make_hook(self, state: Any, key: PRNGKeyArray) -> Any:
         """Makes this minibatch's draws and decisions."""
         raise NotImplementedError
 
-    def warming(self, state: Any, tap: Any) -> Bool[Array, ""]:
+    def is_warming_up(self, state: Any, hook: Any) -> Bool[Array, ""]:
         """Whether the minibatch has to be run again, once `advance` has seen it."""
         return jnp.bool_(False)
 
-    def advance(self, state: Any, tap: Any) -> Any:
+    def advance(self, state: Any, hook: Any) -> Any:
         raise NotImplementedError
 
     def summary(self) -> dict[str, Array]:
@@ -79,7 +82,7 @@ class Rule(Module):
         raise NotImplementedError
 
     def active_hook(self) -> Any:
-        if self.tap is None:
+        if self.hook is None:
             return None
         # Shards that hold the same rows would each add them, with a share of their derivative.
         for axis in self.inner_axes() if self.changes_gradient else ():
@@ -89,7 +92,7 @@ class Rule(Module):
                     f"rows over {axis!r}. Use shard_map with check_vma=True, or name the axis "
                     f"{BATCH_AXIS!r} if it does."
                 )
-        return self.tap.get_value()
+        return self.hook.get_value()
 
     def inner_axes(self) -> tuple:
         """The manual mesh axes that the loss itself has entered."""
@@ -122,10 +125,10 @@ class RepairState(NamedTuple):
     steps: Int[Array, ""]
 
 
-class RepairTap(NamedTuple):
+class RepairHook(NamedTuple):
     sink: ActivationSums
     strengths: Float[Array, " width"]
-    fires: Bool[Array, ""]
+    may_repair: Bool[Array, ""]
     store: Bool[Array, ""]
 
 
@@ -144,37 +147,37 @@ class SelfRepair(SumsRule):
 
     def activate(self, x: Float[Array, "*rows width"], mask: Mask) -> Float[Array, "*rows width"]:
         """The activation, with its statistics and repair if the rule is on."""
-        tap, kind = self.active_hook(), self.options.kind
-        if tap is None:
+        hook, kind = self.active_hook(), self.options.kind
+        if hook is None:
             return repaired_activation(kind, x)
-        strengths = tap.strengths if self.options.scale else None
+        strengths = hook.strengths if self.options.scale else None
         return repaired_activation(
-            kind, x, mask, strengths=strengths, sink=tap.sink, store=tap.store
+            kind, x, mask, strengths=strengths, sink=hook.sink, store=hook.store
         )
 
     def activate_columns(self, x: Float[Array, "width batch"], mask: Mask) -> Array:
         """Likewise, for one that is elementwise."""
-        return self.activate(x, None) if self.tap is None else self.activate(x.T, mask).T
+        return self.activate(x, None) if self.hook is None else self.activate(x.T, mask).T
 
-    def open(self, state: RepairState, key: PRNGKeyArray) -> RepairTap:
-        fires, store = draw(key, REPAIR_PROBABILITY, STORE_PROBABILITY)
+    def make_hook(self, state: RepairState, key: PRNGKeyArray) -> RepairHook:
+        may_repair, store = draw(key, REPAIR_PROBABILITY, STORE_PROBABILITY)
         store = (state.sums.frames == 0) | (store & ~state.stored)
-        sink = jax.tree.map(jnp.zeros_like, state.sums)
-        return RepairTap(sink, repair_strengths(state.sums, fires, self.options), fires, store)
+        strengths = repair_strengths(state.sums, may_repair, self.options)
+        return RepairHook(optax.tree.zeros_like(state.sums), strengths, may_repair, store)
 
-    def warming(self, state: RepairState, tap: RepairTap) -> Bool[Array, ""]:
-        return self.can_warm_up & (state.sums.frames == 0) & (tap.sink.frames > 0)
+    def is_warming_up(self, state: RepairState, hook: RepairHook) -> Bool[Array, ""]:
+        return self.can_warm_up & (state.sums.frames == 0) & (hook.sink.frames > 0)
 
-    def advance(self, state: RepairState, tap: RepairTap) -> RepairState:
+    def advance(self, state: RepairState, hook: RepairHook) -> RepairState:
         stepped = RepairState(
-            _accumulate(state.sums, tap.sink),
-            state.repaired + jnp.count_nonzero(tap.strengths),
-            state.considered + tap.fires * len(tap.strengths),
+            _accumulate(state.sums, hook.sink),
+            state.repaired + jnp.count_nonzero(hook.strengths),
+            state.considered + hook.may_repair * len(hook.strengths),
             jnp.bool_(False),
             state.steps + 1,
         )
-        warmed = state._replace(sums=tap.sink, stored=jnp.bool_(True))
-        return choose(self.warming(state, tap), warmed, stepped)
+        warmed = state._replace(sums=hook.sink, stored=jnp.bool_(True))
+        return optax.tree.where(self.is_warming_up(state, hook), warmed, stepped)
 
     def summary(self) -> dict[str, Array]:
         state = self.state.get_value()
@@ -196,7 +199,7 @@ class ClipState(NamedTuple):
     steps: Int[Array, ""]
 
 
-class ClipTap(NamedTuple):
+class ClipHook(NamedTuple):
     sink: ClipCounts
     strength: Float[Array, ""]
 
@@ -216,17 +219,18 @@ class ClipCounter(SumsRule):
 
     def repair_axes(self) -> tuple:
         """The named axes over which the backward pass adds up norms, so every shard must run it."""
-        repairs = self.changes_gradient and self.tap is not None
+        repairs = self.changes_gradient and self.hook is not None
         return self.split_axes + self.inner_axes() if repairs else ()
 
-    def open(self, state: ClipState, key: PRNGKeyArray) -> ClipTap:
-        (fires,) = draw(key, REPAIR_PROBABILITY)
-        return ClipTap(ClipCounts.zeros(), clip_repair_strength(state.sums, fires, self.options))
+    def make_hook(self, state: ClipState, key: PRNGKeyArray) -> ClipHook:
+        (may_repair,) = draw(key, REPAIR_PROBABILITY)
+        strength = clip_repair_strength(state.sums, may_repair, self.options)
+        return ClipHook(ClipCounts.zeros(), strength)
 
-    def advance(self, state: ClipState, tap: ClipTap) -> ClipState:
-        repaired = (tap.strength > 0) & (tap.sink.frames > 0)
+    def advance(self, state: ClipState, hook: ClipHook) -> ClipState:
+        repaired = (hook.strength > 0) & (hook.sink.frames > 0)
         return ClipState(
-            _accumulate(state.sums, tap.sink), state.repaired + repaired, state.steps + 1
+            _accumulate(state.sums, hook.sink), state.repaired + repaired, state.steps + 1
         )
 
     def summary(self) -> dict[str, Array]:
@@ -242,13 +246,9 @@ def draw(key: PRNGKeyArray, *probabilities: float) -> list[Bool[Array, ""]]:
     return list(jax.random.bernoulli(key, jnp.array(probabilities, jnp.float32)))
 
 
-def choose(condition: Array, if_true: Any, if_false: Any) -> Any:
-    return jax.tree.map(lambda left, right: jnp.where(condition, left, right), if_true, if_false)
-
-
 def _accumulate(sums: Any, increment: Any) -> Any:
     restart = (sums.frames >= HISTORY_FRAMES) & (increment.frames > 0)
-    return choose(restart, increment, jax.tree.map(jnp.add, sums, increment))
+    return optax.tree.where(restart, increment, jax.tree.map(jnp.add, sums, increment))
 
 
 def _zero(dtype: DTypeLike = jnp.float32) -> Array:

@@ -87,8 +87,8 @@ class Tdnn(WindowComponent, PreconditionedMatrix):
 
     def on_frames(self, frames: Frames, mask: Mask) -> Array:
         y = self.apply(partial(windows.spliced_affine, self.time_offsets), frames)
-        watch = self.preconditioner and self.preconditioner.active_hook()
-        return y if watch is None else watch_spliced(self.time_offsets, frames, y, mask, watch)
+        hook = self.preconditioner and self.preconditioner.active_hook()
+        return y if hook is None else watch_spliced(self.time_offsets, frames, y, mask, hook)
 
 
 class TimeHeightConvolution(WindowComponent, PreconditionedMatrix):

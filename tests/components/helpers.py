@@ -1,3 +1,7 @@
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -5,6 +9,10 @@ from flax import nnx
 import nnkit
 from nnkit.layers import rules
 from tests.helpers import noise
+
+# With this seed, each of a model's first eight rules may repair on its first minibatch.
+REPAIRING_SEED = 1282
+repairing_value_and_grad = partial(nnkit.value_and_grad, seed=REPAIRING_SEED)
 
 
 class Chain(nnx.Module):
@@ -29,12 +37,20 @@ def force_draws(monkeypatch, fires, stores=True):
     monkeypatch.setattr(rules, "draw", lambda key, *chances: outcomes[: len(chances)])
 
 
-def stepper(loss):
+def in_new_process(function, *arguments):
+    """For what happens once in a process, or lasts as long as it does."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["nnkit.graph", "pytest"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def stepper(loss, seed=REPAIRING_SEED):
     """A jitted call that applies the stats and returns the gradients."""
 
     @nnx.jit
     def step(model, *batch):
-        _, grads, stats = nnkit.value_and_grad(loss)(model, *batch)
+        _, grads, stats = nnkit.value_and_grad(loss, seed=seed)(model, *batch)
         nnkit.apply_stats(model, stats)
         return nnx.to_pure_dict(grads)
 

@@ -13,7 +13,7 @@ from jax.test_util import check_grads
 import nnkit
 from nnkit import functional as F
 from nnkit import layers as L
-from tests.components.helpers import Probe, force_draws, linear_loss
+from tests.components.helpers import Probe, linear_loss, repairing_value_and_grad
 from tests.helpers import assert_close, noise
 
 R = {"rngs": nnx.Rngs(0)}
@@ -136,15 +136,14 @@ def test_values_and_plain_gradients(name):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_padding_changes_no_statistic_or_gradient(monkeypatch, name):
-    force_draws(monkeypatch, fires=True)
+def test_padding_changes_no_statistic_or_gradient(name):
     layer, x = LAYERS[name][0], frames(name)
     mask = np.asarray(nnkit.frame_mask(np.array([5, 0, 4]), 5))
     d_y, kept = noise(3, 15, layer.out_features), mask.ravel()
 
     @nnx.jit
     def run(probe, d_y, mask):
-        return nnkit.value_and_grad(lambda p: linear_loss(p.layer, p.x[...], d_y, mask))(probe)
+        return repairing_value_and_grad(lambda p: linear_loss(p.layer, p.x[...], d_y, mask))(probe)
 
     x[~kept] = np.nan
     padded, whole = (Probe(nnx.clone(layer), each) for each in (x.reshape(3, 5, 6), x[kept]))
@@ -154,6 +153,8 @@ def test_padding_changes_no_statistic_or_gradient(monkeypatch, name):
     assert not d_x[~kept].any()
     assert_close((loss, d_x[kept], grads), (expected_loss, expected.pop("x"), expected), 1e-4)
     assert_close(without_bases(stats), without_bases(expected_stats), 1e-4)
+    if name in ("Sigmoid", "Tanh", "ReLU", "Composite"):
+        assert [*stats.values()][-1].repaired > 0
 
 
 def without_bases(stats):

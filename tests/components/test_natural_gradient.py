@@ -1,5 +1,6 @@
 """Natural gradient against the paper's dense statement in float64."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -117,7 +118,7 @@ def test_a_minibatch_with_nothing_usable_changes_nothing(fault):
     for _ in range(2):
         before = nnx.state(nnx.clone(layer))
         step(layer, x * np.nan, d_y * np.nan, everything & (fault == "nan"))
-        assert_close(nnx.state(layer), before, 0)
+        chex.assert_trees_all_equal(nnx.state(layer), before)
         step(layer, x, d_y, everything)
 
 

@@ -1,6 +1,5 @@
 """The training rules under a map over devices, and under a plain gradient."""
 
-import threading
 import warnings
 
 import jax
@@ -12,8 +11,13 @@ from jax.sharding import AxisType, PartitionSpec
 import nnkit
 from nnkit import layers as L
 from nnkit.functional.clipping import ClipCounts
-from nnkit.layers import reminder
-from tests.components.helpers import Chain, correlated, force_draws, linear_loss
+from tests.components.helpers import (
+    Chain,
+    correlated,
+    in_new_process,
+    linear_loss,
+    repairing_value_and_grad,
+)
 from tests.graph.examples import LENGTHS, around, builder
 from tests.graph.examples import X as FRAMES
 from tests.helpers import assert_close
@@ -57,9 +61,10 @@ def first_of(transform):
 
 @pytest.fixture(scope="module")
 def one_device():
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        force_draws(monkeypatch, fires=True)
-        return jax.jit(nnkit.value_and_grad(linear_loss))(model(), X, D_Y)
+    *_, stats = result = jax.jit(repairing_value_and_grad(linear_loss))(model(), X, D_Y)
+    assert stats["layers.1.repair"].repaired > 0
+    assert stats["layers.2.counter"].repaired > 0
+    return result
 
 
 @pytest.mark.parametrize(
@@ -67,11 +72,10 @@ def one_device():
     [sharded, first_of(jax.pmap), first_of(lambda *f, **axes: jax.jit(jax.vmap(*f, **axes)))],
     ids=["shard_map", "pmap", "vmap"],
 )
-def test_a_map_is_refused_or_gives_one_devices_result(monkeypatch, one_device, mapped):
-    force_draws(monkeypatch, fires=True)
+def test_a_map_is_refused_or_gives_one_devices_result(one_device, mapped):
     with pytest.raises(ValueError, match="Pass axis_name='rows'"):
-        mapped(nnkit.value_and_grad(linear_loss))(model(), X, D_Y)
-    found = mapped(nnkit.value_and_grad(linear_loss, axis_name="rows"))(model(), X, D_Y)
+        mapped(repairing_value_and_grad(linear_loss))(model(), X, D_Y)
+    found = mapped(repairing_value_and_grad(linear_loss, axis_name="rows"))(model(), X, D_Y)
     _, gradients, stats = one_device
     assert_close(found[1], gradients, 1e-3)
     assert_close(found[2]["layers.1.repair"], stats["layers.1.repair"], 1e-4)
@@ -79,11 +83,11 @@ def test_a_map_is_refused_or_gives_one_devices_result(monkeypatch, one_device, m
 
 def inside(loss, check_vma, axis="rows"):
     summed = sharded(lambda *arguments: jax.lax.psum(loss(*arguments), axis), check_vma, axis)
-    return jax.jit(nnkit.value_and_grad(summed))
+    return jax.jit(repairing_value_and_grad(summed))
 
 
 def around_rules(loss, **options):
-    return sharded(lambda *each: (0, *nnkit.value_and_grad(loss, **options)(*each)[1:]), True)
+    return sharded(lambda *each: (0, *repairing_value_and_grad(loss, **options)(*each)[1:]), True)
 
 
 @pytest.mark.parametrize(
@@ -96,10 +100,7 @@ def around_rules(loss, **options):
     ],
     ids=["check_vma", "check_vma and axis_name", "inside", "inside over batch"],
 )
-def test_a_map_that_is_known_to_split_the_rows_gives_one_devices_result(
-    monkeypatch, one_device, mapped
-):
-    force_draws(monkeypatch, fires=True)
+def test_a_map_that_is_known_to_split_the_rows_gives_one_devices_result(one_device, mapped):
     _, gradients, stats = mapped(linear_loss)(model(), X, D_Y)
     assert_close(gradients, one_device[1], 1e-3)
     assert_close(stats["layers.1.repair"], one_device[2]["layers.1.repair"], 1e-4)
@@ -111,8 +112,7 @@ def test_a_map_inside_the_loss_that_may_repeat_the_rows_is_refused():
 
 
 @pytest.mark.parametrize("repairs", [False, True])
-def test_a_loop_whose_shards_have_other_lengths_gives_one_devices_result(monkeypatch, repairs):
-    force_draws(monkeypatch, fires=True)
+def test_a_loop_whose_shards_have_other_lengths_gives_one_devices_result(repairs):
     g = nnkit.Builder(rngs=nnx.Rngs(0))
     h = g.layer(L.NaturalGradientAffine, g.append(g.input("x", 6), g.past("y")), out_features=8)
     h = g.layer(often_clipped(), h) if repairs else h
@@ -122,7 +122,8 @@ def test_a_loop_whose_shards_have_other_lengths_gives_one_devices_result(monkeyp
         return (net(x, lengths).outputs["y"] ** 3).sum()
 
     arguments = g.build(), X, np.array([24, 9])
-    expected = jax.jit(nnkit.value_and_grad(loss))(*arguments)
+    expected = jax.jit(repairing_value_and_grad(loss))(*arguments)
+    assert any(getattr(each, "repaired", 0) > 0 for each in expected[2].values()) == repairs
     assert_close(around_rules(loss)(*arguments)[1], expected[1], 1e-3)
 
 
@@ -133,39 +134,43 @@ def looped():
     return g.build()
 
 
-@pytest.fixture
-def reminders(monkeypatch):
-    monkeypatch.setattr(reminder, "_SAID", threading.Event())
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield lambda: sum("nnkit.value_and_grad" in str(each.message) for each in caught)
-
-
 def total(model):
     return jax.tree.leaves(model(FRAMES))[0].sum()
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda rngs: Chain(L.Linear(3, 3, rngs=rngs), L.Linear(3, 3, rngs=rngs)),
-        lambda rngs: Chain(L.Affine(3, 3, rngs=rngs), L.ReLU(3, self_repair_scale=1e-5)),
-        lambda rngs: nnkit.LSTM(3, 2, natural_gradient=True, rngs=rngs),
-        lambda _: looped(),
-    ],
-    ids=["natural gradient", "self-repair", "LSTM", "network"],
-)
-def test_a_plain_gradient_says_once_that_the_rules_are_off(reminders, make):
-    model, loss = make(nnx.Rngs(0)), nnx.jit(total)
-    nnx.eval_shape(loss, model)
-    nnx.eval_shape(nnkit.value_and_grad(loss), model)
-    assert reminders() == 0
-    for function in (loss, total):
-        nnx.eval_shape(nnx.grad(function), model)
-        assert reminders() == 1
+WITH_RULES = {
+    "natural gradient": lambda rngs: Chain(L.Linear(3, 3, rngs=rngs), L.Linear(3, 3, rngs=rngs)),
+    "self-repair": lambda rngs: Chain(L.Affine(3, 3, rngs=rngs), L.ReLU(3, self_repair_scale=1e-5)),
+    "LSTM": lambda rngs: nnkit.LSTM(3, 2, natural_gradient=True, rngs=rngs),
+    "network": lambda _: looped(),
+}
 
 
-def test_nothing_is_said_without_rules_or_by_a_gradient_check(reminders):
-    nnx.grad(total)(Chain(L.Affine(3, 3, rngs=nnx.Rngs(0)), L.ReLU(3), L.ClipGradient(3)))
-    assert around(L.Linear, out_features=2).check_gradients(FRAMES, LENGTHS)
-    assert reminders() == 0
+def warnings_of(call, *arguments):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        call(*arguments)
+    return sum("nnkit.value_and_grad" in str(each.message) for each in caught)
+
+
+def warnings_of_each_use(name):
+    model, loss = WITH_RULES[name](nnx.Rngs(0)), nnx.jit(total)
+    uses = loss, nnkit.value_and_grad(loss), nnx.grad(loss), nnx.grad(total)
+    return [warnings_of(nnx.eval_shape, use, model) for use in uses]
+
+
+@pytest.mark.parametrize("name", WITH_RULES)
+def test_a_plain_gradient_says_once_that_the_rules_are_off(name):
+    assert in_new_process(warnings_of_each_use, name) == [0, 0, 1, 0]
+
+
+def warnings_of_harmless_uses():
+    def use():
+        nnx.grad(total)(Chain(L.Affine(3, 3, rngs=nnx.Rngs(0)), L.ReLU(3), L.ClipGradient(3)))
+        assert around(L.Linear, out_features=2).check_gradients(FRAMES, LENGTHS)
+
+    return warnings_of(use)
+
+
+def test_nothing_is_said_without_rules_or_by_a_gradient_check():
+    assert in_new_process(warnings_of_harmless_uses) == 0

@@ -1,4 +1,4 @@
-"""Self-repair and clipping against NumPy, with each random draw forced both ways."""
+"""Self-repair and clipping against NumPy, with each outcome of the random draws."""
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +8,8 @@ from flax import nnx
 
 import nnkit
 from nnkit import layers as L
-from nnkit.layers import rules
 from tests.components import reference
-from tests.components.helpers import Probe, force_draws, linear_loss, stepper
+from tests.components.helpers import REPAIRING_SEED, Probe, linear_loss, stepper
 from tests.helpers import assert_close, noise
 
 OFFSETS = np.float32([-9, 0, 9, -9, 0.5, 0])
@@ -20,31 +19,35 @@ def probe_loss(probe, d_y):
     return linear_loss(probe.layer, probe.x[...], d_y)
 
 
-@pytest.mark.parametrize("stores", [True, False])
-@pytest.mark.parametrize("fires", [True, False])
+@pytest.mark.parametrize(("seed", "repairs_at_once"), [(REPAIRING_SEED, True), (5, False)])
 @pytest.mark.parametrize(
     ("layer", "block"), [(L.Sigmoid, None), (L.Tanh, None), (L.ReLU, None), (L.ReLU, 3)]
 )
-def test_self_repair(monkeypatch, layer, block, fires, stores):
-    force_draws(monkeypatch, fires, stores)
+def test_self_repair(layer, block, seed, repairs_at_once):
     probe = Probe(layer(6, self_repair_scale=0.02, block_features=block), noise(0, 40, 6))
-    step, stored = stepper(probe_loss), []
-    for index in range(4):
+    step, state, stored, draws = stepper(probe_loss, seed), probe.layer.repair.state, [], []
+    for index in range(16):
         # The units that need repair change after the first minibatch.
-        x, d_y = noise(index, 40, 6) + np.roll(OFFSETS, index > 0), noise(9 + index, 40, 6)
+        x, d_y = noise(index, 40, 6) + np.roll(OFFSETS, index > 0), noise(99 + index, 40, 6)
         probe.x.set_value(jnp.asarray(x))
+        before, gradient, after = state.get_value(), step(probe, d_y)["x"], state.get_value()
+        repairs = bool(after.considered > before.considered)
+        stores = bool(after.sums.frames > before.sums.frames)
         y, slopes = reference.activation(layer.kind, x.astype(np.float64))
         known = stored or [(y, slopes, d_y**2)]
         term = reference.repair_term(layer.kind, y, np.mean(known, (0, 2))[1], 0.02, block)
         assert index or term.any()
-        assert_close(step(probe, d_y)["x"], -(-d_y * slopes + fires * term))
-        stored += [(y, slopes, d_y**2)] if stores or not stored else []
+        assert_close(gradient, -(-d_y * slopes + repairs * term))
+        stored += [(y, slopes, d_y**2)] if stores else []
+        draws.append((repairs, stores))
+    assert draws[0] == (repairs_at_once, True)
+    assert len(set(draws[1:])) == 4
     summary, means = probe.layer.repair.summary(), np.mean(stored, (0, 2))
     assert summary["frames"] == 40 * len(stored)
     assert_close(
         [summary["mean_value"], summary["mean_slope"], summary["derivative_rms"] ** 2], list(means)
     )
-    assert (summary["repaired_proportion"] > 0) == fires
+    assert summary["repaired_proportion"] > 0 or not repairs_at_once
 
 
 def test_the_draws_are_fair_and_independent_without_apply_stats():
@@ -60,40 +63,44 @@ def test_the_draws_are_fair_and_independent_without_apply_stats():
     np.testing.assert_allclose(np.corrcoef(events.T), np.eye(4), atol=0.15)
 
 
-def test_old_statistics_are_dropped_and_bad_ones_never_kept(monkeypatch):
-    force_draws(monkeypatch, fires=False)
-    monkeypatch.setattr(rules, "HISTORY_FRAMES", 20)
-    layer, step, seen = L.Tanh(1), stepper(lambda layer, x: layer(x).sum()), []
-    for value in (1.0, np.nan, 1.0, -1.0):
-        step(layer, jnp.full((10, 1), 50 * value))
-        seen.append(
-            [float(layer.repair.summary()[name].sum()) for name in ("frames", "mean_value")]
-        )
-    assert seen == [[10, 1], [10, 1], [20, 1], [10, -1]]
+def test_old_statistics_are_dropped_and_bad_ones_never_kept():
+    layer, step, half = L.Tanh(1), stepper(lambda layer, x: layer(x).sum()), 2**19
+
+    def after_storing(value):
+        """Only a random half of minibatches are stored, so it tries several."""
+        frames = layer.repair.summary()["frames"]
+        for _ in range(12):
+            step(layer, jnp.full((half, 1), 50 * value))
+            if (summary := layer.repair.summary())["frames"] != frames:
+                break
+        return summary["frames"].item(), summary["mean_value"].item()
+
+    seen = [after_storing(value) for value in (1.0, np.nan, 1.0, -1.0)]
+    assert seen == [(half, 1), (half, 1), (2 * half, 1), (half, -1)]
 
 
-@pytest.mark.parametrize("fires", [True, False])
-def test_clipping_by_norm_with_its_repair(monkeypatch, fires):
-    force_draws(monkeypatch, fires)
+def test_clipping_by_norm_with_its_repair():
     layer = L.ClipGradient(5, threshold=2.0, by_norm=True, repair_target=0.5, repair_scale=0.7)
-    probe, step, clipped = Probe(layer, noise(0, 30, 5)), stepper(probe_loss), 0
-    for index in range(3):
+    probe, step, clipped, repaired = Probe(layer, noise(0, 30, 5)), stepper(probe_loss), 0, 0
+    for index in range(6):
         d_y, proportion = noise(1 + index, 30, 5), clipped / max(30 * index, 1)
+        gradient = step(probe, d_y)["x"]
+        repairs = bool(layer.counter.summary()["repaired_minibatches"] > repaired)
         expected, count = reference.clip_by_norm(
-            noise(0, 30, 5), -d_y.astype(np.float64), 2.0, proportion, fires, 0.5, 0.7
+            noise(0, 30, 5), -d_y.astype(np.float64), 2.0, proportion, repairs, 0.5, 0.7
         )
-        assert_close(step(probe, d_y)["x"], -expected)
-        clipped += count
-    assert 0 < clipped < 90
-    assert_close(list(layer.counter.summary().values()), [90, clipped / 90, 2 * fires])
+        assert_close(gradient, -expected)
+        clipped, repaired = clipped + count, repaired + repairs
+    assert 0 < clipped < 180
+    assert 0 < repaired < 5
+    assert_close(list(layer.counter.summary().values()), [180, clipped / 180, repaired])
 
 
 @pytest.mark.parametrize(("threshold", "by_norm"), [(0.5, False), (0.0, False), (0.0, True)])
-def test_elementwise_and_blocking_clips_count_nothing(monkeypatch, threshold, by_norm):
-    force_draws(monkeypatch, fires=True)
+def test_elementwise_and_blocking_clips_count_nothing(threshold, by_norm):
     probe = Probe(L.ClipGradient(5, threshold=threshold, by_norm=by_norm), noise(0, 30, 5))
     step, d_y = stepper(probe_loss), noise(1, 30, 5)
-    for _ in range(2):
+    for _ in range(4):
         assert_close(step(probe, d_y)["x"], np.clip(d_y, -threshold, threshold))
     assert not any(probe.layer.counter.summary().values())
 

@@ -6,6 +6,7 @@ from flax import nnx
 
 import nnkit
 from nnkit import layers
+from tests.components.helpers import in_new_process
 from tests.helpers import assert_close, noise
 
 
@@ -42,3 +43,28 @@ def test_a_window_s_own_forward_is_refused():
 
     with pytest.raises(ValueError, match="Override on_frames"):
         build(nnkit.Builder())
+
+
+def save_and_load_a_registered_layer(tmp_path):
+    @layers.register
+    class Doubling(layers.Component):
+        def __init__(self, features: int, *, times: int = 0, offset: float = 0.0):
+            super().__init__(features)
+            self.factor, self.offset = 2**times, offset
+
+        def constructor_arguments(self):
+            return super().constructor_arguments() | {"times": self.factor.bit_length() - 1}
+
+        def forward(self, x, mask):
+            return self.factor * x + self.offset
+
+    layer, g = Doubling(3, times=1, offset=0.5), nnkit.Builder()
+    layer.factor *= 4
+    assert layer.constructor_arguments() == {"features": 3, "offset": 0.5, "times": 3}
+    g.layer(layer, g.input("x", 3), name="y", tags="output")
+    nnkit.save(g.build(), tmp_path / "model")
+    assert_close(nnkit.load(tmp_path / "model").layer("y")(np.ones(3)), np.full(3, 8.5))
+
+
+def test_a_registered_layer_says_its_own_settings(tmp_path):
+    in_new_process(save_and_load_a_registered_layer, tmp_path)

@@ -1,5 +1,6 @@
 """`nnkit.value_and_grad` gives the same result however the rows are fed to a layer."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +10,7 @@ from flax import nnx
 
 import nnkit
 from nnkit import layers as L
-from tests.components.helpers import Chain, correlated, force_draws, linear_loss, stepper
+from tests.components.helpers import Chain, correlated, linear_loss, stepper
 from tests.helpers import assert_close, noise
 
 X, D_Y = correlated(0, 48, 6).reshape(4, 12, 6), correlated(1, 48, 5).reshape(4, 12, 5)
@@ -60,20 +61,16 @@ def two_steps(way, mask):
 
 @pytest.fixture(scope="module")
 def all_at_once():
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        force_draws(monkeypatch, fires=True)
-        return {
-            masked: two_steps(Everything.__call__, MASK if masked else None)
-            for masked in (False, True)
-        }
+    return {
+        masked: two_steps(Everything.__call__, MASK if masked else None) for masked in (False, True)
+    }
 
 
 @pytest.mark.parametrize(
     ("way", "masked"),
     [*((way, True) for way in WAYS), ("nested vmap", False), ("vmap of scan", False)],
 )
-def test_the_rules_see_all_rows_once(monkeypatch, all_at_once, way, masked):
-    force_draws(monkeypatch, fires=True)
+def test_the_rules_see_all_rows_once(all_at_once, way, masked):
     _, repair, clip = expected = all_at_once[masked]
     assert repair.get_value().repaired > 0
     assert (
@@ -95,10 +92,18 @@ def test_eager_and_plain_jit_agree_and_only_eager_moves_the_model():
     *expected, stats = nnkit.value_and_grad(concrete_loss)(eager)
     assert_close(jax.jit(traced)(model)[:2], expected, 1e-4)
     assert_close(jax.jit(lambda: traced(model))()[:2], expected, 1e-4)
-    assert_close(nnx.state(model), before, 0)
+    chex.assert_trees_all_equal(nnx.state(model), before)
     nnkit.apply_stats(model, stats)
     assert model.layers[1].repair.state.get_value().steps == 1
-    assert_close(nnx.state(eager), nnx.state(model), 0)
+    chex.assert_trees_all_equal(nnx.state(eager), nnx.state(model))
+
+
+def test_warming_up_and_later_steps_trace_the_loss_once():
+    chex.clear_trace_counter()
+    model, step = Everything(nnx.Rngs(0)), stepper(chex.assert_max_traces(linear_loss, n=1))
+    for _ in range(2):
+        step(model, X, D_Y)
+    assert model.chain.layers[0].preconditioner.inputs.summary()["steps"] == 2
 
 
 def test_a_layer_that_is_first_used_later_warms_up_then():
@@ -114,8 +119,7 @@ def test_a_layer_that_is_first_used_later_warms_up_then():
     assert [layer.preconditioner.inputs.summary()["steps"] for layer in model.layers] == [1, 1]
 
 
-def test_a_stack_of_layers_under_nnx_scan(monkeypatch):
-    force_draws(monkeypatch, fires=True)
+def test_a_stack_of_layers_under_nnx_scan():
 
     def block(key):
         affine = L.NaturalGradientAffine(6, 6, bias_stddev=3.0, rngs=nnx.Rngs(key))
@@ -123,9 +127,9 @@ def test_a_stack_of_layers_under_nnx_scan(monkeypatch):
 
     keys = jax.random.split(jax.random.key(0), 2)
     run = nnx.scan(lambda x, block: block(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
-    stacked = stepper(lambda blocks: jnp.sin(run(jnp.asarray(X), blocks)).sum())(
-        nnx.vmap(block)(keys)
-    )
+    blocks = nnx.vmap(block)(keys)
+    stacked = stepper(lambda blocks: jnp.sin(run(jnp.asarray(X), blocks)).sum())(blocks)
+    assert blocks.layers[1].repair.summary()["repaired_proportion"].all()
     listed = stepper(lambda chain: jnp.sin(chain(X)).sum())(Chain(*map(block, keys)))["layers"]
     assert_close(
         stacked, jax.tree.map(lambda *leaves: np.stack(leaves), listed[0], listed[1]), 1e-3
@@ -187,7 +191,7 @@ def test_without_rules_it_is_the_plain_gradient_and_adam_sees_only_weights():
     for _ in range(100):
         step(model, optimiser)
     assert loss(model) < before / 3
-    assert_close(nnx.state(model, L.RuleState), rule_state, 0)
+    chex.assert_trees_all_equal(nnx.state(model, L.RuleState), rule_state)
 
 
 def test_misuse_is_named():
