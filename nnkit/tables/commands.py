@@ -27,7 +27,21 @@ class CommandRefusedError(InputError):
 
 @contextmanager
 def open_command(name: str, *, write: bool = False, allowed: bool) -> Iterator[IO[bytes]]:
-    """The output of `command |`, or with `write` the input of `| command`."""
+    """Runs a shell command in place of a file, as Kaldi's names with a `|` ask.
+
+    It runs in bash, and a failure in any stage of a pipeline counts, except for a closed pipe.
+
+    Args:
+        name: `command |`, or with `write`, `| command`.
+        write: Whether to write to the command, and not read from it.
+        allowed: Whether the user has allowed commands. If not, nothing is run.
+
+    Yields:
+        The command's standard output, or with `write` its standard input.
+
+    Raises:
+        InputError: The command is not allowed, cannot be started, or fails.
+    """
     if not allowed:
         raise CommandRefusedError(f"{name!r} is a command, which runs only with --allow-commands.")
     command = name.removeprefix("|") if write else name.removesuffix("|")

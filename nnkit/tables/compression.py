@@ -23,7 +23,7 @@ _SHARES = np.array([np.interp(np.arange(256), _KNOTS, row) for row in np.eye(4)]
 _TABLE_STARTS = 256 * np.arange(256)
 # Looking a one-byte code up takes an index of eight.
 _MOST_CODES_AT_ONCE = 1 << 24
-# Below this many rows, the quantiles take more room than one-byte codes save.
+# Below this many rows, the quantiles take more space than one-byte codes save.
 _FEWEST_ROWS_FOR_QUANTILES = 9
 
 

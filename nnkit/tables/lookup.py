@@ -14,7 +14,13 @@ from nnkit.tables.values import Kind
 
 
 class Lookup(ABC):
-    """Supports `key in table` and `table[key]`."""
+    """A table that is read by key, with `key in table` and `table[key]`. `open_lookup` makes one.
+
+    Each look-up gives a new copy of the value. A missing key raises an `InputError`.
+
+    Args:
+        name: The table's specifier, for errors.
+    """
 
     def __init__(self, name: str):
         self.name = name
@@ -91,10 +97,23 @@ def open_lookup(
     allow_commands: bool = False,
     search: Sequence[Path] = (),
 ) -> Iterator[Lookup]:
-    """Opens a table for reading by key. Arguments are as for `read_table`.
+    """Opens a Kaldi archive or script for reading by key.
 
     A script's values are read on demand. An archive's stay in memory once passed, unless it has
     the options `s,cs`, which promise that it is sorted and that keys are asked for in order.
+
+    Args:
+        rspecifier: The table, such as `ark,s,cs:ali.ark` or `scp:ivectors.scp`.
+        kind: What the values are: "matrix", "vector", "integers" or "token".
+        allow_commands: Whether the table, or a script's entry, may be a shell command.
+        search: The folders in which to try a script's relative paths that the working directory
+            does not have.
+
+    Yields:
+        The table, whose values have the types that `read_table` gives.
+
+    Raises:
+        InputError: A file is missing or damaged, a key is repeated, or `s` or `cs` is untrue.
     """
     archive, script, options = parse_specifier(rspecifier)
     if script is not None:

@@ -23,6 +23,8 @@ MOST_LINE_BYTES = 1 << 25
 MOST_LIST_ITEMS = 1 << 22
 MOST_SHOWN = 40
 _WORD = re.compile(rb"\s*(\S*)")
+# Nearly every token has this form, which needs no further check.
+_PLAIN_TOKEN = re.compile(rb"([!-~]{1,256}) ")
 _CONTROL = re.compile(rb"[\x00-\x1f\x7f]")
 _LINE_END = re.compile(rb"[\n\0]")
 _NOT_SPACE = re.compile(rb"\S")
@@ -30,13 +32,23 @@ _NOT_SPACE = re.compile(rb"\S")
 _ARRAY_END = re.compile(rb"[\]\[<\0]")
 _MATRIX_FORMS = ("FM", "DM", *compression.FORMS)
 _VECTOR_FORMS = ("FV", "DV")
-_MATRIX_FORM = re.compile(f"({'|'.join(_MATRIX_FORMS)}) ".encode())
 _FLOAT_TYPES = {"F": "<f4", "D": "<f8"}
 T = TypeVar("T")
 
 
 class TokenReader:
-    """Every method raises an `InputError` that names the file, the offset and what it expected."""
+    """Reads the tokens, numbers and arrays of one of Kaldi's files. `open_input` makes one.
+
+    If the file has something else, a method raises an `InputError` that names the file, the byte
+    offset and what was expected.
+
+    Args:
+        source: The file's bytes.
+
+    Attributes:
+        name: The file's name, for errors.
+        binary: Whether values are read in Kaldi's binary form, as the last header said.
+    """
 
     def __init__(self, source: Source):
         self.source, self.name, self.binary = source, source.name, False
@@ -44,6 +56,7 @@ class TokenReader:
 
     @property
     def offset(self) -> int:
+        """The position of the next byte; in a gzip file, after decompression."""
         return self.source.offset
 
     def header(self) -> None:
@@ -51,39 +64,89 @@ class TokenReader:
         self.binary = self.source.accept(BINARY_HEADER)
 
     def peek(self) -> str:
-        """The next token, which stays unread; empty at the end."""
+        """Looks at the next token, and leaves it unread.
+
+        Returns:
+            The token, or an empty string at the end of the file.
+        """
         return self._word()[1].decode(errors="replace")
 
     def at_end(self) -> bool:
+        """Checks for the end of the file.
+
+        Returns:
+            Whether nothing but white space is left.
+        """
         return not self._word()[1]
 
-    def token(self, expected: str = "a token") -> str:
-        return self._parse_word(_decode_token, expected)
+    def token(self, expected: str = "a token", *, optional: bool = False) -> str:
+        """Reads the next word, such as `<Nnet3>` or a key.
+
+        Args:
+            expected: What an error says was expected.
+            optional: Whether the file may end here.
+
+        Returns:
+            The word. It is empty if it was optional, and the file has ended.
+        """
+        if plain := self.source.buffered(_PLAIN_TOKEN):
+            return plain[1].decode()
+        return "" if optional and self.at_end() else self._parse_word(_decode_token, expected)
 
     def accept(self, token: str) -> bool:
-        """Consumes `token` if it is next."""
+        """Reads a token only if it is the given one.
+
+        Args:
+            token: The word that may come next.
+
+        Returns:
+            Whether it came, and was read.
+        """
         found = self.peek() == token
         if found:
             self.token()
         return found
 
     def expect(self, *alternatives: str) -> str:
+        """Reads a token that has to be one of those given.
+
+        Args:
+            *alternatives: The words that may come next.
+
+        Returns:
+            The one that came.
+        """
         if self.peek() not in alternatives:
             raise self.error(" or ".join(alternatives))
         return self.token()
 
     def integer(self) -> int:
+        """Reads a 32-bit integer.
+
+        Returns:
+            Its value.
+        """
         if not self.binary:
             return self._parse_word(parse_int32, "an integer")
         return self._unpack("<i", "an integer", marker=b"\4")[0]
 
     def number(self) -> float:
+        """Reads a float or a double.
+
+        Returns:
+            Its value.
+        """
         if not self.binary:
             return self._parse_word(float, "a number")
         marker, layout = (b"\10", "<d") if self.source.look(1) == b"\10" else (b"\4", "<f")
         return self._unpack(layout, "a number", marker)[0]
 
     def boolean(self) -> bool:
+        """Reads a boolean, which Kaldi writes as `T` or `F`.
+
+        Returns:
+            Its value.
+        """
         if not self.binary:
             return self.expect("T", "F") == "T"
         if self.source.look(1) not in (b"T", b"F"):
@@ -91,31 +154,48 @@ class TokenReader:
         return self._unpack("c", "T or F")[0] == b"T"
 
     def integers(self) -> list[int]:
+        """Reads a list of 32-bit integers, in the form that models have.
+
+        Returns:
+            The integers, in order.
+        """
         what = "a list of integers"
         if self.binary:
             return self.source.array("<i4", (self._items(what),), what).tolist()
         return self._parse_list(parse_int32, what)
 
     def pairs(self) -> list[tuple[int, int]]:
+        """Reads a list of pairs of 32-bit integers.
+
+        Returns:
+            The pairs, in order.
+        """
         what = "a list of integer pairs"
         if self.binary:
             return list(map(tuple, self.source.array("<i4", (self._items(what), 2), what).tolist()))
         return self._parse_list(_parse_pair, what)
 
     def vector(self) -> np.ndarray:
-        """Float32, unless it is stored as binary doubles."""
+        """Reads a vector of floats or doubles.
+
+        Returns:
+            A new array: float32, unless it is stored as binary doubles.
+        """
         if not self.binary:
             return self._parse_brackets(_parse_vector, "a vector on one line")
-        dtype = _FLOAT_TYPES[self._form(_VECTOR_FORMS, "a vector")[0]]
+        dtype = _FLOAT_TYPES[self._form(_VECTOR_FORMS, "a vector (FV, DV)")[0]]
         size = self.size("a vector")
         return self.source.array(dtype, (size,), f"a vector of {size}")
 
     def matrix(self) -> np.ndarray:
-        """Float32, unless it is stored as binary doubles."""
+        """Reads a matrix, which may be compressed.
+
+        Returns:
+            A new `[rows, columns]` array: float32, unless it is stored as binary doubles.
+        """
         if not self.binary:
             return self._parse_brackets(_parse_matrix, "a matrix with rows of one length")
-        plain = self.source.buffered(_MATRIX_FORM)
-        form = plain[1].decode() if plain else self._form(_MATRIX_FORMS, "a matrix")
+        form = self._form(_MATRIX_FORMS, "a matrix (FM, DM, CM, CM2, CM3)")
         start, least, span = self.offset, 0.0, 0.0
         if form in compression.FORMS:
             least, span, rows, columns = self._unpack(compression.HEADER.format, "a matrix header")
@@ -132,7 +212,14 @@ class TokenReader:
         return compression.decompress(self.source, form, least, span, rows, columns)
 
     def size(self, what: str) -> int:
-        """A binary count of the items in `what`."""
+        """Reads a binary count, which must not be negative.
+
+        Args:
+            what: The thing whose items it counts, such as "a vector", for errors.
+
+        Returns:
+            The count.
+        """
         start, expected = self.offset, f"the size of {what}"
         (size,) = self._unpack("<i", expected, marker=b"\4")
         if size < 0:
@@ -140,7 +227,14 @@ class TokenReader:
         return size
 
     def line(self, *, ended: bool = False) -> str:
-        """The rest of the line, without its ending, which the last may lack unless `ended`."""
+        """Reads the rest of a line of UTF-8 text.
+
+        Args:
+            ended: Whether even the file's last line must have a line ending.
+
+        Returns:
+            The text, without its ending.
+        """
         start = self.offset
         if not self.source.look(1):
             raise self.error("a line")
@@ -156,7 +250,16 @@ class TokenReader:
     def error(
         self, expected: str, found: str | None = None, offset: int | None = None
     ) -> InputError:
-        """An error about what comes next, unless `found` and `offset` point to something else."""
+        """Makes the error for something unexpected in the file.
+
+        Args:
+            expected: What should have been there, such as "a matrix".
+            found: What was there; by default the next word, at its own offset.
+            offset: The byte at which `found` starts; by default the next one.
+
+        Returns:
+            The error, for the caller to raise.
+        """
         if found is None:
             word = self._word()
             found, offset = _describe(word[1]), self.offset + word.start(1) - word.start()
@@ -183,10 +286,11 @@ class TokenReader:
             self.source.skip(1)
         return value
 
-    def _form(self, forms: tuple[str, ...], what: str) -> str:
-        if self.peek() not in forms:
-            raise self.error(f"{what} ({', '.join(forms)})")
-        return self.token()
+    def _form(self, forms: tuple[str, ...], expected: str) -> str:
+        start = self.source.offset
+        if (form := self.token(expected)) not in forms:
+            raise self.error(expected, _describe(form.encode()), start)
+        return form
 
     def _unpack(self, layout: str, expected: str, marker: bytes = b"") -> tuple[Any, ...]:
         count = len(marker) + struct.calcsize(layout)
@@ -240,7 +344,7 @@ class _RangeReader(TokenReader):
     def vector(self) -> np.ndarray:
         return self._part(super().vector())
 
-    def token(self, expected: str = "a token") -> str:
+    def token(self, expected: str = "a token", *, optional: bool = False) -> str:
         if self.peek() not in (*_MATRIX_FORMS, *_VECTOR_FORMS):
             raise self.error(f"a matrix or a vector to take [{self.ranges}] of")
         return super().token(expected)
@@ -263,6 +367,9 @@ def open_input(name: str | Path, *, allow_commands: bool = False) -> Iterator[To
 
     Yields:
         A reader of the file's tokens, numbers and arrays.
+
+    Raises:
+        InputError: The file cannot be opened, or the command fails or is not allowed.
     """
     ranges = None
     if isinstance(name, str) and not os.path.lexists(name):

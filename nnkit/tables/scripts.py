@@ -2,9 +2,10 @@
 
 import itertools
 import logging
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,21 +84,42 @@ def index_script(name: str, allow_commands: bool) -> dict[str, ScriptEntry]:
     return entries
 
 
-def note_table_inputs(name: str, is_script: bool, search: Sequence[Path] = ()) -> None:
-    """Notes the files of a table before any is read, so that no output gets there first.
+def open_script(name: str, allow_commands: bool, search: Sequence[Path]) -> Iterator[ScriptEntry]:
+    """`read_script`, which first notes the files that it points into, so no output gets there.
 
-    A script that is not a regular file can be read only once, so its files are noted as they come.
+    That takes reading the whole script now, which is done only if inputs are protected. A pipe's
+    entries may be slow to come, so its files are noted as they are opened.
     """
+    note_table(name, search)
+    entries = read_script(name, allow_commands)
+    if not inputs_are_protected() or name == "-" or not os.path.isfile(split_offset(name)[0]):  # noqa: PTH113
+        return entries
+    read, fault = list[ScriptEntry](), None
+    try:
+        read.extend(entries)
+    except InputError as error:
+        fault = error
+    note_targets(read, search)
+
+    def replayed() -> Iterator[ScriptEntry]:
+        yield from read
+        if fault is not None:
+            raise fault
+
+    return replayed()
+
+
+def note_table(name: str, search: Sequence[Path] = ()) -> None:
+    """Notes a table's own file, or the scripts that its command names and their archives."""
     if not inputs_are_protected() or name == "-":
         return
-    if name.endswith("|"):
-        for script in _SCRIPT_IN_COMMAND.findall(name):
-            note_table_inputs(script, True, search)
+    if not name.endswith("|"):
+        note_input(Path(split_offset(name)[0]))
         return
-    note_input(path := Path(split_offset(name)[0]))
-    # On macOS, each opening of such a name goes on from where the last stopped.
-    if is_script and path.is_file() and not name.startswith(("/dev/stdin", "/dev/fd/")):
-        note_targets(_readable_entries(name), search)
+    for script in _SCRIPT_IN_COMMAND.findall(name):
+        # On macOS, the command's opening of such a name would go on from where ours stopped.
+        if not script.startswith(("/dev/stdin", "/dev/fd/")):
+            open_script(script, False, search)
 
 
 def note_targets(entries: Iterable[ScriptEntry], search: Sequence[Path]) -> None:
@@ -106,9 +128,3 @@ def note_targets(entries: Iterable[ScriptEntry], search: Sequence[Path]) -> None
     for entry in entries if inputs_are_protected() else ():
         if (name := file_of(entry.location)) != last:
             note_input(locate(Path(last := name), search))
-
-
-def _readable_entries(name: str) -> Iterator[ScriptEntry]:
-    """A fault is left for whoever reads the values, who gets those before it."""
-    with suppress(InputError):
-        yield from read_script(name, allow_commands=False)

@@ -1,22 +1,20 @@
 """Reading a table from start to end, one entry in memory at a time."""
 
 import logging
-import re
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from nnkit._core.errors import InputError
 from nnkit.tables.reader import TokenReader
-from nnkit.tables.scripts import EntryLoader, note_table_inputs, read_script
-from nnkit.tables.source import Reopener, open_source
+from nnkit.tables.scripts import EntryLoader, ScriptEntry, note_table, open_script
+from nnkit.tables.source import ArchiveOpener, open_source
 from nnkit.tables.specifiers import parse_specifier
 from nnkit.tables.values import Kind, read_value
 
 logger = logging.getLogger(__name__)
 
 Entries = Generator[tuple[str, Any], None, None]
-_PLAIN_KEY = re.compile(rb"([!-~]{1,256}) ")
 
 
 def read_table(
@@ -26,24 +24,46 @@ def read_table(
     allow_commands: bool = False,
     search: Sequence[Path] = (),
 ) -> Entries:
-    """Yields each key with its array, or with a `str` if the kind is "token".
+    """Reads a Kaldi archive or script from start to end, one entry at a time.
 
     Args:
-        search: Where to try a script's relative paths that the working directory does not have.
+        rspecifier: The table, such as `ark:feats.ark` or `scp:feats.scp`. With the option `p`,
+            entries that cannot be read are left out, with a warning.
+        kind: What the values are: "matrix", "vector", "integers" or "token".
+        allow_commands: Whether the table, or a script's entry, may be a shell command.
+        search: The folders in which to try a script's relative paths that the working directory
+            does not have.
+
+    Returns:
+        A generator of each key with its value. Matrices and vectors are float32, unless they are
+        stored as binary doubles. Integers are an int32 array, and a token is a `str`.
+
+    Raises:
+        InputError: The specifier is malformed, or, as the entries are read, a file is missing or
+            damaged.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from nnkit import tables
+        >>> _ = Path("feats.txt").write_text("a [\\n 1 2\\n 3 4 ]\\nb [\\n 5 6 ]\\n")
+        >>> for key, matrix in tables.read_table("ark:feats.txt"):
+        ...     print(key, matrix.tolist())
+        a [[1.0, 2.0], [3.0, 4.0]]
+        b [[5.0, 6.0]]
     """
     archive, script, options = parse_specifier(rspecifier)
     if script is not None:
-        note_table_inputs(script, True, search)
-        return _script_entries(script, EntryLoader(kind, "p" in options, allow_commands, search))
+        loader = EntryLoader(kind, "p" in options, allow_commands, search)
+        return _script_entries(open_script(script, allow_commands, search), loader)
     assert archive is not None
-    note_table_inputs(archive, False)
+    note_table(archive)
     return _archive_entries(archive, kind, "p" in options, allow_commands)
 
 
-def _script_entries(name: str, loader: EntryLoader) -> Entries:
-    with Reopener() as reopener:
-        loader = loader._replace(open=reopener)
-        for entry in read_script(name, loader.allow_commands):
+def _script_entries(entries: Iterable[ScriptEntry], loader: EntryLoader) -> Entries:
+    with ArchiveOpener() as opener:
+        loader = loader._replace(open=opener)
+        for entry in entries:
             if (value := loader.load(entry)) is not None:
                 yield entry.key, value
 
@@ -52,8 +72,8 @@ def _archive_entries(name: str, kind: Kind, permissive: bool, allow_commands: bo
     with open_source(name, allow_commands=allow_commands) as source:
         reader = TokenReader(source)
         try:
-            while (plain := source.buffered(_PLAIN_KEY)) or not reader.at_end():
-                key = plain[1].decode() if plain else reader.token("a key").removeprefix("\ufeff")
+            while key := reader.token("a key", optional=True):
+                key = key.removeprefix("\ufeff")
                 yield key, _value_of(key, reader, kind)
         except InputError as error:
             if not permissive:

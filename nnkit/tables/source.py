@@ -180,7 +180,7 @@ class Source:
             ) from error
 
 
-class Reopener(ExitStack):
+class ArchiveOpener(ExitStack):
     """`open_source` for a run of names, which keeps an archive open while they point into it."""
 
     def __init__(self) -> None:

@@ -21,11 +21,28 @@ _Store = Callable[[TokenWriter, Any], None]
 
 
 class TableWriter(ABC):
+    """Writes the entries of an archive or a script. `open_table` makes one.
+
+    Args:
+        name: The table's specifier, for errors.
+        store: Writes one value to a file.
+    """
+
     def __init__(self, name: str, store: _Store):
         self.name, self._store = name, store
 
     def write(self, key: str, value: Any) -> None:
-        """Adds an entry. Float64 arrays are stored as doubles, and all others as floats."""
+        """Adds an entry to the table.
+
+        Args:
+            key: One word of printable characters.
+            value: An array of the table's kind, a `str` for a token, or `Blocks` for a matrix that
+                is not compressed. Float64 matrices and vectors are stored as doubles, and all
+                others as floats.
+
+        Raises:
+            InputError: The key or the value does not suit the table, or a file cannot be written.
+        """
         try:
             self._write(key, value)
         except InputError:
@@ -60,7 +77,7 @@ class _ArchiveWriter(TableWriter):
                 writer.flush()
 
 
-class _ScatteringWriter(TableWriter):
+class _ScriptWriter(TableWriter):
     """Writes each value to the file that an existing script gives for its key."""
 
     def __init__(
@@ -85,10 +102,29 @@ def open_table(
     compress: bool | Form = False,
     allow_commands: bool = False,
 ) -> Iterator[TableWriter]:
-    """Opens a table for writing. Its files appear only if the block succeeds.
+    """Opens a Kaldi archive or script for writing. Its files appear only if the block succeeds.
 
     Args:
-        compress: Store matrices in the lossy form that Kaldi would choose, or in the one named.
+        wspecifier: The table, such as `ark:out.ark`, `ark,t:-` for text on standard output, or
+            `ark,scp:out.ark,out.scp`. `scp:FILE` names a script that says where each key goes.
+        kind: What the values are: "matrix", "vector", "integers" or "token".
+        compress: True stores binary matrices in the lossy form that Kaldi would choose. "CM",
+            "CM2" or "CM3" names the form.
+        allow_commands: Whether a file's name may be a shell command.
+
+    Yields:
+        The writer, whose `write(key, value)` adds an entry.
+
+    Raises:
+        InputError: The specifier is malformed, or a file cannot be written.
+
+    Example:
+        >>> import numpy as np
+        >>> from nnkit import tables
+        >>> with tables.open_table("ark,scp:feats.ark,feats.scp") as out:
+        ...     out.write("a", np.eye(2, dtype=np.float32))
+        >>> dict(tables.read_table("scp:feats.scp"))["a"].tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
     """
     archive, script, options = parse_specifier(wspecifier, write=True)
     open_file = partial(open_writer, binary="t" not in options, allow_commands=allow_commands)
@@ -104,7 +140,7 @@ def open_table(
             for entry in entries.values():
                 if is_file_name(entry.location):
                     stack.enter_context(replacing(_destination(entry)))
-            yield _ScatteringWriter(wspecifier, store, entries, open_file, skip="p" in options)
+            yield _ScriptWriter(wspecifier, store, entries, open_file, skip="p" in options)
         return
     if script is not None and (not is_file_name(archive) or archive.endswith(".gz")):
         raise InputError(f"{wspecifier}: a script can point only into an uncompressed file.")

@@ -35,38 +35,87 @@ class Blocks(NamedTuple):
 
 
 class TokenWriter:
-    """The inverse of `TokenReader`. Text has enough digits to be read back exactly."""
+    """Writes the tokens, numbers and arrays that `TokenReader` reads. `open_output` makes one.
+
+    Text has enough digits to be read back exactly.
+
+    Args:
+        stream: An open binary file.
+        name: The file's name, for errors.
+        binary: Whether to write Kaldi's binary form, or its text.
+
+    Attributes:
+        offset: The number of bytes that have been written.
+    """
 
     def __init__(self, stream: Any, name: str, binary: bool):
         self.name, self.binary, self.offset = name, binary, 0
         self._stream = stream
 
     def header(self) -> None:
+        """Writes the mark that starts a binary object. Text has none."""
         if self.binary:
             self.raw(BINARY_HEADER)
 
     def token(self, token: str) -> None:
+        """Writes a word, and a space after it.
+
+        Args:
+            token: Printable characters, with no space among them.
+        """
         if not _TOKEN.fullmatch(token):
             raise ValueError(f"{token!r} is not one word of printable characters.")
         self.text(f"{token} ")
 
     def integer(self, value: int) -> None:
+        """Writes a 32-bit integer.
+
+        Args:
+            value: The integer.
+        """
         self.raw(struct.pack("<bi", 4, value) if self.binary else b"%d " % value)
 
     def number(self, value: float, double: bool = False) -> None:
+        """Writes a floating-point number.
+
+        Args:
+            value: The number.
+            double: Whether to store a double, and not a float.
+        """
         array = _floats([value], 1, double)
         self.raw(bytes([array.itemsize]) + array.tobytes() if self.binary else _format(array))
 
     def boolean(self, value: bool) -> None:
+        """Writes a boolean, as `T` or `F`.
+
+        Args:
+            value: The boolean.
+        """
         self.text(("T" if value else "F") + ("" if self.binary else " "))
 
     def integers(self, values: Iterable[int]) -> None:
+        """Writes a list of 32-bit integers, in the form that models have.
+
+        Args:
+            values: The integers.
+        """
         self._integer_list([(value,) for value in values])
 
     def pairs(self, values: Iterable[tuple[int, int]]) -> None:
+        """Writes a list of pairs of 32-bit integers.
+
+        Args:
+            values: The pairs.
+        """
         self._integer_list(list(values))
 
     def vector(self, values: ArrayLike, double: bool = False) -> None:
+        """Writes a vector of numbers.
+
+        Args:
+            values: An array with one axis.
+            double: Whether to store doubles, and not floats.
+        """
         array = _floats(values, 1, double)
         if self.binary:
             self._binary_start("DV" if double else "FV", array.shape)
@@ -75,6 +124,12 @@ class TokenWriter:
             self.raw(b" [ " + _format(array) + b"]\n")
 
     def matrix(self, values: ArrayLike | Blocks, double: bool = False) -> None:
+        """Writes a matrix. One with no rows or no columns is stored as 0 x 0.
+
+        Args:
+            values: A `[rows, columns]` array, or its rows in blocks.
+            double: Whether to store doubles, and not floats.
+        """
         if not isinstance(values, Blocks):
             array = _floats(values, 2, double)
             values = Blocks((array.shape[0], array.shape[1]), [array])
@@ -100,7 +155,12 @@ class TokenWriter:
             self.raw(b"]\n")
 
     def compressed(self, values: ArrayLike, form: compression.Form | None = None) -> None:
-        """A matrix in a lossy form, by default the one Kaldi would choose. Text stays exact."""
+        """Writes a matrix in a lossy form. In text, or if it is empty, it is written exactly.
+
+        Args:
+            values: A `[rows, columns]` array of finite numbers.
+            form: "CM", "CM2" or "CM3"; by default the one that Kaldi would choose.
+        """
         array = _floats(values, 2, double=False)
         # Kaldi cannot read its own form of an empty compressed matrix.
         if not self.binary or not array.size:
@@ -110,18 +170,30 @@ class TokenWriter:
         self.raw(f"{form} ".encode() + compression.compress(array, form))
 
     def text(self, text: str) -> None:
+        """Writes text as it is, in UTF-8, even to a binary file.
+
+        Args:
+            text: The characters, with any line ending.
+        """
         self.raw(text.encode())
 
     def newline(self) -> None:
+        """Ends a line of a text file. In a binary file it writes nothing."""
         if not self.binary:
             self.raw(b"\n")
 
     def raw(self, content: bytes | memoryview) -> None:
+        """Writes bytes as they are.
+
+        Args:
+            content: The bytes.
+        """
         with writing(self.name):
             self._stream.write(content)
         self.offset += len(content)
 
     def flush(self) -> None:
+        """Passes what has been written on to the file or the pipe."""
         with writing(self.name):
             self._stream.flush()
 
@@ -145,9 +217,21 @@ class TokenWriter:
 def open_output(
     name: str | Path, *, binary: bool = True, allow_commands: bool = False
 ) -> Iterator[TokenWriter]:
-    """Opens `path`, `path.gz`, `-` or `| command`, and writes the header.
+    """Opens a file in one of Kaldi's forms for writing, and writes its header.
 
-    A regular file appears only if the block succeeds. A `Path` is only ever a file.
+    A regular file appears only if the block succeeds.
+
+    Args:
+        name: A file, which is gzipped if it ends in `.gz`, or `-` or `| command`. A `Path` is only
+            ever a file.
+        binary: Whether to write Kaldi's binary form, or its text.
+        allow_commands: Whether a command may be run.
+
+    Yields:
+        A writer of tokens, numbers and arrays.
+
+    Raises:
+        InputError: The file cannot be written, or the command fails or is not allowed.
     """
     with open_writer(name, binary=binary, allow_commands=allow_commands) as writer:
         writer.header()
