@@ -13,8 +13,8 @@ from nnkit.tables.source import locate, split_offset
 T = TypeVar("T")
 
 # Scanning a smaller file again costs little.
-REMEMBERED_BYTES = 1 << 20
-REMEMBERED_FILES = 16
+LEAST_CACHED_BYTES = 1 << 20
+MOST_CACHED_FILES = 16
 MOST_PADDING_BYTES = 1 << 20
 # What may follow the audio: a few bytes of anything, or a tag of any size.
 MOST_STRAY_BYTES = 4096
@@ -104,15 +104,15 @@ def damaged(file: AudioFile, offset: int) -> AudioError:
     )
 
 
-def remembered(scan: Callable[..., T]) -> Callable[..., T]:
+def cached_scan(scan: Callable[..., T]) -> Callable[..., T]:
     """Makes the segments of a long recording share one scan of it."""
-    cached = lru_cache(REMEMBERED_FILES)(scan)
+    cached = lru_cache(MOST_CACHED_FILES)(scan)
 
     @wraps(scan)
-    def remembering(file: AudioFile, *arguments: Hashable) -> T:
-        return (scan if file.size < REMEMBERED_BYTES else cached)(file, *arguments)
+    def cached_if_large(file: AudioFile, *arguments: Hashable) -> T:
+        return (scan if file.size < LEAST_CACHED_BYTES else cached)(file, *arguments)
 
-    return remembering
+    return cached_if_large
 
 
 def split_entry(path: Path) -> tuple[Path, int | None]:

@@ -19,7 +19,17 @@ DECODING_BUCKET = 512
 
 
 class Batch(NamedTuple):
-    """Rows that only fill the shape have index -1 and no frames or labels."""
+    """Some utterances' features and labels, padded with zeros to one shape.
+
+    A row that only fills the shape has no frames or labels.
+
+    Attributes:
+        features: The frames, as float32 `[batch, time, features]`.
+        lengths: Each row's number of frames.
+        labels: The token ids, `[batch, labels]`.
+        label_lengths: Each row's number of labels.
+        indices: Each row's position among the batcher's utterances; -1 if it only fills the shape.
+    """
 
     features: Float[np.ndarray, "batch time features"]
     lengths: Int[np.ndarray, " batch"]
@@ -70,14 +80,23 @@ class _Bucket(NamedTuple):
 
 
 class Batcher:
-    """Groups utterances into buckets, each half as long as the last, with one shape apiece.
+    """Makes padded batches of utterances with similar lengths, in a few shapes.
+
+    It groups the utterances into buckets, each at most half as long as the one before, and a
+    bucket's batches all have one shape. Long utterances go in smaller batches.
 
     Args:
-        features: Each utterance's frames.
+        features: Each utterance's `[frames, features]` matrix, in a list or a `FeatureStore`.
         labels: Each utterance's token ids, if there are any.
         batch_size: The most utterances in a batch.
         shortest_bucket: A bucket of at most this many frames takes all shorter utterances too.
-        share: Only this process's rows get their features; the others' are not read.
+        share: This process's index, and the numbers of processes and devices. The rows are padded
+            to a multiple of the devices, and only this process's rows get their features.
+        round_shapes: Pads the rows and the frames to 1, 2, 3, 4, 6, 8, 12 and so on, so that
+            batchers of other utterances have the same shapes.
+
+    Raises:
+        ValueError: `batch_size` is below 1, or `labels` is not as long as `features`.
     """
 
     def __init__(
@@ -116,13 +135,30 @@ class Batcher:
         return sum(ceil_div(len(bucket.members), bucket.batch_size) for bucket in self._buckets)
 
     def epoch(self, rng: np.random.Generator | None = None) -> Iterator[Batch]:
-        """Yields each utterance once: shuffled with `rng`, else in order of length."""
+        """Goes through the utterances once, a batch at a time.
+
+        Args:
+            rng: Shuffles the batches, and varies which utterances share one. Without it, the
+                buckets come longest first, and each is in order of length.
+
+        Returns:
+            The batches, each of which is read and padded when it is asked for.
+        """
         return (make() for make in self.makers(rng))
 
     def makers(
         self, rng: np.random.Generator | None = None, change: Change | None = None
     ) -> list[Callable[[], Batch]]:
-        """`epoch`, as functions that each read and pad one batch."""
+        """Plans an epoch, so that its batches can be made later, or in other threads.
+
+        Args:
+            rng: Shuffles the batches, as for `epoch`.
+            change: Augments an utterance. From its index, its frames and the most frames that
+                fit, it gives the frames to use instead.
+
+        Returns:
+            A function for each batch, in order, that reads and pads it.
+        """
         order = self._lengths
         if rng is not None:
             order = order * rng.lognormal(0, LENGTH_JITTER, len(order))
@@ -161,7 +197,7 @@ def decoding_batches(
     dimension: int,
     batch_size: int = DECODING_BATCH_SIZE,
 ) -> Iterator[Batch]:
-    """In order of length, and in shapes that recur from call to call, so that few are compiled."""
+    """In shapes that recur from call to call, so that few are compiled."""
     for index, frames in enumerate(features):
         if np.shape(frames)[1:] != (dimension,):
             raise ValueError(

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from nnkit._core.errors import InputError, raise_problems
 from nnkit.data.audio_files import locate_audio
-from nnkit.data.listings import Entry, read_listing
 from nnkit.data.stored import folders_above
+from nnkit.data.text_tables import Entry, read_text_table
 from nnkit.data.tokens import composed
 
 logger = logging.getLogger(__name__)
@@ -17,12 +17,19 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Utterance:
-    """A recording, or the part of one from `start` to `end` seconds.
+    """An entry of a data directory: where an utterance's audio is, and what was said in it.
+
+    It holds no audio or features. `nnkit.inference.Utterance` is another thing: features in memory,
+    ready for a network.
 
     Attributes:
+        key: The utterance's name.
         path: The audio file, or `archive:offset`. For a command or stored features, it is the table
             that lists them.
+        start: Where it starts in the recording, in seconds.
+        end: Where it ends, in seconds; `None` for the end of the recording.
         words: The transcript, in Unicode's composed form; `None` if the directory has none.
+        speaker: As utt2spk has it; `None` if that does not say.
         command: What writes the audio, as wav.scp has it, with the final `|`.
         channel: The segment's own, counted from 0, which overrides the config's.
     """
@@ -63,20 +70,20 @@ def read_data_directory(
         InputError: Names each line or key that is malformed, repeated or unmatched.
     """
     directory = Path(directory)
-    listing = directory / ("feats.scp" if stored_features else "wav.scp")
+    script = directory / ("feats.scp" if stored_features else "wav.scp")
     if not directory.is_dir():
-        raise InputError(f"{directory}: not a directory; expected one that holds {listing.name}.")
-    if not listing.exists() and (directory / "feats.scp").exists():
+        raise InputError(f"{directory}: not a directory; expected one that holds {script.name}.")
+    if not script.exists() and (directory / "feats.scp").exists():
         raise InputError(
             f"{directory}: has feats.scp but no wav.scp; stored features need a config or model "
             "whose features.kind is table."
         )
     problems: list[str] = []
-    recordings = read_listing(listing, problems)
+    recordings = read_text_table(script, problems)
     texts = _read_optional(directory / "text", problems, required=transcribed)
     speakers = _read_optional(directory / "utt2spk", problems)
     segments = None if stored_features else _read_optional(directory / "segments", problems)
-    index = listing if segments is None else directory / "segments"
+    index = script if segments is None else directory / "segments"
     entries = recordings if segments is None else segments
 
     for key, (place, value) in recordings.items():
@@ -97,7 +104,7 @@ def read_data_directory(
             f"recording in {index}, and are left out."
         )
 
-    utterances, search = [], folders_above(listing)
+    utterances, search = [], folders_above(script)
     located = cache(lambda source: locate_audio(Path(source), search))
     for key, (place, value) in entries.items():
         try:
@@ -113,7 +120,7 @@ def read_data_directory(
         speaker = speakers[key].value if speakers and key in speakers else None
         source = recordings[recording].file_name
         command = source if source.endswith("|") and not stored_features else None
-        path = listing if command or stored_features else located(source)
+        path = script if command or stored_features else located(source)
         utterances.append(Utterance(key, path, start, end, words, speaker, command, channel))
     raise_problems(problems)
     return utterances
@@ -123,7 +130,9 @@ def _read_optional(
     path: Path, problems: list[str], required: bool = False
 ) -> dict[str, Entry] | None:
     # A broken link is a table that is meant to be there.
-    return read_listing(path, problems) if required or path.exists() or path.is_symlink() else None
+    return (
+        read_text_table(path, problems) if required or path.exists() or path.is_symlink() else None
+    )
 
 
 def _transcript_problems(

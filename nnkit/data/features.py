@@ -19,16 +19,30 @@ _NOTHING = None, NO_CMVN
 
 
 class FeatureConfig(Settings):
-    """Kaldi's options, with its defaults. There is no dither, so features are repeatable.
+    """Says which features a model takes, with Kaldi's options and defaults.
+
+    There is no dither, so features are repeatable.
 
     Attributes:
-        kind: With "table", features are read from feats.scp, and only `dimension` and `cmvn` apply.
-        high_frequency: In Hz; zero or less counts down from the Nyquist frequency.
+        kind: "fbank" for log-mel filterbanks, or "mfcc". With "table", features are read from
+            feats.scp, and only `dimension` and `cmvn` apply.
+        sample_rate: That of the audio, in Hz.
+        frame_length_ms: The length of a frame's window, in milliseconds.
+        frame_shift_ms: The time from one frame to the next, in milliseconds.
+        mel_bins: The number of triangular filters.
+        low_frequency: The lower edge of the first filter, in Hz.
+        high_frequency: The upper edge of the last, in Hz. Zero or less counts down from the
+            Nyquist frequency.
         cepstra: How many coefficients an MFCC keeps.
         use_energy: Put log energy in an MFCC's first column, or before a filterbank's. By default
             MFCCs do and filterbanks do not.
+        snip_edges: Makes only the frames whose windows fit in the audio. If false, the audio is
+            reflected at its ends, and there is a frame for each shift.
         channel: Which of a recording's channels to take, from 0. Without it, audio must be mono.
         resample: Convert audio at another rate to `sample_rate`, instead of refusing it.
+        table_dimension: The number of columns in feats.scp, for the kind "table". It is given as
+            `dimension`.
+        cmvn: How stored features are normalised, for the kind "table".
     """
 
     model_config = pydantic.ConfigDict(populate_by_name=True)
@@ -50,16 +64,25 @@ class FeatureConfig(Settings):
 
     @property
     def has_energy(self) -> bool:
+        """Whether the first column is the log energy."""
         return self.kind == "mfcc" if self.use_energy is None else self.use_energy
 
     @property
     def dimension(self) -> int:
+        """The number of features in a frame."""
         if self.table_dimension is not None:
             return self.table_dimension
         return self.cepstra if self.kind == "mfcc" else self.mel_bins + self.has_energy
 
     def offset_for_gain(self, decibels: float) -> Float[np.ndarray, " features"]:
-        """What making the audio louder by `decibels` adds to every frame."""
+        """Works out what a change of volume adds to every frame of features.
+
+        Args:
+            decibels: How much louder the audio is made; negative for quieter.
+
+        Returns:
+            A float32 vector with an entry for each feature.
+        """
         offset = np.full(self.dimension, decibels * np.log(10) / 10, np.float32)
         if self.kind == "mfcc":
             offset[0] *= 1 if self.has_energy else np.sqrt(self.mel_bins)
@@ -113,7 +136,26 @@ class FeatureConfig(Settings):
 
 
 def compute_features(samples: Samples, config: FeatureConfig) -> Features:
-    """Computes the features of samples in the range of int16, as `read_audio` returns them."""
+    """Computes Kaldi's log-mel filterbanks or MFCCs of one recording.
+
+    Args:
+        samples: One channel at `config.sample_rate`, in the range of int16 and not of -1 to 1, as
+            `read_audio` returns it.
+        config: Which features to compute.
+
+    Returns:
+        A float32 `[frames, config.dimension]` matrix, with no rows if the audio is too short.
+
+    Raises:
+        ValueError: `samples` has not one axis, or the config's kind is "table".
+
+    Example:
+        >>> import numpy as np
+        >>> from nnkit import data
+        >>> one_second = 10_000 * np.sin(2 * np.pi * 440 * np.arange(16_000) / 16_000)
+        >>> data.compute_features(one_second, data.FeatureConfig(mel_bins=40)).shape
+        (98, 40)
+    """
     if np.ndim(samples) != 1:
         raise ValueError(
             f"samples has shape {np.shape(samples)}, expected one channel: (samples,)."

@@ -20,8 +20,8 @@ from nnkit.data.audio_files import (
     TAGS,
     AudioError,
     AudioFile,
+    cached_scan,
     damaged,
-    remembered,
 )
 
 # No real file is this long, so FFmpeg does not shorten a header's length to fit it.
@@ -139,7 +139,7 @@ def _unit_scaled(frame: av.AudioFrame, channels: int) -> Float[np.ndarray, "fram
     return scaled - 1 if values.dtype.kind == "u" else scaled
 
 
-@remembered
+@cached_scan
 def _index_wav(file: AudioFile) -> _Index:
     offsets, times, end = array("q"), array("q", [0]), 0
     with _open(file, file.size, "wav", ignore_length="1", max_size="32768") as container:
@@ -152,7 +152,7 @@ def _index_wav(file: AudioFile) -> _Index:
     return _Index(offsets, times, frozenset(), 0, times[-1])
 
 
-@remembered
+@cached_scan
 def _index_mpeg(file: AudioFile) -> _Index:
     offsets, strays, end = array("q"), [], 0
     with _open(file, file.size, "mp3") as container:

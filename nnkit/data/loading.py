@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Self
@@ -45,19 +46,14 @@ class FeatureReader:
             return
         yield self.table(utterance).read(utterance.key)
 
-    def check(self, utterance: Utterance) -> None:
-        """Raises what `blocks` would, without the work of computing features."""
-        for _ in (self.blocks if self.config.kind == "table" else self._samples)(utterance):
-            pass
-
     def problems(self, utterances: Iterable[Utterance]) -> list[str]:
-        """Checks each utterance. A fault that several share is listed once."""
-        found: dict[str, None] = {}
+        """What `blocks` would raise, without computing features. A shared fault is listed once."""
+        found, stored = dict[str, None](), self.config.kind == "table"
         for utterance in utterances:
-            if self.config.kind == "table":
+            if stored:
                 self.table(utterance)
             try:
-                self.check(utterance)
+                deque(self.blocks(utterance) if stored else self._samples(utterance), maxlen=0)
             except InputError as error:
                 found[str(error)] = None
         return list(found)
@@ -116,6 +112,14 @@ def load_features(
     utterances: Iterable[Utterance], config: FeatureConfig, *, allow_commands: bool = False
 ) -> list[Features]:
     """Reads each utterance and computes its features, or reads its stored ones, into memory.
+
+    Args:
+        utterances: As `read_data_directory` lists them.
+        config: Which features to compute, or how to normalise stored ones.
+        allow_commands: Whether an utterance's audio or features may come from a shell command.
+
+    Returns:
+        A float32 `[frames, config.dimension]` matrix for each utterance, in order.
 
     Raises:
         InputError: Names the utterances that cannot be used, once all have been tried.

@@ -43,7 +43,7 @@ def write_shard(path: Path, utterances: Iterable[Iterable[Features]]) -> None:
 
 
 def read_shard(path: Path, count: int, dimension: int) -> Shard | None:
-    """Checks every frame. It is `None` if the file is missing, or has not `count` sound entries."""
+    """Checks every frame. `None` if the file is missing, or has not `count` intact entries."""
     try:
         with path.open("rb") as file:
             stamp = stamp_of(file)

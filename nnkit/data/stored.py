@@ -10,7 +10,7 @@ import numpy as np
 
 from nnkit._core.errors import InputError, raise_problems
 from nnkit.data.cmvn import NO_CMVN, CmvnConfig, CmvnTable
-from nnkit.data.listings import Entry, read_listing
+from nnkit.data.text_tables import Entry, read_text_table
 from nnkit.tables import Kind, read_table
 from nnkit.tables.scripts import EntryLoader, ScriptEntry
 
@@ -95,7 +95,15 @@ def read_cmvn(directory: Path, config: CmvnConfig, allow_commands: bool) -> Cmvn
 def read_feature_table(
     directory: str | Path, cmvn: CmvnConfig = NO_CMVN, *, allow_commands: bool = False
 ) -> dict[str, np.ndarray]:
-    """Each utterance's float32 frames, in the order of the directory's feats.scp.
+    """Reads all of a data directory's stored features into memory.
+
+    Args:
+        directory: It has a feats.scp, and statistics if `cmvn` needs them.
+        cmvn: How the features are normalised; by default they are not.
+        allow_commands: Whether a script's entries may be shell commands.
+
+    Returns:
+        Each utterance's float32 `[frames, features]` matrix, in the order of feats.scp.
 
     Raises:
         InputError: Names the utterances that cannot be read, differ in dimension or are not finite.
@@ -130,6 +138,10 @@ def read_alignments(
 
     Returns:
         Each utterance's ids, one for each frame.
+
+    Raises:
+        InputError: There is no such table, it cannot be read, or it has a negative id or a
+            repeated key.
     """
     directory, alignments = Path(directory), {}
     paths = aligner_archives(directory) or [_find_table(directory, "ali", "aligner", "ali.1.gz")]
@@ -190,7 +202,7 @@ def _read_values(path: Path, form: str) -> dict[str, str]:
 
 def _read_pairs(path: Path, form: str) -> dict[str, Entry]:
     problems: list[str] = []
-    entries = read_listing(path, problems)
+    entries = read_text_table(path, problems)
     for key, (place, value) in entries.items():
         if not value:
             problems.append(f"{place}: expected '{form}', found only {key[:40]!r}.")

@@ -20,7 +20,17 @@ WORDS = ("ai", "ia", "eu", "ue", "oi", "io", "aua", "eoe")
 
 
 def synthesise_corpus(directory: str | Path, seed: int = 0) -> None:
-    """Writes the data directories `train`, `dev` and `test`, with their audio, to a new folder."""
+    """Writes the data directories `train`, `dev` and `test`, with their audio, to a new folder.
+
+    They have 600, 60 and 100 short utterances of made-up words, at 8 kHz.
+
+    Args:
+        directory: The folder to make. If it exists, it must be empty.
+        seed: Decides the voices, the words and the noise.
+
+    Raises:
+        InputError: The folder exists, and is not empty.
+    """
     import soundfile
 
     directory = Path(directory).resolve()

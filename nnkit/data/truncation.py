@@ -12,8 +12,8 @@ from nnkit.data.audio_files import (
     TAGS,
     AudioError,
     AudioFile,
+    cached_scan,
     damaged,
-    remembered,
 )
 from nnkit.data.ffmpeg import stated_length
 
@@ -109,7 +109,7 @@ def _check_rest(file: AudioFile, end: int) -> None:
         )
 
 
-@remembered
+@cached_scan
 def _check_single(rest: AudioFile, form: str) -> None:
     """libsndfile would stop at a second file's header, or take it for samples."""
     for offset in range(0, rest.size, _SCANNED_BYTES):
@@ -117,7 +117,7 @@ def _check_single(rest: AudioFile, form: str) -> None:
             raise AudioError(f"is several {form} files joined; split it, or join them with sox.")
 
 
-@remembered
+@cached_scan
 def check_ogg(file: AudioFile) -> int:
     """Ogg states no length, but numbers its pages and marks the last. Returns that one's frames."""
     offset, pages, ended, times = 0, 0, False, (0, 0)

@@ -37,6 +37,13 @@ def test_long_recordings_go_in_smaller_batches():
     assert {batch.features.shape for batch in batcher.epoch()} == {(1, 50_000, 1), (32, 30, 1)}
 
 
+def test_rounded_shapes_recur_and_hold_the_same_utterances():
+    for rows, frames in (7, 400), (8, 512):
+        (batch,) = Batcher([np.ones((frames, 1))] * rows, batch_size=32, round_shapes=True).epoch()
+        assert (batch.features.shape, batch.features.sum()) == ((8, 512, 1), rows * frames)
+        assert batch.indices.tolist() == [*range(rows), *[-1] * (8 - rows)]
+
+
 @given(st.lists(st.text("abé語", min_size=1), min_size=1), st.sampled_from(["words", "characters"]))
 def test_tokens_round_trip_and_avoid_the_blank(words, unit):
     vocabulary = Vocabulary.build([words], unit)

@@ -255,21 +255,23 @@ def test_a_write_that_fails_leaves_nothing_wrong(utterances, folder):
 
 
 def test_a_kill_in_mid_shard_keeps_the_finished_ones(utterances, folder):
+    expected, path = load_features(utterances, CONFIG), utterances[5].path
+    command = f'test -z "$DOOMED" || kill -9 "$DOOMED"; cat {path} |'
+    utterances[5] = Utterance("u5", path, command=command)
     program = f"""
-import os, signal
+import os
 from pathlib import PosixPath
 from nnkit.data import *
-from nnkit.data import cache, loading
-cache.MOST_SHARD_UTTERANCES, cache.MOST_THREADS, blocks = 2, 1, loading.FeatureReader.blocks
-def fatal(reader, utterance):
-    return os.kill(os.getpid(), signal.SIGKILL) if utterance.key == "u5" else blocks(reader, utterance)
-loading.FeatureReader.blocks = fatal
-cache_features({utterances}, FeatureConfig(sample_rate=8000), PosixPath("{folder}"))
-"""  # noqa: E501
+from nnkit.data import cache
+os.environ["DOOMED"] = str(os.getpid())
+cache.MOST_SHARD_UTTERANCES, cache.MOST_THREADS = 2, 1
+config, folder = FeatureConfig(sample_rate=8000), PosixPath("{folder}")
+cache_features({utterances}, config, folder, allow_commands=True)
+"""
     assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
     before = files(folder)
     assert sorted(path.suffix for path in folder.iterdir()) == [".features"] * 2 + [".partial"]
-    assert_same(cache_features(utterances, CONFIG, folder), load_features(utterances, CONFIG))
+    assert_same(cache_features(utterances, CONFIG, folder, allow_commands=True), expected)
     assert (len(files(folder)), len(before & files(folder))) == (4, 2)
 
 

@@ -20,7 +20,6 @@ from nnkit.data import (
     load_features,
     read_audio,
     read_data_directory,
-    truncation,
 )
 from tests.helpers import assert_close, kaldi_arrays
 
@@ -95,10 +94,10 @@ def test_joined_files_are_never_read_in_part(form, subtype):
     assert_refused(content, "(joined|cannot be read)")
 
 
-def test_a_second_header_is_found_across_two_reads(monkeypatch):
+def test_a_second_header_is_found_across_two_reads():
+    """The scan starts after the first 40 bytes, and reads a mebibyte at a time."""
     content = encoded("FLAC")
-    monkeypatch.setattr(truncation, "_SCANNED_BYTES", len(content) - 38)
-    assert_refused(content * 2, "several FLAC files joined")
+    assert_refused(content.ljust(38 + (1 << 20), b"\0") + content, "several FLAC files joined")
 
 
 @pytest.mark.parametrize("form", sorted(soundfile.available_formats().keys() - {"RAW", "SD2"}))
@@ -226,7 +225,7 @@ def test_only_a_placeholder_size_means_a_stream():
 
 
 def test_a_long_recording_s_segments_share_a_scan_until_it_changes(monkeypatch):
-    monkeypatch.setattr(audio_files, "REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(audio_files, "LEAST_CACHED_BYTES", 0)
     demuxed, open_container = [], av.open
     monkeypatch.setattr(av, "open", lambda *a, **k: demuxed.append(1) or open_container(*a, **k))
     whole = read(mp3()[1])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from nnkit import InputError
-from nnkit.tables import compression, open_input, read_table, reader, source
+from nnkit.tables import open_input, read_table, reader, source
 from tests.helpers import noise
 from tests.tables.samples import assert_holds, write
 
@@ -67,8 +67,13 @@ def test_a_plain_file_holds_a_matrix_of_any_size(monkeypatch, form):
     assert_holds("ark:a", table)
 
 
-def test_a_long_compressed_matrix_is_the_same_in_parts(monkeypatch):
+def test_a_long_compressed_matrix_is_the_same_in_parts():
+    """Over 2**24 codes, made by repeating each column's."""
     write("ark:a", {"a": noise(0, 101, 7)}, compress="CM")
-    whole = dict(read_table("ark:a"))
-    monkeypatch.setattr(compression, "_MOST_CODES_AT_ONCE", 50)
-    np.testing.assert_array_equal(dict(read_table("ark:a"))["a"], whole["a"])
+    short, content, repeats = dict(read_table("ark:a"))["a"], Path("a").read_bytes(), 23_731
+    header = content[: -101 * 7].replace(
+        struct.pack("<ii", 101, 7), struct.pack("<ii", 101 * repeats, 7)
+    )
+    codes = np.frombuffer(content[-101 * 7 :], np.uint8).reshape(7, 101)
+    Path("a").write_bytes(header + np.tile(codes, repeats).tobytes())
+    assert (dict(read_table("ark:a"))["a"].reshape(repeats, 101, 7) == short).all()

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from nnkit._core.errors import InputError
+from nnkit._core.files import protecting_inputs
 from nnkit.tables import open_lookup, open_table, read_table
 from tests.tables.samples import MATRICES, SAMPLES, assert_holds, write
 
@@ -226,3 +227,14 @@ def test_an_archive_may_grow_while_its_script_is_read():
     with Path("a.ark").open("ab") as file:
         file.write(content[2000:])
     np.testing.assert_array_equal(next(entries)[1], table["b"])
+
+
+def test_a_command_reads_a_script_once_and_meets_its_fault_in_turn():
+    write("ark,scp:a.ark,a.scp", {"a": np.ones((1, 2))})
+    Path("a.scp").write_text(Path("a.scp").read_text() + "lone\n")
+    with protecting_inputs():
+        entries = read_table("scp:a.scp")
+        Path("a.scp").unlink()
+        assert next(entries)[0] == "a"
+        with pytest.raises(InputError, match=r"a\.scp:2: expected 'key file'"):
+            next(entries)

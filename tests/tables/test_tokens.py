@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from nnkit._core.errors import InputError
-from nnkit.tables import open_input, open_output, read_table, source
+from nnkit.tables import open_input, open_output, parse_boolean, read_counts, read_table, source
 from tests.tables.samples import MATRICES, SAMPLES, write
 
 FIELDS = [
@@ -134,3 +134,17 @@ class TestMutations:
         write("ark:a.ark", MATRICES)
         Path("a.scp").write_text("a a.ark:5[1:2,0:3]\nb a.ark:5\n")
         assert count_refusals("a.scp", lambda: list(read_table("scp:a.scp")), tries=400)
+
+
+def test_counts_are_finite_and_not_negative():
+    Path("counts").write_text("[ 0 1.5 3 ]\n")
+    np.testing.assert_array_equal(read_counts("counts"), np.array([0, 1.5, 3]), strict=True)
+    for text in "[ 0 0 ]", "[ -1 3 ]", "[ inf 1 ]", "[ nan 1 ]", "[ ]":
+        Path("counts").write_text(text)
+        with pytest.raises(InputError, match="counts: expected finite frame counts"):
+            read_counts("counts")
+
+
+def test_kaldis_booleans():
+    words = "True", "t", "1", "", "FALSE", "f", "0", "yes"
+    assert [*map(parse_boolean, words)] == [True] * 4 + [False] * 3 + [None]

@@ -21,7 +21,7 @@ class Entry(NamedTuple):
         return os.fsdecode(self.value.encode())
 
 
-def read_listing(path: Path, problems: list[str]) -> dict[str, Entry]:
+def read_text_table(path: Path, problems: list[str]) -> dict[str, Entry]:
     """The entries by key, in order. A repeated key is added to `problems`."""
     table: dict[str, Entry] = {}
     for number, line in enumerate(read_text(path).split("\n"), start=1):
