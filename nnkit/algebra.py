@@ -56,12 +56,15 @@ def add(model: Model, other: Model, factor: float = 1.0) -> Model:
     """Adds a multiple of one model to another, with the sums behind self-repair and batch norm.
 
     Args:
-        model: A module or a pytree, which is not changed.
+        model: A module or a pytree of arrays, which is not changed.
         other: One with the same parameters, or the gradients of `model`.
         factor: What `other` is multiplied by.
 
     Returns:
         `model + factor * other`. Its batch statistics are those of both models' samples together.
+
+    Raises:
+        ValueError: If the two have other parameters or shapes.
     """
     result = _combine(lambda left, right: left + factor * right, model, other)
     others = modules_of_type(other, BatchNorm)
@@ -73,29 +76,79 @@ def add(model: Model, other: Model, factor: float = 1.0) -> Model:
 
 
 def dot(model: Any, other: Any) -> Float[Array, ""]:
-    """The inner product of the parameters. Either argument may be a model's gradients."""
+    """Computes the inner product of two models' parameters, like Kaldi's `DotProduct`.
+
+    Args:
+        model: A module, a pytree of arrays, or a model's gradients.
+        other: Another of those, with the same parameters.
+
+    Returns:
+        The sum of the products, a scalar of at least float32.
+
+    Raises:
+        ValueError: If the two have other parameters or shapes.
+    """
     products = (left.astype(sum_dtype(left.dtype)) * right for left, right in _paired(model, other))
     return jnp.asarray(sum(product.sum() for product in products))
 
 
 def perturb(model: Model, stddev: float, key: PRNGKeyArray) -> Model:
-    """Adds normal noise to every parameter."""
+    """Adds normal noise to every parameter, like Kaldi's `PerturbParams`.
+
+    Args:
+        model: A module or a pytree of arrays, which is not changed.
+        stddev: The standard deviation of the noise.
+        key: Seeds the noise.
+
+    Returns:
+        The perturbed model.
+
+    Raises:
+        ValueError: If `stddev` is negative.
+    """
     check_range("stddev", stddev, 0)
     vector = flatten(model)
     return restore(model, vector + stddev * jax.random.normal(key, vector.shape, vector.dtype))
 
 
 def count(model: Any) -> int:
-    """The number of parameters."""
+    """Counts a model's parameters.
+
+    Args:
+        model: A module or a pytree of arrays.
+
+    Returns:
+        The number of trained values. A shared parameter counts once, and fixed weights and
+        statistics not at all.
+    """
     return sum(jnp.size(leaf) for leaf in jax.tree.leaves(_parameters(model)))
 
 
 def flatten(model: Any) -> Float[Array, " parameters"]:
+    """Puts all of a model's parameters in one vector, like Kaldi's `VectorizeNnet`.
+
+    Args:
+        model: A module or a pytree of arrays.
+
+    Returns:
+        The vector, `[count(model)]`. The parameters are in the order of their names, not Kaldi's.
+    """
     return ravel_pytree(_parameters(model))[0]
 
 
 def restore(model: Model, vector: ArrayLike) -> Model:
-    """The inverse of `flatten`."""
+    """Gives a model the parameters in a vector, which is the inverse of `flatten`.
+
+    Args:
+        model: A module or a pytree of arrays, which gives the shapes and is not changed.
+        vector: The new values, `[count(model)]`, in the order of `flatten`.
+
+    Returns:
+        A copy of the model with those parameters.
+
+    Raises:
+        ValueError: If `vector` has another shape.
+    """
     old, unravel = ravel_pytree(_parameters(model))
     vector = jnp.asarray(vector, old.dtype)
     if vector.shape != old.shape:
@@ -104,7 +157,17 @@ def restore(model: Model, vector: ArrayLike) -> Model:
 
 
 def freeze_natural_gradient(model: Model, frozen: bool = True) -> Model:
-    """Keeps preconditioning, but stops, or restarts, the updates of the Fisher estimates."""
+    """Stops or restarts the updates of natural gradient's Fisher estimates.
+
+    A frozen estimate still preconditions the gradients, and a new one still warms up.
+
+    Args:
+        model: A module, which is not changed.
+        frozen: True stops the updates, and false restarts them.
+
+    Returns:
+        A copy of the model with that setting.
+    """
     model = _copy(model)
     for rule in modules_of_type(model, Preconditioner).values():
         rule.options = dataclasses.replace(rule.options, frozen=frozen)
@@ -132,7 +195,15 @@ def zero_stats(model: Model) -> Model:
 
 
 def summary(model: Any) -> dict[str, Moments]:
-    """Moments of each parameter, and of what each training rule has seen, by dotted path."""
+    """Summarises each parameter, and the statistics of each training rule.
+
+    Args:
+        model: A module or a pytree of arrays.
+
+    Returns:
+        The moments of each array that is not empty, by its dotted path, such as
+        `"relu.repair.mean_slope"`.
+    """
     arrays = _by_path(model)
     for path, rule in modules_of_type(model, Rule).items():
         arrays |= {f"{path}.{name}": array for name, array in rule.summary().items()}
@@ -140,7 +211,15 @@ def summary(model: Any) -> dict[str, Moments]:
 
 
 def update_options(model: nnx.Module) -> dict[str, UpdateOptions]:
-    """The layers' `update` settings that are not the defaults, for `nnkit.optim.kaldi_sgd`."""
+    """Collects the layers' `update` settings, for `nnkit.optim.kaldi_sgd`.
+
+    Args:
+        model: A module whose layers may have been given `update=`.
+
+    Returns:
+        The settings that are not the defaults, by the layer's dotted path. Those for a weight that
+        is tied to an earlier layer's are under the weight's own path.
+    """
     paths = {id(each): path for path, each in modules_of_type(model, nnx.Param).items()}
     options = {}
     for path, layer in modules_of_type(model, nnx.Module).items():

@@ -134,8 +134,19 @@ _registered: dict[str, type] = {}
 def register(kind: ComponentClass) -> ComponentClass:
     """Lets configs and model files name a `Component` of your own, like one of nnkit's.
 
-    A file holds each constructor argument that the layer keeps in an attribute of the same name.
-    The arguments' annotations say which values are valid.
+    Use it as a class decorator. A file holds what the layer's `constructor_arguments` gives: by
+    default, each argument that it keeps in an attribute of the same name. The arguments'
+    annotations say which values are valid. A later class of the same name replaces this one.
+
+    Args:
+        kind: A subclass of `Component`. Files know it by its `__name__`.
+
+    Returns:
+        The same class.
+
+    Raises:
+        ValueError: If it is no `Component`, has the name of one of nnkit's layers, or takes an
+            argument that is not named and annotated.
     """
     if not (isinstance(kind, type) and issubclass(kind, Component)):
         raise ValueError(f"{kind!r} is not a subclass of nnkit.layers.Component.")

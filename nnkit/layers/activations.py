@@ -1,4 +1,4 @@
-"""Activations. Under `nnkit.value_and_grad`, the first five keep statistics."""
+"""Activation functions. Under `nnkit.value_and_grad`, an `Activation` keeps statistics."""
 
 import dataclasses
 from typing import Any, ClassVar
@@ -14,7 +14,7 @@ from nnkit.layers.rules import SelfRepair
 
 
 class Activation(Component):
-    """See `RepairOptions` for the settings. Self-repair is off at a scale of 0."""
+    """An activation that keeps statistics, and may repair its dead or saturated units."""
 
     kind: ClassVar[Kind]
 
@@ -51,31 +51,91 @@ class Activation(Component):
 
 
 class Sigmoid(Activation):
-    """Self-repair pulls a saturated unit's input towards zero."""
+    """The logistic function `1 / (1 + exp(-x))`, as in Kaldi's SigmoidComponent and CNTK's Sigmoid.
+
+    Under `nnkit.value_and_grad` it keeps each unit's statistics, and self-repair pulls a saturated
+    unit's input towards zero.
+
+    Args:
+        features: The width of the input and of the output (Kaldi's `dim`).
+        self_repair_scale: The gradient added per frame, on average, to a unit that needs repair
+            (Kaldi's `self-repair-scale`). It is below 0.1; recipes use 1e-5, and 0 turns repair
+            off.
+        lower_threshold: A unit is repaired while its mean slope is below this (Kaldi's
+            `self-repair-lower-threshold`); by default 0.05.
+        upper_threshold: Must be `None`; only `RectifiedLinear` has one.
+        block_features: Must be `None`; only `RectifiedLinear` pools statistics.
+    """
 
     kind = "sigmoid"
 
 
 class Tanh(Activation):
-    """Self-repair pulls a saturated unit's input towards zero."""
+    """The hyperbolic tangent, as in Kaldi's TanhComponent and CNTK's Tanh.
+
+    Under `nnkit.value_and_grad` it keeps each unit's statistics, and self-repair pulls a saturated
+    unit's input towards zero.
+
+    Args:
+        features: The width of the input and of the output (Kaldi's `dim`).
+        self_repair_scale: The gradient added per frame, on average, to a unit that needs repair
+            (Kaldi's `self-repair-scale`). It is below 0.1; recipes use 1e-5, and 0 turns repair
+            off.
+        lower_threshold: A unit is repaired while its mean slope is below this (Kaldi's
+            `self-repair-lower-threshold`); by default 0.2.
+        upper_threshold: Must be `None`; only `RectifiedLinear` has one.
+        block_features: Must be `None`; only `RectifiedLinear` pools statistics.
+    """
 
     kind = "tanh"
 
 
 class RectifiedLinear(Activation):
-    """Self-repair raises a unit that is hardly ever on, and lowers one that hardly ever is off."""
+    """The rectifier `max(x, 0)`, as in Kaldi's RectifiedLinearComponent. `ReLU` is the same class.
+
+    Under `nnkit.value_and_grad` it keeps each unit's statistics, and self-repair raises a unit that
+    is hardly ever on, and lowers one that is hardly ever off.
+
+    Args:
+        features: The width of the input and of the output (Kaldi's `dim`).
+        self_repair_scale: The gradient added per frame, on average, to a unit that needs repair
+            (Kaldi's `self-repair-scale`). It is below 0.1; recipes use 1e-5, and 0 turns repair
+            off.
+        lower_threshold: A unit is raised while it is on for no more than this share of frames; by
+            default 0.05.
+        upper_threshold: A unit is lowered while it is on for more than this share of frames; by
+            default 0.95.
+        block_features: Units this far apart pool their statistics, as after a convolution (Kaldi's
+            `block-dim`). It divides `features`. By default none do.
+    """
 
     kind = "relu"
 
 
 class Softmax(Activation):
-    """Over whole rows, floored at 1e-20."""
+    """The softmax of each whole frame, floored at 1e-20 as in Kaldi's SoftmaxComponent.
+
+    Args:
+        features: The width of the input and of the output (Kaldi's `dim`).
+        self_repair_scale: Must be 0, since it has no self-repair.
+        lower_threshold: Has no effect, for the same reason.
+        upper_threshold: Must be `None`; only `RectifiedLinear` has one.
+        block_features: Must be `None`; only `RectifiedLinear` pools statistics.
+    """
 
     kind = "softmax"
 
 
 class LogSoftmax(Activation):
-    """Over whole rows."""
+    """The logarithm of each whole frame's softmax, as in Kaldi's LogSoftmaxComponent.
+
+    Args:
+        features: The width of the input and of the output (Kaldi's `dim`).
+        self_repair_scale: Must be 0, since it has no self-repair.
+        lower_threshold: Has no effect, for the same reason.
+        upper_threshold: Must be `None`; only `RectifiedLinear` has one.
+        block_features: Must be `None`; only `RectifiedLinear` pools statistics.
+    """
 
     kind = "log_softmax"
 
@@ -84,7 +144,12 @@ ReLU = RectifiedLinear
 
 
 class Clip(Component):
-    """Bounds each value's magnitude. Derivatives pass straight through, as in Kaldi's LSTM cell."""
+    """Bounds each value's magnitude. Derivatives pass straight through, as in Kaldi's LSTM cell.
+
+    Args:
+        features: The width of the input and of the output.
+        bound: Values are clipped to `[-bound, bound]`.
+    """
 
     def __init__(self, features: int, bound: float):
         super().__init__(features)
@@ -106,24 +171,46 @@ class Weightless(Component):
 
 
 class Log(Weightless):
-    """The natural logarithm, with no floor."""
+    """The natural logarithm of each value, like CNTK's Log but with no floor.
+
+    Args:
+        features: The width of the input and of the output.
+    """
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return activations.log(x)
 
 
 class Exp(Weightless):
+    """The exponential of each value, as in CNTK's Exp.
+
+    Args:
+        features: The width of the input and of the output.
+    """
+
     def forward(self, x: Array, mask: Mask) -> Array:
         return activations.exp(x)
 
 
 class Cosine(Weightless):
+    """The cosine of each value, in radians, as in CNTK's Cosine.
+
+    Args:
+        features: The width of the input and of the output.
+    """
+
     def forward(self, x: Array, mask: Mask) -> Array:
         return activations.cosine(x)
 
 
 class Hardmax(Weightless):
-    """One at each row's first maximum. Differentiating through it is an error."""
+    """Gives one at each frame's first maximum and zero elsewhere, as CNTK's Hardmax does.
+
+    Differentiating through it raises a `TypeError`.
+
+    Args:
+        features: The width of the input and of the output.
+    """
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return activations.hardmax(x)

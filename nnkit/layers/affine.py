@@ -34,7 +34,7 @@ class MatrixOptions(TypedDict, total=False):
     Attributes:
         param_stddev: Of the kernel's normal start; by default one over the root of its width.
         bias_mean: Of the bias's normal start; by default 0.
-        bias_stddev: By default 1, except in the repeated components, where it is 0.
+        bias_stddev: By default 1, but 0 in the repeated components and `TimeHeightConvolution`.
         update: How `nnkit.optim.kaldi_sgd` treats this component.
         dtype: The type of the product's operands and of the output; by default their common type.
         param_dtype: The type of the weights; by default float32.
@@ -51,7 +51,9 @@ class MatrixOptions(TypedDict, total=False):
 
 
 class MatrixComponent(Component):
-    def create_weights(
+    """A component with a trained `kernel`, and perhaps a `bias`."""
+
+    def _create_weights(
         self,
         shape: tuple[int, int],
         bias_stddev: float | None,
@@ -68,10 +70,8 @@ class MatrixComponent(Component):
             )
         self.update = options.get("update", PLAIN_UPDATE)
         self.dtype, self.precision = options.get("dtype"), options.get("precision")
-        dtype, stddev = (
-            options.get("param_dtype", jnp.float32),
-            options.get("param_stddev", shape[1] ** -0.5),
-        )
+        dtype = options.get("param_dtype", jnp.float32)
+        stddev = options.get("param_stddev", shape[1] ** -0.5)
         self.kernel = nnx.Param(normal("param_stddev", shape, 0.0, stddev, dtype, rngs))
         bias = None
         if bias_stddev is not None:
@@ -79,7 +79,7 @@ class MatrixComponent(Component):
             bias = nnx.Param(normal("bias_stddev", shape[:1], mean, stddev, dtype, rngs))
         self.bias = bias
 
-    def apply(self, function: Any, x: Any) -> Array:
+    def _apply(self, function: Any, x: Any) -> Array:
         bias = None if self.bias is None else self.bias[...]
         return function(x, self.kernel[...], bias, dtype=self.dtype, precision=self.precision)
 
@@ -87,15 +87,9 @@ class MatrixComponent(Component):
 class PreconditionedMatrix(MatrixComponent, Preconditioned):
     """A component whose kernel and bias can have natural gradient on both sides."""
 
-    def create_preconditioner(
+    def _create_preconditioner(
         self, natural_gradient: NaturalGradient | bool, default: NaturalGradient
     ) -> None:
-        """Sets up natural gradient for the weights, unless it is off.
-
-        Args:
-            natural_gradient: The constructor's argument.
-            default: The settings that `True` stands for.
-        """
         options = chosen_options(natural_gradient, default)
         self.preconditioner = options and AffinePreconditioner(
             [self.kernel[...]], self.bias is not None, options
@@ -111,9 +105,36 @@ class PreconditionedMatrix(MatrixComponent, Preconditioned):
 
 
 class Affine(PreconditionedMatrix):
-    """`x @ kernel.T + bias`. See `MatrixOptions`.
+    """The affine map `x @ kernel.T + bias`, as in Kaldi's AffineComponent.
 
-    `natural_gradient` is `True` for Kaldi's settings, `False`, or a `NaturalGradient`.
+    `kernel` is `[out_features, in_features]`, as in Kaldi and PyTorch. Flax's is the transpose.
+
+    Args:
+        in_features: The width of an input frame (Kaldi's `input-dim`).
+        out_features: The width of an output frame (Kaldi's `output-dim`).
+        natural_gradient: Whether `nnkit.value_and_grad` preconditions the gradients: `True` for
+            Kaldi's settings, `False`, or a `NaturalGradient`. By default it is off.
+        rngs: Supplies the `params` stream that draws the weights. It may be `None` if they start
+            with a deviation of 0.
+        **options: Any of `param_stddev`, the deviation of the kernel's normal initial values (by
+            default one over the root of its number of columns), `bias_mean` and `bias_stddev` (0
+            and 1 by default) of the bias's, `update` for `nnkit.optim.kaldi_sgd`, `dtype` of the
+            product's operands and output (by default their common type), `param_dtype` of the
+            weights (float32), and `precision` as in `jax.lax.dot`.
+
+    Example:
+        >>> import numpy as np
+        >>> from flax import nnx
+        >>> from nnkit import layers
+        >>> layer = layers.Affine(3, 2, rngs=nnx.Rngs(0))
+        >>> layer(np.ones((4, 10, 3))).shape
+        (4, 10, 2)
+
+        A matrix's last column is the bias, and padding gives zeros.
+
+        >>> layer = layers.Affine.from_matrix([[1.0, 2.0, 0.5]])
+        >>> layer(np.ones((2, 2)), mask=np.array([True, False])).tolist()
+        [[3.5], [0.0]]
     """
 
     has_bias = True
@@ -130,16 +151,29 @@ class Affine(PreconditionedMatrix):
         **options: Unpack[MatrixOptions],
     ):
         super().__init__(in_features, out_features)
-        self.create_weights(
+        self._create_weights(
             (out_features, in_features), 1.0 if self.has_bias else None, options, rngs
         )
         if natural_gradient is None:
             natural_gradient = self.preconditions_by_default
-        self.create_preconditioner(natural_gradient, self.default_natural_gradient)
+        self._create_preconditioner(natural_gradient, self.default_natural_gradient)
 
     @classmethod
     def from_matrix(cls, matrix: ArrayLike, **options: Any) -> Self:
-        """Starts from a matrix whose last column is the bias, if this component has one."""
+        """Makes a layer with the given weights, like Kaldi's `matrix=` option.
+
+        Args:
+            matrix: `[out_features, in_features + 1]`, whose last column is the bias. For `Linear`
+                it has no such column. It is copied.
+            **options: The constructor's `natural_gradient`, `update`, `dtype`, `param_dtype` and
+                `precision`.
+
+        Returns:
+            The new layer.
+
+        Raises:
+            ValueError: If `matrix` is empty or does not have two axes.
+        """
         dtype = options.get("param_dtype", jnp.float32)
         kernel, bias = _kernel_and_bias(matrix, cls.has_bias, dtype)
         zeros = {"param_stddev": 0.0} | ({"bias_stddev": 0.0} if cls.has_bias else {})
@@ -150,25 +184,60 @@ class Affine(PreconditionedMatrix):
         return layer
 
     def forward(self, x: Array, mask: Mask) -> Array:
-        y = self.apply(affine, x)
+        y = self._apply(affine, x)
         hook = self.preconditioner and self.preconditioner.active_hook()
         return y if hook is None else watch_affine(x, y, mask, hook)
 
 
 class NaturalGradientAffine(Affine):
-    """`Affine` with natural gradient on by default."""
+    """An `Affine` with natural gradient on by default, like Kaldi's component of that name.
+
+    Args:
+        in_features: The width of an input frame (Kaldi's `input-dim`).
+        out_features: The width of an output frame (Kaldi's `output-dim`).
+        natural_gradient: Whether `nnkit.value_and_grad` preconditions the gradients: `True` for
+            Kaldi's settings, `False`, or a `NaturalGradient`. By default it is on.
+        rngs: Supplies the `params` stream that draws the weights. It may be `None` if they start
+            with a deviation of 0.
+        **options: Any of `param_stddev`, the deviation of the kernel's normal initial values (by
+            default one over the root of its number of columns), `bias_mean` and `bias_stddev` (0
+            and 1 by default) of the bias's, `update` for `nnkit.optim.kaldi_sgd`, `dtype` of the
+            product's operands and output (by default their common type), `param_dtype` of the
+            weights (float32), and `precision` as in `jax.lax.dot`.
+    """
 
     preconditions_by_default = True
 
 
 class Linear(NaturalGradientAffine):
-    """`x @ kernel.T`, with natural gradient on by default."""
+    """The linear map `x @ kernel.T`, with no bias, as in Kaldi's LinearComponent.
+
+    Args:
+        in_features: The width of an input frame (Kaldi's `input-dim`).
+        out_features: The width of an output frame (Kaldi's `output-dim`).
+        natural_gradient: Whether `nnkit.value_and_grad` preconditions the gradients: `True` for
+            Kaldi's settings, `False`, or a `NaturalGradient`. By default it is on.
+        rngs: Supplies the `params` stream that draws the weights. It may be `None` if they start
+            with a deviation of 0.
+        **options: Any of `param_stddev`, the deviation of the kernel's normal initial values (by
+            default one over the root of its number of columns), `update` for
+            `nnkit.optim.kaldi_sgd`, `dtype` of the product's operands and output (by default their
+            common type), `param_dtype` of the weights (float32), and `precision` as in
+            `jax.lax.dot`.
+    """
 
     has_bias = False
 
 
 class FixedAffine(Component):
-    """An affine map that is not trained. The last column of `matrix` is the bias."""
+    """An affine map that is not trained, such as an LDA transform: Kaldi's FixedAffineComponent.
+
+    Args:
+        matrix: `[out_features, in_features + 1]`, whose last column is the bias. It is copied.
+        dtype: The type of the product's operands and of the output; by default their common type.
+        param_dtype: The type of the weights.
+        precision: The precision of the product, as in `jax.lax.dot`.
+    """
 
     def __init__(
         self,
@@ -193,7 +262,21 @@ class FixedAffine(Component):
 
 
 class BlockAffine(MatrixComponent):
-    """A block-diagonal affine map. `kernel` holds the blocks one below another."""
+    """A block-diagonal affine map, as in Kaldi's BlockAffineComponent.
+
+    `kernel` holds the blocks one below another: it is `[out_features, in_features // blocks]`.
+
+    Args:
+        in_features: The width of an input frame (Kaldi's `input-dim`).
+        out_features: The width of an output frame (Kaldi's `output-dim`).
+        blocks: The number of blocks (Kaldi's `num-blocks`). It divides both widths.
+        rngs: Supplies the `params` stream that draws the weights.
+        **options: Any of `param_stddev`, the deviation of the kernel's normal initial values (by
+            default one over the root of its number of columns), `bias_mean` and `bias_stddev` (0
+            and 1 by default) of the bias's, `update` for `nnkit.optim.kaldi_sgd`, `dtype` of the
+            product's operands and output (by default their common type), `param_dtype` of the
+            weights (float32), and `precision` as in `jax.lax.dot`.
+    """
 
     def __init__(
         self,
@@ -206,18 +289,31 @@ class BlockAffine(MatrixComponent):
     ):
         super().__init__(in_features, out_features)
         _check_parts(self, "blocks", blocks)
-        self.create_weights((out_features, in_features // blocks), 1.0, options, rngs)
+        self._create_weights((out_features, in_features // blocks), 1.0, options, rngs)
 
     def constructor_arguments(self) -> dict[str, Any]:
         settings = {"blocks": self.in_features // self.kernel.shape[1]}
         return super().constructor_arguments() | settings
 
     def forward(self, x: Array, mask: Mask) -> Array:
-        return self.apply(block_affine, x)
+        return self._apply(block_affine, x)
 
 
 class RepeatedAffine(MatrixComponent):
-    """One affine map, applied to each of a row's `repeats` consecutive blocks."""
+    """Applies one affine map to each block of a frame, as Kaldi's RepeatedAffineComponent does.
+
+    Args:
+        in_features: The width of an input frame (Kaldi's `input-dim`).
+        out_features: The width of an output frame (Kaldi's `output-dim`).
+        repeats: The number of blocks that share the map (Kaldi's `num-repeats`). It divides both
+            widths.
+        rngs: Supplies the `params` stream that draws the weights.
+        **options: Any of `param_stddev`, the deviation of the kernel's normal initial values (by
+            default one over the root of its number of columns), `bias_mean` and `bias_stddev` (0
+            and 0 by default) of the bias's, `update` for `nnkit.optim.kaldi_sgd`, `dtype` of the
+            product's operands and output (by default their common type), `param_dtype` of the
+            weights (float32), and `precision` as in `jax.lax.dot`.
+    """
 
     def __init__(
         self,
@@ -230,18 +326,33 @@ class RepeatedAffine(MatrixComponent):
     ):
         super().__init__(in_features, out_features)
         _check_parts(self, "repeats", repeats)
-        self.create_weights((out_features // repeats, in_features // repeats), 0.0, options, rngs)
+        self._create_weights((out_features // repeats, in_features // repeats), 0.0, options, rngs)
 
     def constructor_arguments(self) -> dict[str, Any]:
         repeats = self.in_features // self.kernel.shape[1]
         return super().constructor_arguments() | {"repeats": repeats}
 
     def forward(self, x: Array, mask: Mask) -> Array:
-        return self.apply(repeated_affine, x)
+        return self._apply(repeated_affine, x)
 
 
 class NaturalGradientRepeatedAffine(RepeatedAffine, Preconditioned):
-    """`RepeatedAffine` that preconditions the rows of its summed gradient."""
+    """A `RepeatedAffine` with natural gradient, like Kaldi's component of that name.
+
+    It preconditions the rows of its summed gradient, with fixed settings.
+
+    Args:
+        in_features: The width of an input frame (Kaldi's `input-dim`).
+        out_features: The width of an output frame (Kaldi's `output-dim`).
+        repeats: The number of blocks that share the map (Kaldi's `num-repeats`). It divides both
+            widths.
+        rngs: Supplies the `params` stream that draws the weights.
+        **options: Any of `param_stddev`, the deviation of the kernel's normal initial values (by
+            default one over the root of its number of columns), `bias_mean` and `bias_stddev` (0
+            and 0 by default) of the bias's, `update` for `nnkit.optim.kaldi_sgd`, `dtype` of the
+            product's operands and output (by default their common type), `param_dtype` of the
+            weights (float32), and `precision` as in `jax.lax.dot`.
+    """
 
     def __init__(
         self,

@@ -22,15 +22,24 @@ from nnkit.layers.component import Component
 
 
 class BatchNorm(Component):
-    """Gives each feature zero mean and a deviation of `target_rms`. It has no parameters.
+    """Gives each feature zero mean and a fixed deviation, as Kaldi's BatchNormComponent does.
 
-    Until `eval()` it uses the statistics of each call's valid frames, and adds them to its own.
+    It has no trained scale or offset; follow it with `ScaleAndOffset` for those. In training it
+    uses the statistics of each call's valid frames, and adds them to its running statistics. After
+    `eval()` it uses the running ones.
 
     Args:
-        block_features: Features this far apart pool their statistics, as in a convolution.
-        time_constant: The samples after which its own statistics have decayed to 1/e.
-        blend_time_constant: In training, its own statistics count as this many more samples.
-        test_mode: Always use its own statistics, and never change them, as in Kaldi.
+        features: The width of the input and of the output (Kaldi's `dim`).
+        block_features: Features this far apart pool their statistics, as after a convolution
+            (Kaldi's `block-dim`). It divides `features`. By default none do.
+        epsilon: What is added to the variance before its root is taken.
+        target_rms: The deviation of the output.
+        time_constant: The number of samples after which the running statistics have decayed to 1/e
+            (CNTK's `normalizationTimeConstant`).
+        blend_time_constant: In training, the running statistics count as this many more samples
+            beside the minibatch's (CNTK's `blendTimeConstant`).
+        test_mode: Always use the running statistics, and never change them, as in Kaldi.
+        param_dtype: The type of the running statistics, which are at least float32.
     """
 
     def __init__(
@@ -58,7 +67,17 @@ class BatchNorm(Component):
         self.variance = nnx.BatchStat(filled(self.block_features, 1, self.count.dtype))
 
     def set_time_constants(self, time_constant: float, blend_time_constant: float) -> None:
-        """Either may be infinite: to forget nothing, or to ignore the minibatch."""
+        """Changes how the running statistics decay, and how much training uses them.
+
+        Args:
+            time_constant: The number of samples after which they have decayed to 1/e. Infinity
+                forgets nothing.
+            blend_time_constant: How many samples they count as in training. Infinity ignores the
+                minibatch's statistics.
+
+        Raises:
+            ValueError: If the first is not positive, or the second is negative.
+        """
         if not (time_constant > 0 and blend_time_constant >= 0):
             raise ValueError(
                 f"time_constant is {time_constant} and blend_time_constant {blend_time_constant}, "
@@ -68,11 +87,15 @@ class BatchNorm(Component):
 
     @property
     def statistics(self) -> BatchStatistics:
-        """Its own count of samples, mean and variance."""
+        """The running count of samples, mean and variance."""
         return BatchStatistics(self.count[...], self.mean[...], self.variance[...])
 
     def set_statistics(self, statistics: BatchStatistics) -> None:
-        """Replaces its own count of samples, mean and variance with `statistics`."""
+        """Replaces the running statistics, in place.
+
+        Args:
+            statistics: A count of samples, and a mean and a variance of `block_features` each.
+        """
         for variable, value in zip((self.count, self.mean, self.variance), statistics, strict=True):
             variable.set_value(value.astype(variable.dtype))
 

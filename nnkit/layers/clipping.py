@@ -16,7 +16,12 @@ from nnkit.layers.rules import ClipCounter
 
 
 class NoOp(Component):
-    """The identity, with its derivative multiplied by `backprop_scale`."""
+    """The identity, with its derivative scaled, as in Kaldi's NoOpComponent.
+
+    Args:
+        features: The width of the input and of the output (Kaldi's `dim`).
+        backprop_scale: What the derivative is multiplied by. Zero stops the gradient.
+    """
 
     def __init__(self, features: int, *, backprop_scale: float = 1.0):
         super().__init__(features)
@@ -29,9 +34,16 @@ class NoOp(Component):
 
 
 class ClipGradient(Component):
-    """The identity, with its derivative clipped. `options` are the fields of `ClipOptions`.
+    """The identity, with its derivative clipped, as in Kaldi's ClipGradientComponent.
 
-    It clips under any gradient. It counts and repairs under `nnkit.value_and_grad`.
+    It clips under any gradient. It counts and repairs only under `nnkit.value_and_grad`.
+
+    Args:
+        features: The width of the input and of the output (Kaldi's `dim`).
+        **options: The fields of `nnkit.functional.ClipOptions`. `threshold` (15) bounds each
+            element or, with `by_norm`, each frame's norm. In that mode, once more than
+            `repair_threshold` (0.01) of the frames have been clipped, self-repair pulls the inputs'
+            magnitudes down to `repair_target` (0) with a strength of `repair_scale` (1).
     """
 
     def __init__(self, features: int, **options: Any):
@@ -49,10 +61,20 @@ class ClipGradient(Component):
 
 
 class BackpropTruncation(Component):
-    """Multiplies by `scale`, and clips each frame's derivative by its norm.
+    """Limits backpropagation through a recurrence, as Kaldi's BackpropTruncationComponent does.
 
-    Every `zeroing_interval` frames, a derivative above `zeroing_threshold` is dropped instead.
-    `recurrence_interval` is its loop's delay. A threshold of 0 means none.
+    It multiplies its input by `scale`, and clips each frame's derivative by its norm. At regular
+    boundaries, whose times differ between sequences, a large derivative is dropped instead.
+
+    Args:
+        features: The width of the input and of the output (Kaldi's `dim`).
+        scale: What the values, and so the derivatives, are multiplied by.
+        clipping_threshold: The largest norm of a frame's derivative; 0 means any.
+        zeroing_threshold: On a boundary, a derivative with a larger norm is set to zero; 0 means
+            never.
+        zeroing_interval: The number of frames from one boundary to the next.
+        recurrence_interval: The delay of its loop, in frames. A boundary is this many frames long,
+            so that the loop cannot step over it.
     """
 
     placed = True
@@ -80,6 +102,18 @@ class BackpropTruncation(Component):
     def __call__(
         self, x: ArrayLike, mask: ArrayLike | None = None, *, place: Place | None = None
     ) -> Array:
+        """Scales the frames, and truncates their derivatives in the backward pass.
+
+        Args:
+            x: Frames, `[*rows, in_features]`.
+            mask: `[*rows]`, true on the frames that are not padding. `None` means that none is
+                padding.
+            place: Each frame's time and sequence number, which a network passes. By default they
+                are read off the axes of `x`, as `[batch, time]` or `[batch]`.
+
+        Returns:
+            The outputs, `[*rows, out_features]`, which are zero on padding.
+        """
         x, mask = self.checked(x, mask)
         return masked(self._truncated(masked(x, mask), place or Place.of(x), -1), mask)
 

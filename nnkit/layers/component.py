@@ -22,7 +22,7 @@ PLAIN_UPDATE = UpdateOptions()
 
 
 class Fixed(nnx.Variable):
-    """A weight that is part of the model, but is not trained."""
+    """An NNX variable for a weight that is part of the model, but is not trained."""
 
 
 class Place(NamedTuple):
@@ -39,10 +39,18 @@ class Place(NamedTuple):
 
 
 class Component(Layer):
-    """A map of each frame on its own. Subclasses define `forward`.
+    """The base of the layers that map each frame on its own, like Kaldi's simple components.
+
+    A subclass defines `forward`. This class checks shapes, and keeps padding out of the result and
+    the gradients.
+
+    Args:
+        in_features: The width of an input frame.
+        out_features: The width of an output frame; by default `in_features`.
 
     Attributes:
-        placed: A call also takes `place`.
+        placed: Whether a call also takes `place`, each frame's time and sequence number. A network
+            passes it to the layers that set this.
     """
 
     placed: ClassVar[bool] = False
@@ -67,12 +75,18 @@ class Component(Layer):
     def __call__(
         self, x: Float[ArrayLike, "*rows in_features"], mask: ArrayLike | None = None
     ) -> Float[Array, "*rows out_features"]:
-        """Maps the last axis of `x`.
+        """Applies the layer to each frame, which is a vector along the last axis of `x`.
 
         Args:
-            x: Frames, with any leading axes.
-            mask: True on the frames that are not padding, as from `nnkit.frame_mask`. Padding
-                gives zeros, and reaches no statistic or gradient.
+            x: Frames, `[*rows, in_features]`, with any leading axes.
+            mask: `[*rows]`, true on the frames that are not padding, as from `nnkit.frame_mask`.
+                Padding reaches no statistic or gradient. By default no frame is padding.
+
+        Returns:
+            The outputs, `[*rows, out_features]`, which are zero on padding.
+
+        Raises:
+            ValueError: If `x` has another width, or `mask` is not boolean or has another shape.
         """
         x, mask = self.checked(x, mask)
         y = masked(self.forward(masked(x, mask), mask), mask)
@@ -82,17 +96,50 @@ class Component(Layer):
     def forward(
         self, x: Float[Array, "*rows in_features"], mask: Mask
     ) -> Float[Array, "*rows out_features"]:
-        """The map itself, given an `x` that is zero on padding."""
+        """Computes the layer's map. Subclasses define it, and users call the layer instead.
+
+        Args:
+            x: Frames, `[*rows, in_features]`, already checked and zero on padding.
+            mask: `[*rows]`, true on the frames that are not padding. `None` means that none is
+                padding.
+
+        Returns:
+            The outputs, `[*rows, out_features]`. The caller zeroes their padding.
+        """
         raise NotImplementedError
 
     def on_columns(
         self, x: Float[Array, "in_features batch"], mask: Mask, place: Place
     ) -> Float[Array, "out_features batch"]:
-        """The map in the layout of a loop's step. On padding it may give anything finite."""
+        """Computes the map for one step of a network's loop, where each frame is a column.
+
+        By default it transposes and calls the layer. An override only saves that work.
+
+        Args:
+            x: One frame of each sequence, `[in_features, batch]`.
+            mask: `[batch]`, true on the frames that are not padding, or `None` if none is padding.
+            place: Each frame's time and sequence number.
+
+        Returns:
+            The outputs, `[out_features, batch]`. On padding they may be anything finite.
+        """
         options: dict[str, Any] = {"place": place} if self.placed else {}
         return self(x.T, mask, **options).T
 
     def checked(self, x: ArrayLike, mask: ArrayLike | None) -> tuple[Array, Mask]:
+        """Checks the arguments of a call, for a subclass that defines its own `__call__`.
+
+        Args:
+            x: Frames, `[*rows, in_features]`.
+            mask: `[*rows]`, true on the frames that are not padding. `None` means that none is
+                padding.
+
+        Returns:
+            `x` as a floating-point JAX array, and `mask` as a JAX array or `None`.
+
+        Raises:
+            ValueError: If either has the wrong shape or type.
+        """
         name = type(self).__name__
         if any(isinstance(each, LSTMState) for each in (*(x if type(x) is tuple else ()), mask)):
             raise ValueError(

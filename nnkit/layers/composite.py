@@ -19,9 +19,18 @@ _NOT_CHILDREN = RandomComponent | BatchNorm | BackpropTruncation | WindowCompone
 
 
 class Composite(Component):
-    """Runs `components` in turn on up to `max_rows` frames at a time, or on all if it is `None`.
+    """A chain of components that saves memory, like Kaldi's CompositeComponent.
 
-    Nothing between them is stored: the backward pass computes it again.
+    It runs them in turn on a chunk of frames at a time. Nothing between them is stored: the
+    backward pass computes it again.
+
+    Args:
+        *components: The layers, in order. Each maps every frame on its own, so none may be random,
+            a `BatchNorm`, a `BackpropTruncation` or another `Composite`, or read several frames.
+        max_rows: The most frames in a chunk (Kaldi's `max-rows-process`); `None` means all.
+
+    Raises:
+        ValueError: If there is no component, one is of such a kind, or their widths do not fit.
     """
 
     def __init__(self, *components: Component, max_rows: int | None = 4096):

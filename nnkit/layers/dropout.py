@@ -12,10 +12,7 @@ from nnkit.layers.component import Component, Place, checked_rngs, masked
 
 
 class RandomComponent(Component):
-    """Random until `eval()`. It draws on the `dropout` stream of `rngs`, or on a call's `key`.
-
-    With `test_mode` it is never random, even in training, as in Kaldi.
-    """
+    """A component that is random until `eval()`. Subclasses define `drop`."""
 
     def __init__(
         self,
@@ -36,6 +33,22 @@ class RandomComponent(Component):
         key: PRNGKeyArray | None = None,
         place: Place | None = None,
     ) -> Array:
+        """Applies the layer, with a new random mask if it is training.
+
+        Args:
+            x: Frames, `[*rows, in_features]`.
+            mask: `[*rows]`, true on the frames that are not padding. `None` means that none is
+                padding.
+            key: Seeds the draw, instead of the layer's own stream.
+            place: Each frame's time and sequence number, which a network passes. By default they
+                are read off the axes of `x`, as `[batch, time]` or `[batch]`.
+
+        Returns:
+            The outputs, `[*rows, out_features]`, which are zero on padding.
+
+        Raises:
+            ValueError: If it is training, and has neither `rngs` nor a `key`.
+        """
         x, mask = self.checked(x, mask)
         if self.deterministic or self.test_mode:
             key = None
@@ -46,6 +59,16 @@ class RandomComponent(Component):
         return masked(self.drop(masked(x, mask), key, place or Place.of(x)), mask)
 
     def drop(self, x: Array, key: PRNGKeyArray | None, place: Place) -> Array:
+        """Computes the layer's map. Subclasses define it, and users call the layer instead.
+
+        Args:
+            x: Frames, `[*rows, in_features]`, which are zero on padding.
+            key: Seeds the draw. It is `None` at inference.
+            place: Each frame's time and sequence number.
+
+        Returns:
+            The outputs, `[*rows, out_features]`.
+        """
         raise NotImplementedError
 
     def set_view(self, deterministic: bool | None = None) -> None:
@@ -59,7 +82,19 @@ class RandomComponent(Component):
 
 
 class Dropout(RandomComponent):
-    """Kaldi's: zeroes elements or whole frames, and at inference scales by `1 - proportion`."""
+    """Zeroes random values in training, as Kaldi's DropoutComponent does.
+
+    It does not scale the others up. Instead it multiplies by `1 - proportion` at inference.
+    `InvertedDropout` is the kind that PyTorch and Flax have.
+
+    Args:
+        features: The width of the input and of the output (Kaldi's `dim`).
+        proportion: The chance that a value is zeroed (Kaldi's `dropout-proportion`).
+        per_frame: Zero whole frames instead of single values.
+        test_mode: Never be random, even in training, as with Kaldi's `test-mode`.
+        rngs: Supplies the `dropout` stream. Without it, a call in training needs a `key`, which a
+            network passes.
+    """
 
     def __init__(
         self,
@@ -79,7 +114,16 @@ class Dropout(RandomComponent):
 
 
 class InvertedDropout(RandomComponent):
-    """CNTK's: zeroes elements and scales the rest by `1 / (1 - rate)`, in training only."""
+    """Zeroes random values in training and scales the rest up, as in CNTK and PyTorch.
+
+    It does nothing at inference.
+
+    Args:
+        features: The width of the input and of the output.
+        rate: The chance that a value is zeroed, below 1. The rest are divided by `1 - rate`.
+        rngs: Supplies the `dropout` stream. Without it, a call in training needs a `key`, which a
+            network passes.
+    """
 
     def __init__(self, features: int, rate: float, *, rngs: nnx.Rngs | None = None):
         super().__init__(features, rngs)
@@ -91,14 +135,25 @@ class InvertedDropout(RandomComponent):
 
 
 class GeneralDropout(RandomComponent):
-    """Dropout that keeps one mask for a whole sequence. It does nothing at inference.
+    """Dropout with one mask for a whole sequence, as in Kaldi's GeneralDropoutComponent.
+
+    It does nothing at inference.
 
     Args:
-        block_features: Features this far apart share a draw.
-        time_period: If not 0, a mask lasts this many frames instead.
-        continuous: Scale by a factor within `2 * proportion` of 1, rather than drop.
-        specaugment_max_proportion: If not 0, zero a band of up to this share of a block instead.
+        features: The width of the input and of the output (Kaldi's `dim`).
+        proportion: The chance that a feature is zeroed, below 1. The rest are divided by
+            `1 - proportion`.
+        block_features: Features this far apart share a draw (Kaldi's `block-dim`). It divides
+            `features`. By default none do.
+        time_period: If not 0, a mask lasts this many frames instead of the whole sequence.
+        continuous: Scale each feature by a uniform factor within `2 * proportion` of 1, rather than
+            zero it.
+        specaugment_max_proportion: If not 0, zero a band of up to this share of a block instead, as
+            SpecAugment's frequency mask does.
         specaugment_max_regions: The most pieces that the band is then in.
+        test_mode: Never be random, even in training, as with Kaldi's `test-mode`.
+        rngs: Supplies the `dropout` stream. Without it, a call in training needs a `key`, which a
+            network passes.
     """
 
     placed = True
@@ -144,7 +199,20 @@ class GeneralDropout(RandomComponent):
 
 
 class DropoutMask(RandomComponent):
-    """Ignores its input, and gives a mask for each frame, as `LstmNonlinearity` takes."""
+    """Gives a dropout mask for each frame, as Kaldi's DropoutMaskComponent does.
+
+    `LstmNonlinearity` takes such a mask for its gates. At inference every value is the mask's mean.
+
+    Args:
+        in_features: The width of the input, whose values are ignored.
+        out_features: The width of the mask. If it is 2 or 3, the first two values are drawn so that
+            they are zero together as seldom as possible.
+        proportion: The chance that a value is 0 rather than 1.
+        continuous: Give uniform values within `2 * proportion` of 1 instead.
+        test_mode: Never be random, even in training, as with Kaldi's `test-mode`.
+        rngs: Supplies the `dropout` stream. Without it, a call in training needs a `key`, which a
+            network passes.
+    """
 
     def __init__(
         self,
@@ -170,7 +238,18 @@ class DropoutMask(RandomComponent):
 
 
 class SpecAugmentTimeMask(RandomComponent):
-    """In training, zeroes runs of up to `max_frames` that cover about `zeroed_proportion`."""
+    """Zeroes random runs of frames in training, as Kaldi's SpecAugmentTimeMaskComponent does.
+
+    It takes `[batch, time, features]`, and does nothing at inference.
+
+    Args:
+        features: The width of the input and of the output (Kaldi's `dim`).
+        zeroed_proportion: About what share of the frames is zeroed, below 1.
+        max_frames: The longest run of zeroed frames (Kaldi's `time-mask-max-frames`).
+        test_mode: Never be random, even in training, as with Kaldi's `test-mode`.
+        rngs: Supplies the `dropout` stream. Without it, a call in training needs a `key`, which a
+            network passes.
+    """
 
     def __init__(
         self,

@@ -1,8 +1,4 @@
-"""Components with a vector of weights.
-
-The trainable ones take `update`, for `nnkit.optim.kaldi_sgd`, and `param_dtype`. Where they take
-`natural_gradient`, it is `True` for Kaldi's settings, `False`, or a `FisherOptions`.
-"""
+"""Components whose weights are vectors: scales, offsets and constants."""
 
 from typing import Any
 
@@ -33,7 +29,21 @@ from nnkit.optim import UpdateOptions
 
 
 class PerElementScale(Component, Preconditioned):
-    """Multiplies by `scales`, which start as given, or else normal."""
+    """Multiplies each feature by a trained scale, as Kaldi's PerElementScaleComponent does.
+
+    Args:
+        features: The width of the input and of the output (Kaldi's `dim`).
+        scales: The initial scales, `[features]`. By default they are drawn.
+        param_mean: The mean of the normal draw.
+        param_stddev: Its standard deviation.
+        natural_gradient: Whether `nnkit.value_and_grad` preconditions the gradient: `True` for
+            Kaldi's settings, `False`, or a `nnkit.functional.FisherOptions`. By default it is off.
+        update: The component's learning-rate factor, max-change and other settings for
+            `nnkit.optim.kaldi_sgd`.
+        param_dtype: The type of the weights.
+        rngs: Supplies the `params` stream that draws the weights. It may be `None` if they start
+            with a deviation of 0.
+    """
 
     preconditions_by_default = False
     default_natural_gradient = FisherOptions(8, update_period=10)
@@ -77,13 +87,44 @@ class PerElementScale(Component, Preconditioned):
 
 
 class NaturalGradientPerElementScale(PerElementScale):
-    """`PerElementScale` with natural gradient on by default."""
+    """A `PerElementScale` with natural gradient on by default, like Kaldi's of that name.
+
+    Args:
+        features: The width of the input and of the output (Kaldi's `dim`).
+        scales: The initial scales, `[features]`. By default they are drawn.
+        param_mean: The mean of the normal draw.
+        param_stddev: Its standard deviation.
+        natural_gradient: Whether `nnkit.value_and_grad` preconditions the gradient: `True` for
+            Kaldi's settings, `False`, or a `nnkit.functional.FisherOptions`. By default it is on.
+        update: The component's learning-rate factor, max-change and other settings for
+            `nnkit.optim.kaldi_sgd`.
+        param_dtype: The type of the weights.
+        rngs: Supplies the `params` stream that draws the weights. It may be `None` if they start
+            with a deviation of 0.
+    """
 
     preconditions_by_default = True
 
 
 class PerElementOffset(Component, Preconditioned):
-    """Adds `offsets` to each block of a row. They start as given, or else normal."""
+    """Adds a trained offset to each feature, as Kaldi's PerElementOffsetComponent does.
+
+    Args:
+        features: The width of the input and of the output (Kaldi's `dim`).
+        block_features: The number of offsets, which are repeated along the frame (Kaldi's
+            `block-dim`). It divides `features`. By default it is the length of `offsets`, or else
+            `features`.
+        offsets: The initial offsets, `[block_features]`. By default they are drawn.
+        param_mean: The mean of the normal draw.
+        param_stddev: Its standard deviation.
+        natural_gradient: Whether `nnkit.value_and_grad` preconditions the gradient: `True` for
+            Kaldi's settings, `False`, or a `nnkit.functional.FisherOptions`.
+        update: The component's learning-rate factor, max-change and other settings for
+            `nnkit.optim.kaldi_sgd`.
+        param_dtype: The type of the weights.
+        rngs: Supplies the `params` stream that draws the weights. It may be `None` if they start
+            with a deviation of 0.
+    """
 
     default_natural_gradient = FisherOptions(20)
 
@@ -129,7 +170,20 @@ class PerElementOffset(Component, Preconditioned):
 
 
 class ScaleAndOffset(Component, Preconditioned):
-    """Scales and offsets each block of a row, starting as the identity."""
+    """Gives each feature a trained scale and offset, as Kaldi's ScaleAndOffsetComponent does.
+
+    It starts as the identity. A scale below 1e-4 in magnitude acts as 1e-4, with its sign.
+
+    Args:
+        features: The width of the input and of the output (Kaldi's `dim`).
+        block_features: The number of scales and of offsets, which are repeated along the frame
+            (Kaldi's `block-dim`). It divides `features`, and by default equals it.
+        natural_gradient: Whether `nnkit.value_and_grad` preconditions the gradients: `True` for
+            Kaldi's settings, `False`, or a `nnkit.functional.FisherOptions`.
+        update: The component's learning-rate factor, max-change and other settings for
+            `nnkit.optim.kaldi_sgd`.
+        param_dtype: The type of the weights.
+    """
 
     default_natural_gradient = FisherOptions(20)
 
@@ -170,7 +224,23 @@ class ScaleAndOffset(Component, Preconditioned):
 
 
 class ConstantFunction(Component, Preconditioned):
-    """Ignores its input, and gives a vector that starts normal and is trained if `updatable`."""
+    """Gives the same vector for every frame, as Kaldi's ConstantFunctionComponent does.
+
+    Args:
+        in_features: The width of the input, whose values are ignored.
+        out_features: The length of the vector.
+        output_mean: The mean of the vector's normal initial values.
+        output_stddev: Their standard deviation.
+        updatable: Whether the vector is trained (Kaldi's `is-updatable`). If not,
+            `natural_gradient` and `update` have no effect.
+        natural_gradient: Whether `nnkit.value_and_grad` preconditions the gradient: `True` for
+            Kaldi's settings, `False`, or a `nnkit.functional.FisherOptions`.
+        update: The component's learning-rate factor, max-change and other settings for
+            `nnkit.optim.kaldi_sgd`.
+        param_dtype: The type of the weights.
+        rngs: Supplies the `params` stream that draws the weights. It may be `None` if they start
+            with a deviation of 0.
+    """
 
     default_natural_gradient = FisherOptions(40, update_period=1)
 
@@ -213,7 +283,12 @@ class ConstantFunction(Component, Preconditioned):
 
 
 class FixedScale(Component):
-    """Multiplies by `scales`, which are not trained."""
+    """Multiplies each feature by a scale that is not trained, as Kaldi's FixedScaleComponent does.
+
+    Args:
+        scales: One for each feature, so their number is the layer's width. They are copied.
+        param_dtype: The type of the weights.
+    """
 
     def __init__(self, scales: ArrayLike, *, param_dtype: DTypeLike = jnp.float32):
         self.scales = Fixed(given("scales", scales, 1, param_dtype))
@@ -227,7 +302,12 @@ class FixedScale(Component):
 
 
 class FixedBias(Component):
-    """Adds `bias`, which is not trained."""
+    """Adds a vector that is not trained, as Kaldi's FixedBiasComponent does.
+
+    Args:
+        bias: One value for each feature, so its length is the layer's width. It is copied.
+        param_dtype: The type of the weights.
+    """
 
     def __init__(self, bias: ArrayLike, *, param_dtype: DTypeLike = jnp.float32):
         self.bias = Fixed(given("bias", bias, 1, param_dtype))

@@ -34,9 +34,28 @@ _SCALED_GATES = "input_gate", "forget_gate", "output_gate"
 
 
 class LstmNonlinearity(Component, Preconditioned):
-    """From the four gates' products and the old cell, to the new cell and the gated output.
+    """The gates and cell update of one LSTM step, as in Kaldi's LstmNonlinearityComponent.
 
-    With `use_dropout`, three more inputs scale the input, forget and output gates.
+    An input frame has five blocks of `cell_features`: the matrix products for the input gate,
+    forget gate, candidate and output gate, and then the old cell. An output frame has the new cell
+    and the gated output. Its only weights are the three peepholes. For a whole LSTM, use
+    `nnkit.LSTM`.
+
+    Args:
+        cell_features: The width of the cell (Kaldi's `cell-dim`).
+        use_dropout: Take three more inputs, as from `DropoutMask`, which scale the input, forget
+            and output gates.
+        param_stddev: The deviation of the peepholes' normal initial values.
+        sigmoid_threshold: A gate's unit is repaired while its mean slope is below this.
+        tanh_threshold: The same for the units of the two tanh functions.
+        self_repair_scale: The strength of self-repair, as in `Sigmoid`; 0 turns it off.
+        natural_gradient: Whether `nnkit.value_and_grad` preconditions the gradient: `True` for
+            Kaldi's settings, `False`, or a `nnkit.functional.FisherOptions`.
+        update: The component's learning-rate factor, max-change and other settings for
+            `nnkit.optim.kaldi_sgd`.
+        param_dtype: The type of the weights.
+        rngs: Supplies the `params` stream that draws the weights. It may be `None` if they start
+            with a deviation of 0.
     """
 
     default_natural_gradient = FisherOptions(20, update_period=2, num_samples_history=1000.0)
@@ -114,15 +133,33 @@ class _Gru(Component, Preconditioned):
         self.self_repair_scale = scale
         self.repair = SelfRepair(cell, RepairOptions("tanh", scale, threshold))
 
-    def mixed(self, total: Array, z: Array, cell: Array, mask: Mask) -> Array:
+    def _mixed(self, total: Array, z: Array, cell: Array, mask: Mask) -> Array:
         h = self.repair.activate(total, mask)
         return jnp.concatenate([h, h + z * (cell - h)], axis=-1)
 
 
 class GruNonlinearity(_Gru):
-    """Takes `z, r, h_part, c, s`, and has `h = tanh(h_part + kernel @ (r * s))`.
+    """The cell update of one GRU step, as in Kaldi's GruNonlinearityComponent.
 
-    `s` is the projected cell, of width `recurrent_features`. By default that is `c` again.
+    An input frame has the update gate `z`, the reset gate `r`, the input's product `h_part`, the
+    old cell `c` and, if the GRU is projected, the projected cell `s`. Otherwise `s` is `c`. An
+    output frame has `h = tanh(h_part + kernel @ (r * s))` and the new cell `(1 - z) * h + z * c`.
+
+    Args:
+        cell_features: The width of `z`, `h_part` and `c` (Kaldi's `cell-dim`).
+        recurrent_features: The width of `r` and `s` (Kaldi's `recurrent-dim`). By default it is
+            `cell_features`, which means no projection.
+        param_stddev: The deviation of the kernel's normal initial values; by default
+            `cell_features ** -0.5`.
+        self_repair_threshold: A unit of `h` is repaired while its mean slope is below this.
+        self_repair_scale: The strength of self-repair, as in `Tanh`; 0 turns it off.
+        natural_gradient: Whether `nnkit.value_and_grad` preconditions the gradient: `True` for
+            Kaldi's settings, `False`, or a `NaturalGradient`.
+        update: The component's learning-rate factor, max-change and other settings for
+            `nnkit.optim.kaldi_sgd`.
+        param_dtype: The type of the weights.
+        rngs: Supplies the `params` stream that draws the weights. It may be `None` if they start
+            with a deviation of 0.
     """
 
     default_natural_gradient = NaturalGradient(rank_in=20, rank_out=80)
@@ -162,7 +199,7 @@ class GruNonlinearity(_Gru):
         product = affine(reset, self.kernel[...])
         if hook := self.preconditioner and self.preconditioner.active_hook():
             product = watch_affine(reset, product, mask, hook)
-        return self.mixed(h_part + product, z, c, mask)
+        return self._mixed(h_part + product, z, c, mask)
 
     def precondition(self) -> None:
         if self.preconditioner is not None:
@@ -170,7 +207,25 @@ class GruNonlinearity(_Gru):
 
 
 class OutputGruNonlinearity(_Gru):
-    """Takes `z, h_part, c`, and has `h = tanh(h_part + scales * c)`."""
+    """The cell update of an output-gated GRU, as in Kaldi's OutputGruNonlinearityComponent.
+
+    An input frame has the update gate `z`, the input's product `h_part` and the old cell `c`. An
+    output frame has `h = tanh(h_part + scales * c)` and the new cell `(1 - z) * h + z * c`.
+
+    Args:
+        cell_features: The width of each of those parts (Kaldi's `cell-dim`).
+        param_mean: The mean of the normal initial values of `scales`.
+        param_stddev: Their standard deviation.
+        self_repair_threshold: A unit of `h` is repaired while its mean slope is below this.
+        self_repair_scale: The strength of self-repair, as in `Tanh`; 0 turns it off.
+        natural_gradient: Whether `nnkit.value_and_grad` preconditions the gradient: `True` for
+            Kaldi's settings, `False`, or a `nnkit.functional.FisherOptions`.
+        update: The component's learning-rate factor, max-change and other settings for
+            `nnkit.optim.kaldi_sgd`.
+        param_dtype: The type of the weights.
+        rngs: Supplies the `params` stream that draws the weights. It may be `None` if they start
+            with a deviation of 0.
+    """
 
     default_natural_gradient = FisherOptions(8, update_period=10)
 
@@ -203,7 +258,7 @@ class OutputGruNonlinearity(_Gru):
         z, h_part, c = jnp.split(x, 3, axis=-1)
         product = per_element_scale(c, self.scales[...])
         product = with_vector_hook(self.preconditioner, product, mask, c)
-        return self.mixed(h_part + product, z, c, mask)
+        return self._mixed(h_part + product, z, c, mask)
 
     def precondition(self) -> None:
         precondition_vector(self.preconditioner, self.scales)

@@ -13,9 +13,16 @@ from nnkit.layers.component import Component, masked, normal
 
 
 class GMMLogLikelihood(Component):
-    """Each frame's log-likelihood, as one feature, under a mixture of spherical Gaussians.
+    """Scores each frame under a mixture of spherical Gaussians, like CNTK's GMMLogLikelihood.
 
-    Its shared parameters start with equal weights, unit deviations and standard normal means.
+    The output has one feature, the log-likelihood. The mixture starts with equal weights, unit
+    deviations and standard normal means.
+
+    Args:
+        features: The width of an input frame.
+        components: The number of Gaussians.
+        param_dtype: The type of the weights.
+        rngs: Supplies the `params` stream that draws the means.
     """
 
     def __init__(
@@ -44,7 +51,22 @@ class GMMLogLikelihood(Component):
         means: Float[Array, "*rows components*features"] | None = None,
         log_stddevs: Float[Array, "*rows components"] | None = None,
     ) -> Float[Array, "*rows 1"]:
-        """Scores `x`. A parameter that is passed, with a vector per frame, replaces the layer's."""
+        """Scores the frames. A parameter that is passed, for each frame, replaces the layer's own.
+
+        Args:
+            x: Frames, `[*rows, features]`.
+            mask: `[*rows]`, true on the frames that are not padding. `None` means that none is
+                padding.
+            prior_logits: The unnormalised log weights of the Gaussians, `[*rows, components]`.
+            means: Their means, one after another: `[*rows, components * features]`.
+            log_stddevs: The logarithms of their standard deviations, `[*rows, components]`.
+
+        Returns:
+            The log-likelihoods, `[*rows, 1]`, which are zero on padding.
+
+        Raises:
+            ValueError: If an argument has another shape.
+        """
         x, mask = self.checked(x, mask)
 
         def parameter(name: str, per_frame: Array | None) -> Array:

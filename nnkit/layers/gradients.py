@@ -35,27 +35,44 @@ def value_and_grad(
     seed: int = 0,
     axis_name: Hashable | None = None,
 ) -> Callable[..., tuple[Any, nnx.State, Stats]]:
-    """Like `nnx.value_and_grad`, with every layer's training rules on.
+    """Makes a function that gives a loss and its gradients, with Kaldi's training rules on.
 
-        loss, grads, stats = nnkit.value_and_grad(loss_fn)(model, batch)
-        optimiser.update(model, grads)
-
-    Each call moves the model's rules on by one minibatch, as it does dropout's keys. Kaldi's clip
-    thresholds and repair scales assume a loss that is summed over frames. A rule's first
-    minibatch is run up to four times, to start its statistics.
+    It is like `nnx.value_and_grad`, but self-repair, clip counts and natural gradient act in the
+    layers that have them. Each call updates those rules' state in the model by one minibatch, as it
+    does dropout's keys. Kaldi's clip thresholds and repair scales assume a loss that is summed over
+    frames. A rule's first minibatch is run up to four times, to start its statistics.
 
     Args:
-        loss_fn: Takes the model first, and returns a scalar to minimise.
+        loss_fn: Takes the model, an `nnx.Module`, and then any other arguments. It returns a scalar
+            to minimise.
         has_aux: `loss_fn` returns `(loss, aux)`, and so that pair is the first result.
         seed: With each rule's count of steps, it decides the rule's random draws.
         axis_name: The axis, or tuple of axes, of a surrounding `shard_map`, `pmap` or `vmap` that
-            the minibatch is split over. The gradients and the rules' sums are added up over it,
-            and the loss is not. Pass `()` if each shard trains a model of its own. A `shard_map`
-            with `check_vma=True` needs none, since JAX then adds them up.
+            the minibatch is split over. The gradients and the rules' sums are added up over it, and
+            the loss is not. Pass `()` if each shard trains a model of its own. A `shard_map` with
+            `check_vma=True` needs none, since JAX then adds them up.
 
     Returns:
-        A function that gives the loss, the gradients of the model's `nnx.Param`s, and the rules'
-        new state.
+        A function with the arguments of `loss_fn`. It gives the loss, the gradients of the model's
+        `nnx.Param`s, and the rules' new state, which `apply_stats` takes.
+
+    Raises:
+        ValueError: From that function, if its first argument is no module, two layers with natural
+            gradient share a weight, or a surrounding map needs an `axis_name`.
+
+    Example:
+        >>> import numpy as np
+        >>> from flax import nnx
+        >>> import nnkit
+        >>> model = nnkit.layers.NaturalGradientAffine(3, 2, rngs=nnx.Rngs(0))
+        >>> x = np.random.default_rng(0).normal(size=(10, 3))
+        >>> def loss_fn(model, x):
+        ...     return (model(x) ** 2).sum()
+        >>> loss, grads, stats = nnx.jit(nnkit.value_and_grad(loss_fn))(model, x)
+        >>> grads["kernel"].shape
+        (2, 3)
+        >>> list(stats)
+        ['preconditioner.inputs', 'preconditioner.outputs']
     """
 
     @functools.wraps(loss_fn)
@@ -74,12 +91,16 @@ def value_and_grad(
 def apply_stats(model: nnx.Module, stats: Stats) -> None:
     """Gives the model's training rules the state that `value_and_grad` returned.
 
-    The model that was differentiated has it already, so this is for another copy of it, such as
-    the one outside a `jax.jit`. Applying the same `stats` again changes nothing.
+    The model that was differentiated has it already, so this is for another copy of it, such as the
+    one outside a `jax.jit`. Applying the same `stats` again changes nothing.
 
     Args:
-        model: Has the same layers as the model that `stats` came from.
+        model: The module to change, in place. It has the same layers as the model that `stats` came
+            from.
         stats: The third result of a function from `value_and_grad`.
+
+    Raises:
+        ValueError: If the model's rules have other paths than those in `stats`.
     """
     rules = modules_of_type(model, Rule)
     if rules.keys() != stats.keys():

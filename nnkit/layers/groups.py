@@ -23,14 +23,24 @@ class Reduction(Component):
 
 
 class Pnorm(Reduction):
-    """The 2-norm of each group of neighbours."""
+    """Gives the 2-norm of each group of neighbouring features, as Kaldi's PnormComponent does.
+
+    Args:
+        in_features: The width of an input frame (Kaldi's `input-dim`).
+        out_features: The number of groups. It divides `in_features`.
+    """
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return activations.pnorm(x, self.out_features)
 
 
 class ElementwiseProduct(Reduction):
-    """The product of a row's two or more consecutive blocks."""
+    """Multiplies a frame's consecutive blocks, as Kaldi's ElementwiseProductComponent does.
+
+    Args:
+        in_features: The width of an input frame (Kaldi's `input-dim`).
+        out_features: The width of a block. It divides `in_features` into two or more.
+    """
 
     def __init__(self, in_features: int, out_features: int):
         super().__init__(in_features, out_features)
@@ -42,7 +52,13 @@ class ElementwiseProduct(Reduction):
 
 
 class SumBlock(Reduction):
-    """`scale` times the sum of a row's consecutive blocks."""
+    """Adds up a frame's consecutive blocks, as Kaldi's SumBlockComponent does.
+
+    Args:
+        in_features: The width of an input frame (Kaldi's `input-dim`).
+        out_features: The width of a block. It divides `in_features`.
+        scale: What the sum is multiplied by.
+    """
 
     def __init__(self, in_features: int, out_features: int, *, scale: float = 1.0):
         super().__init__(in_features, out_features)
@@ -53,7 +69,15 @@ class SumBlock(Reduction):
 
 
 class SumGroup(Component):
-    """The sum of each group of neighbours: of equal groups, or of groups of the given `sizes`."""
+    """Adds up each group of neighbouring features, as Kaldi's SumGroupComponent does.
+
+    Give either both widths, for groups of equal size, or `sizes`.
+
+    Args:
+        in_features: The width of an input frame (Kaldi's `input-dim`).
+        out_features: The number of groups. It divides `in_features`.
+        sizes: The number of features in each group, in order.
+    """
 
     def __init__(
         self,
@@ -82,7 +106,16 @@ class SumGroup(Component):
 
 
 class Normalize(Component):
-    """Scales each block of a row to `target_rms`. See `functional.normalise`."""
+    """Scales each frame to a fixed root mean square, as Kaldi's NormalizeComponent does.
+
+    Args:
+        features: The width of an input frame (Kaldi's `input-dim`).
+        block_features: Each block of this width is scaled on its own (Kaldi's `block-dim`). It
+            divides `features`, and by default equals it.
+        target_rms: The root mean square of an output block.
+        add_log_stddev: Follow each block with one more feature, the logarithm of its former root
+            mean square.
+    """
 
     def __init__(
         self,
@@ -106,7 +139,12 @@ class Normalize(Component):
 
 
 class Permute(Component):
-    """Output `i` is input `column_map[i]`."""
+    """Reorders a frame's features, as Kaldi's PermuteComponent does.
+
+    Args:
+        column_map: Output `i` is input `column_map[i]`. It has each of the numbers from 0 to the
+            width less one, once.
+    """
 
     def __init__(self, column_map: Sequence[int]):
         super().__init__(len(column_map))

@@ -93,12 +93,13 @@ class LSTM(Layer):
     Like any NNX module it starts in training mode; `eval()` turns off dropout and random zoneout.
 
     Args:
-        in_features: The width of a frame.
-        hidden_features: The width of the cell.
+        in_features: The width of an input frame (PyTorch's `input_size`).
+        hidden_features: The width of the cell (PyTorch's `hidden_size`, Kaldi's `cell-dim`).
         layers: How many layers are stacked.
-        projection: The width that the output is projected to before it is fed back.
+        projection: The width that the output is projected to before it is fed back (PyTorch's
+            `proj_size`). By default there is no projection.
         bidirectional: Give each layer a backward direction too.
-        merge: Whether to concatenate or sum a layer's directions.
+        merge: How a layer's two directions are joined: `"concat"` or `"sum"`.
         peepholes: Let the three sigmoid gates see the cell.
         cell_clip: Bounds the cell to this magnitude. Gradients pass straight through.
         diff_clip: Bounds each derivative of the four gates' sums at every step, like nnet1's
@@ -110,7 +111,8 @@ class LSTM(Layer):
         layer_norm: Normalise each gate before its bias, and the cell before its tanh.
         zoneout: The chance that a unit of `h` or `c` keeps its previous value.
         remat: Recompute the gates in the backward pass instead of storing them.
-        custom_vjp: Use the tuned loop. Turn it off for `jax.jvp` or second derivatives.
+        custom_vjp: Use nnkit's faster backward pass. Turn it off for `jax.jvp` or second
+            derivatives.
         natural_gradient: Precondition the gradients under `nnkit.value_and_grad`: `True` for
             Kaldi's settings, or a `NaturalGradient`.
         update: How `nnkit.optim.kaldi_sgd` treats each direction of each layer.
@@ -121,6 +123,20 @@ class LSTM(Layer):
         param_dtype: The type of the weights.
         precision: The precision of matrix products, as in `jax.lax.dot`.
         rngs: Supplies the `params` stream, and `dropout` if dropout or zoneout is on.
+
+    Example:
+        >>> import numpy as np
+        >>> from flax import nnx
+        >>> import nnkit
+        >>> lstm = nnkit.LSTM(3, 8, bidirectional=True, rngs=nnx.Rngs(0))
+        >>> y, state = lstm(np.ones((2, 5, 3)), lengths=np.array([5, 2]))
+        >>> y.shape, state.h.shape
+        ((2, 5, 16), (2, 2, 8))
+
+        The second sequence has two frames, so the rest of its output is zero.
+
+        >>> bool(y[1, 2:].any())
+        False
     """
 
     def __init__(
@@ -196,9 +212,20 @@ class LSTM(Layer):
     def kaldi_blstm(
         cls, in_features: int, hidden_features: int, out_features: int, **options: Any
     ) -> Self:
-        """The 2015 Kaldi BLSTM: peepholes, a cell clip of 50, and projected directions summed.
+        """Makes the bidirectional LSTM that Kaldi's nnet1 had in 2015.
 
-        `options`, which must include `rngs`, go to the constructor and override those settings.
+        It has peepholes and a cell clip of 50, its directions are projected and summed, and its
+        weights start within 0.02 of zero.
+
+        Args:
+            in_features: The width of an input frame.
+            hidden_features: The width of each direction's cell.
+            out_features: The width of each direction's projection, and so of the output.
+            **options: More arguments for the constructor, which override those settings. They must
+                include `rngs`.
+
+        Returns:
+            The new LSTM.
         """
         settings: dict[str, Any] = {
             "projection": out_features,
@@ -212,9 +239,19 @@ class LSTM(Layer):
 
     @classmethod
     def from_weights(cls, weights: LSTMStack, *, merge: Merge = "concat", **options: Any) -> Self:
-        """Wraps existing weights, whose shapes give the sizes.
+        """Makes an LSTM with the given weights, whose shapes give its sizes.
 
-        `options`, such as `dropout`, go to the constructor. `rngs` defaults to `nnx.Rngs(0)`.
+        Args:
+            weights: An `LSTMWeights` for each direction of each layer, as in `nnkit.functional`.
+            merge: How a layer's two directions are joined: `"concat"` or `"sum"`.
+            **options: More arguments for the constructor, such as `dropout`. `rngs` defaults to
+                `nnx.Rngs(0)`.
+
+        Returns:
+            The new LSTM.
+
+        Raises:
+            ValueError: If the shapes are not those of one stack of layers.
         """
         spec = LSTMSpec.of(weights, merge)
         param_dtype = jnp.result_type(float, weights[0][0].input_kernel)
@@ -225,11 +262,31 @@ class LSTM(Layer):
 
     @classmethod
     def from_torch(cls, state_dict: Mapping[str, ArrayLike], **options: Any) -> Self:
-        """Copies a `torch.nn.LSTM`, given its state dict. See `from_weights` for `options`."""
+        """Makes an LSTM with a copy of the weights of a `torch.nn.LSTM`.
+
+        Args:
+            state_dict: That module's `state_dict()`, or arrays under the same names.
+            **options: More arguments for the constructor, such as `dropout`. `rngs` defaults to
+                `nnx.Rngs(0)`.
+
+        Returns:
+            The new LSTM. Its inputs are `[batch, time, features]`, as with `batch_first=True`.
+
+        Raises:
+            ValueError: If the names or shapes are not those of a `torch.nn.LSTM`.
+        """
         return cls.from_weights(functional.from_torch(state_dict), **options)
 
     def to_torch(self) -> dict[str, np.ndarray]:
-        """The weights under `torch.nn.LSTM`'s names. Refuses a model that PyTorch cannot run."""
+        """Exports the weights for a `torch.nn.LSTM`.
+
+        Returns:
+            NumPy arrays, under the names of that module's state dict.
+
+        Raises:
+            ValueError: If this LSTM has something that PyTorch's lacks, such as peepholes, a cell
+                clip, zoneout or summed directions.
+        """
         for name in ("cell_clip", "zoneout"):
             if getattr(self.options, name):
                 raise ValueError(
@@ -247,9 +304,14 @@ class LSTM(Layer):
         return [cells[start : start + directions] for start in range(0, len(cells), directions)]
 
     def set_weights(self, weights: LSTMStack) -> None:
-        """Overwrites the parameters with `weights`, which must have the same shapes.
+        """Overwrites the parameters, in place.
 
-        If this LSTM has one bias and `weights` have two, it gets their sum.
+        Args:
+            weights: An `LSTMWeights` for each direction of each layer, shaped like this LSTM's. If
+                they have two biases and it has one, it gets their sum.
+
+        Raises:
+            ValueError: If they are of an LSTM with other sizes or parts.
         """
         found = LSTMSpec.of(weights, self.spec.merge)
         if found.recurrent_bias and not self.spec.recurrent_bias:
@@ -272,10 +334,12 @@ class LSTM(Layer):
 
     @property
     def out_features(self) -> int:
+        """The width of an output frame, with both directions if they are concatenated."""
         return self.spec.out_features
 
     @property
     def parameter_count(self) -> int:
+        """The number of trained values."""
         return self.spec.parameter_count
 
     def __call__(
@@ -286,17 +350,21 @@ class LSTM(Layer):
         *,
         key: PRNGKeyArray | None = None,
     ) -> tuple[Float[Array, "batch time output"], LSTMState]:
-        """Runs whole sequences, or chunks of them.
+        """Runs the LSTM over whole sequences, or chunks of them.
 
         Args:
-            x: Frames. What is on padding does not matter, even NaN.
-            lengths: Valid frames per sequence; all of them by default.
-            state: `[layers * directions, batch, width]`; zeros by default. Between chunks, pass
-                the returned state through `carry`.
+            x: Frames, `[batch, time, in_features]`. What is on padding does not matter, even NaN.
+            lengths: The number of valid frames in each sequence, `[batch]`; by default all.
+            state: The initial `h` and `c`, each `[layers * directions, batch, width]`; by default
+                zeros. Between chunks, pass the returned state through `carry`.
             key: Seeds dropout and zoneout in training mode, instead of the module's own stream.
 
         Returns:
-            The last layer's outputs, zero on padding, and the state after the last valid step.
+            The last layer's outputs, `[batch, time, out_features]` and zero on padding, and the
+            state after each sequence's last valid step.
+
+        Raises:
+            ValueError: If an argument has the wrong shape.
         """
         y, state = functional.stacked_lstm(
             self.weights,
@@ -319,7 +387,19 @@ class LSTM(Layer):
         *,
         key: PRNGKeyArray | None = None,
     ) -> tuple[Float[Array, "batch output"], LSTMState]:
-        """Advances a forward-only LSTM by one frame, for streaming."""
+        """Advances a forward-only LSTM by one frame, for streaming.
+
+        Args:
+            x: One frame of each sequence, `[batch, in_features]`.
+            state: What the previous step returned; by default zeros.
+            key: Seeds dropout and zoneout in training mode, instead of the module's own stream.
+
+        Returns:
+            The last layer's output, `[batch, out_features]`, and the new state.
+
+        Raises:
+            ValueError: If the LSTM is bidirectional, or an argument has the wrong shape.
+        """
         key = self._training_key(key)
         y, new_state = functional.stacked_lstm_step(
             self.weights,
@@ -334,11 +414,27 @@ class LSTM(Layer):
         return y, new_state
 
     def initial_state(self, batch: int, input_dtype: DTypeLike = jnp.float32) -> LSTMState:
-        """Zeros, like the state that a call returns. Only float64 inputs need `input_dtype`."""
+        """Makes a zero state, with the shapes and types of the state that a call returns.
+
+        Args:
+            batch: The number of sequences.
+            input_dtype: The type of the frames. Only float64 inputs need it.
+
+        Returns:
+            `h` and `c`, each `[layers * directions, batch, width]`.
+        """
         return zero_state(self.spec, batch, with_dtype(self.options, self.weights, input_dtype))
 
     def carry(self, state: LSTMState, reset: ArrayLike | list[bool] | None = None) -> LSTMState:
-        """The next chunk's initial state: zeros for backward directions and `reset` streams."""
+        """Turns a chunk's final state into the next chunk's initial state.
+
+        Args:
+            state: What the call on the previous chunk returned.
+            reset: `[batch]`, true for the rows that start a new sequence; by default none does.
+
+        Returns:
+            The state, with zeros for those rows and for every backward direction.
+        """
         return functional.carry_state(state, reset, bidirectional=self.spec.bidirectional)
 
     def statistics(
@@ -349,7 +445,22 @@ class LSTM(Layer):
         *,
         loss: Callable[[Float[Array, "batch time output"]], Float[Array, ""]] | None = None,
     ) -> functional.LSTMStatistics:
-        """Moments of the weights; with `x`, of the gates; with `loss(y)`, of the derivatives."""
+        """Summarises the weights and, given frames, the activations and their derivatives.
+
+        The LSTM runs as at inference.
+
+        Args:
+            x: Frames, `[batch, time, in_features]`. Without them only the weights are summarised.
+            lengths: The number of valid frames in each sequence, `[batch]`; by default all.
+            state: The initial state; by default zeros.
+            loss: A scalar function of the outputs. With it, the derivatives are summarised too.
+
+        Returns:
+            The moments of each of those, by name.
+
+        Raises:
+            ValueError: If `loss` is given without `x`.
+        """
         return functional.lstm_statistics(
             self.weights, x, lengths, state, loss=loss, merge=self.spec.merge, options=self.options
         )

@@ -1,4 +1,4 @@
-"""Components that only nnet1 models have."""
+"""Components that only models of Kaldi's nnet1 have."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -33,9 +33,17 @@ __all__ = [
 
 
 class ParametricRelu(Component):
-    """Each unit has a trained slope above zero, `alphas`, and another below, `betas`.
+    """A rectifier with two trained slopes for each unit, as in nnet1's `<ParametricRelu>`.
 
-    They start at `alpha` and `beta`. Each is a `Vector`, so that it can have its own `update`.
+    The slopes are `alphas` and `betas`. Each is a `Vector`, so that it can have its own `update`.
+
+    Args:
+        features: The width of the input and of the output.
+        alpha: The initial slope above zero.
+        beta: The initial slope at zero and below.
+        update: The component's learning-rate factor, max-change and other settings for
+            `nnkit.optim.kaldi_sgd`.
+        param_dtype: The type of the weights.
     """
 
     def __init__(
@@ -56,13 +64,31 @@ class ParametricRelu(Component):
 
 
 class HiddenSoftmax(Softmax):
-    """A softmax that belongs to the model even when it is last, so is never removed for logits."""
+    """A softmax that is never removed to give logits, even if it is last: nnet1's
+    `<HiddenSoftmax>`.
+
+    Args:
+        features: The width of the input and of the output.
+        self_repair_scale: Must be 0, since it has no self-repair.
+        lower_threshold: Has no effect, for the same reason.
+        upper_threshold: Must be `None`; only `RectifiedLinear` has one.
+        block_features: Must be `None`; only `RectifiedLinear` pools statistics.
+    """
 
 
 class ClippedTanh(Tanh):
-    """A recurrent component's tanh, with each derivative of its output bounded by `diff_clip`.
+    """A tanh whose output's derivatives are clipped, as in nnet1's `<RecurrentComponent>`.
 
-    The other arguments are those of `Tanh`.
+    Args:
+        features: The width of the input and of the output.
+        diff_clip: The bound on each derivative (nnet1's `<DiffClip>`).
+        self_repair_scale: The gradient added per frame, on average, to a unit that needs repair
+            (Kaldi's `self-repair-scale`). It is below 0.1; recipes use 1e-5, and 0 turns repair
+            off.
+        lower_threshold: A unit is repaired while its mean slope is below this (Kaldi's
+            `self-repair-lower-threshold`); by default 0.2.
+        upper_threshold: Must be `None`; only `RectifiedLinear` has one.
+        block_features: Must be `None`; only `RectifiedLinear` pools statistics.
     """
 
     def __init__(
@@ -93,7 +119,11 @@ class ClippedTanh(Tanh):
 
 
 class BlockSoftmax(Component):
-    """A softmax over each of a row's consecutive blocks, which have these `sizes`."""
+    """A softmax over each of a frame's consecutive blocks, as in nnet1's `<BlockSoftmax>`.
+
+    Args:
+        sizes: The width of each block, in order. Their sum is the layer's width.
+    """
 
     def __init__(self, sizes: Sequence[int]):
         self.sizes = tuple(np.asarray(sizes).tolist())
@@ -106,7 +136,13 @@ class BlockSoftmax(Component):
 
 
 class Copy(Component):
-    """Output `i` is input `column_map[i]`. Unlike `Permute`, it may repeat or omit columns."""
+    """Picks features by their numbers, as nnet1's `<Copy>` does.
+
+    Args:
+        in_features: The width of an input frame.
+        column_map: Output `i` is input `column_map[i]`, counted from 0. Unlike that of `Permute`,
+            it may repeat or omit features.
+    """
 
     def __init__(self, in_features: int, column_map: Sequence[int]):
         super().__init__(in_features, len(column_map))
@@ -119,13 +155,24 @@ class Copy(Component):
 
 
 class PatchConvolution(MatrixComponent):
-    """Filters that slide along frequency, over a row of spliced frames. See `MatrixOptions`.
+    """Slides filters along frequency, as nnet1's `<ConvolutionalComponent>` does.
+
+    Its input is several frames side by side, and a filter sees the same positions in each. Its
+    output has all the filters at the first position, then at the second, and so on.
 
     Args:
+        in_features: The width of the spliced frames together.
         out_features: The number of positions times the number of filters.
-        patch_features: How many neighbours a filter sees in each frame.
-        patch_step: From one position to the next.
-        patch_stride: The width of one frame.
+        patch_features: How many neighbouring features a filter sees in each frame (`<PatchDim>`).
+        patch_step: The number of features from one position to the next (`<PatchStep>`).
+        patch_stride: The width of one frame (`<PatchStride>`).
+        rngs: Supplies the `params` stream that draws the weights. It may be `None` if they start
+            with a deviation of 0.
+        **options: Any of `param_stddev`, the deviation of the kernel's normal initial values (by
+            default one over the root of its number of columns), `bias_mean` and `bias_stddev` (0
+            and 1 by default) of the bias's, `update` for `nnkit.optim.kaldi_sgd`, `dtype` of the
+            product's operands and output (by default their common type), `param_dtype` of the
+            weights (float32), and `precision` as in `jax.lax.dot`.
     """
 
     def __init__(
@@ -143,11 +190,11 @@ class PatchConvolution(MatrixComponent):
         geometry = patch_features, patch_step, patch_stride
         self.patch_features, self.patch_step, self.patch_stride = geometry
         shape = nnet1.filter_shape(in_features, out_features, *geometry)
-        self.create_weights(shape, 1.0, options, rngs)
+        self._create_weights(shape, 1.0, options, rngs)
 
     def forward(self, x: Array, mask: Mask) -> Array:
         convolve = partial(nnet1.patch_convolution, step=self.patch_step, stride=self.patch_stride)
-        return self.apply(convolve, x)
+        return self._apply(convolve, x)
 
 
 class Pooling(Component):
@@ -160,14 +207,29 @@ class Pooling(Component):
 
 
 class MaxPooling(Pooling):
-    """The largest of each pool. See `Pooling`."""
+    """Takes the elementwise maximum of neighbouring blocks, as nnet1's `<MaxPoolingComponent>`
+    does.
+
+    Args:
+        in_features: The width of an input frame, which is a row of blocks.
+        pool_size: The number of blocks in a pool (`<PoolSize>`).
+        pool_step: The number of blocks from one pool's start to the next (`<PoolStep>`).
+        pool_stride: The width of a block, usually the number of filters (`<PoolStride>`).
+    """
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return nnet1.max_pooling(x, self.pool_size, self.pool_step, self.pool_stride)
 
 
 class AveragePooling(Pooling):
-    """The mean of each pool. See `Pooling`."""
+    """Takes the mean of neighbouring blocks, as nnet1's `<AveragePoolingComponent>` does.
+
+    Args:
+        in_features: The width of an input frame, which is a row of blocks.
+        pool_size: The number of blocks in a pool (`<PoolSize>`).
+        pool_step: The number of blocks from one pool's start to the next (`<PoolStep>`).
+        pool_stride: The width of a block, usually the number of filters (`<PoolStride>`).
+    """
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return nnet1.average_pooling(x, self.pool_size, self.pool_step, self.pool_stride)

@@ -30,7 +30,10 @@ class Preconditioned:
     """A module whose gradients `nnkit.value_and_grad` hands back to it."""
 
     def precondition(self) -> None:
-        """Called on a copy whose parameters hold their gradients, to change those in place."""
+        """Applies natural gradient, if it is on. Only `nnkit.value_and_grad` calls this.
+
+        It is called on a copy whose parameters hold their gradients, and changes those in place.
+        """
         raise NotImplementedError
 
 
@@ -89,12 +92,24 @@ class Preconditioner(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class NaturalGradient:
-    """Kaldi's settings for an affine map. See `FisherOptions` for the others.
+    """The settings of natural gradient for an affine map, with Kaldi's names and defaults.
+
+    The map has two estimates of the Fisher matrix's factors: one of the covariance of its inputs,
+    and one of that of its output derivatives. Each is of low rank, plus a multiple of the identity.
 
     Attributes:
-        rank_in: By default 20, or half the input width if that is less.
-        rank_out: By default 80, or half the output width if that is less.
-        alpha_out: For the output side, if not `alpha`.
+        rank_in: The rank of the inputs' estimate. By default 20, or half the input width if that is
+            less.
+        rank_out: The rank of the derivatives' estimate. By default 80, or half the output width if
+            that is less.
+        update_period: After the first steps, the estimates are updated on one minibatch in this
+            many.
+        num_samples_history: The number of frames after which an estimate has decayed to 1/e.
+        alpha: How many times its mean variance is added to an estimate before it is inverted. More
+            is nearer to the plain gradient.
+        alpha_out: The same for the derivatives' estimate; by default `alpha`.
+        num_minibatches_history: If not 0, each update forgets one part in this many, and
+            `num_samples_history` is not used.
     """
 
     rank_in: int | None = None
@@ -106,6 +121,15 @@ class NaturalGradient:
     num_minibatches_history: float = 0.0
 
     def sides(self, ins: int, outs: int) -> tuple[FisherOptions, FisherOptions]:
+        """Works out the settings of each of the two estimates, for a map of a given size.
+
+        Args:
+            ins: The width of the map's input, without its bias.
+            outs: The width of its output.
+
+        Returns:
+            The settings for the inputs' estimate, and those for the output derivatives'.
+        """
         inputs = FisherOptions(
             min(20, (ins + 1) // 2) if self.rank_in is None else self.rank_in,
             self.update_period,
@@ -180,6 +204,7 @@ def vector_preconditioner(
 def with_vector_hook(
     preconditioner: Preconditioner | None, y: Array, mask: Mask, factor: Array | None = None
 ) -> Array:
+    """Returns `y`. In the backward pass, a preconditioner that is on gathers its statistics."""
     hook = preconditioner and preconditioner.active_hook()
     return y if hook is None else watch_vector(y, mask, hook, factor)
 

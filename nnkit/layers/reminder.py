@@ -1,4 +1,4 @@
-"""Says, once in a process, that a plain gradient leaves a model's training rules off."""
+"""Warns, once in a process, that a plain gradient leaves a model's training rules off."""
 
 import contextlib
 import threading

@@ -37,7 +37,10 @@ STORE_PROBABILITY = 0.5
 
 
 class RuleState(nnx.Variable):
-    """A training rule's running state. It is not an `nnx.Param`, so no optimiser touches it."""
+    """An NNX variable for the running state of self-repair, clip counts or natural gradient.
+
+    It is not an `nnx.Param`, so no optimiser touches it. `nnkit.value_and_grad` updates it.
+    """
 
 
 class Rule(Module):
@@ -59,6 +62,7 @@ class Rule(Module):
 
     @property
     def can_warm_up(self) -> bool:
+        """Whether it may need extra passes over its first minibatch, to start its statistics."""
         return False
 
     @property
@@ -67,7 +71,7 @@ class Rule(Module):
         return self.can_warm_up
 
     def make_hook(self, state: Any, key: PRNGKeyArray) -> Any:
-        """Makes this minibatch's draws and decisions."""
+        """Makes this minibatch's backward hook, with its random draws and a zero accumulator."""
         raise NotImplementedError
 
     def is_warming_up(self, state: Any, hook: Any) -> Bool[Array, ""]:
@@ -75,6 +79,7 @@ class Rule(Module):
         return jnp.bool_(False)
 
     def advance(self, state: Any, hook: Any) -> Any:
+        """The next state, given a hook whose accumulator holds the minibatch's statistics."""
         raise NotImplementedError
 
     def summary(self) -> dict[str, Array]:
@@ -82,6 +87,7 @@ class Rule(Module):
         raise NotImplementedError
 
     def active_hook(self) -> Any:
+        """The hook for a layer to put in its backward pass, or `None` if the rule is off."""
         if self.hook is None:
             return None
         # Shards that hold the same rows would each add them, with a share of their derivative.
@@ -126,6 +132,8 @@ class RepairState(NamedTuple):
 
 
 class RepairHook(NamedTuple):
+    """One minibatch's accumulator, each unit's repair, and the two random draws."""
+
     sink: ActivationSums
     strengths: Float[Array, " width"]
     may_repair: Bool[Array, ""]
@@ -200,6 +208,8 @@ class ClipState(NamedTuple):
 
 
 class ClipHook(NamedTuple):
+    """One minibatch's accumulator, and the strength of its repair."""
+
     sink: ClipCounts
     strength: Float[Array, ""]
 

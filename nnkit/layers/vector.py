@@ -14,7 +14,19 @@ from nnkit.optim import UpdateOptions
 
 
 class Vector(Layer):
-    """`features` numbers that start normal, and are trained if `updatable`."""
+    """A vector of weights that takes no input, as a network's parameter or constant node has.
+
+    Args:
+        features: The number of values.
+        mean: The mean of their normal initial values.
+        stddev: The standard deviation of those.
+        updatable: Whether they are trained.
+        update: The component's learning-rate factor, max-change and other settings for
+            `nnkit.optim.kaldi_sgd`.
+        param_dtype: The type of the weights.
+        rngs: Supplies the `params` stream that draws the weights. It may be `None` if they start
+            with a deviation of 0.
+    """
 
     def __init__(
         self,
@@ -37,7 +49,21 @@ class Vector(Layer):
     def from_values(
         cls, values: ArrayLike, *, updatable: bool = True, param_dtype: DTypeLike = jnp.float32
     ) -> Self:
-        """If it is ever drawn anew, that is with their mean and deviation."""
+        """Makes a vector with the given values.
+
+        If it is trained and is ever initialised again, the draw has their mean and deviation.
+
+        Args:
+            values: The numbers, `[features]`. They are copied.
+            updatable: Whether they are trained.
+            param_dtype: The type of the weights.
+
+        Returns:
+            The new vector.
+
+        Raises:
+            ValueError: If `values` is empty or does not have one axis.
+        """
         values = given("values", values, 1, param_dtype)
         vector = cls(len(values), updatable=updatable, param_dtype=param_dtype)
         vector.values.set_value(values)
@@ -46,4 +72,9 @@ class Vector(Layer):
         return vector
 
     def __call__(self) -> Float[Array, " features"]:
+        """Reads the vector's current values.
+
+        Returns:
+            The values, `[features]`.
+        """
         return self.values[...]

@@ -24,17 +24,30 @@ MOST_ATTENDED_FRAMES = 4096
 
 
 class WindowComponent(Component):
-    """Takes `[batch, time, features]`. Subclasses define `window` and `on_frames`.
+    """A component that reads several frames for each one that it gives.
 
-    In a network, padding supplies the frames that its window requires, as in Kaldi. Called on its
-    own, it takes those outside a sequence as zero.
+    It takes `[batch, time, features]`, and subclasses define `window` and `on_frames`. In a
+    network, padding supplies the frames that its window requires, as in Kaldi. Called on its own,
+    it takes those outside a sequence as zero.
     """
 
     @property
     def window(self) -> Window:
+        """The time offsets that it reads, and which of them must be defined."""
         raise NotImplementedError
 
     def on_frames(self, frames: Frames, mask: Mask) -> Array:
+        """Computes the layer's map. Subclasses define it, and users call the layer instead.
+
+        Args:
+            frames: The input. `frames.at(offset)` gives, for every output frame, the input at one
+                of the window's offsets.
+            mask: `[batch, time]`, true on the output frames that are not padding, or `None` if none
+                is padding.
+
+        Returns:
+            The outputs, `[batch, time, out_features]`.
+        """
         raise NotImplementedError
 
     def forward(self, x: Array, mask: Mask) -> Array:
@@ -45,7 +58,14 @@ class WindowComponent(Component):
 
 
 class Splice(WindowComponent):
-    """nnet1's: the frames at `offsets` side by side, repeating the sequence's first and last."""
+    """Puts several frames side by side, as nnet1's `<Splice>` does.
+
+    A sequence's first and last frames stand for those outside it.
+
+    Args:
+        features: The width of an input frame. The output has this many for each offset.
+        offsets: The times to read, relative to the output frame's, in the output's order.
+    """
 
     def __init__(self, features: int, offsets: Sequence[int]):
         self.offsets = _checked_shifts("offsets", offsets)
@@ -60,7 +80,25 @@ class Splice(WindowComponent):
 
 
 class Tdnn(WindowComponent, PreconditionedMatrix):
-    """An affine map of the frames at `time_offsets`. See `Affine` for the options."""
+    """An affine map of several frames side by side, as in Kaldi's TdnnComponent.
+
+    This is a convolution over time. `kernel` is `[out_features, len(time_offsets) * in_features]`.
+
+    Args:
+        in_features: The width of an input frame (Kaldi's `input-dim`).
+        out_features: The width of an output frame (Kaldi's `output-dim`).
+        time_offsets: The times to read, relative to the output frame's, such as `(-1, 0, 1)`.
+        use_bias: Whether it has a bias.
+        natural_gradient: Whether `nnkit.value_and_grad` preconditions the gradients: `True` for
+            Kaldi's settings, `False`, or a `NaturalGradient`.
+        rngs: Supplies the `params` stream that draws the weights. It may be `None` if they start
+            with a deviation of 0.
+        **options: Any of `param_stddev`, the deviation of the kernel's normal initial values (by
+            default one over the root of its number of columns), `bias_mean` and `bias_stddev` (0
+            and 1 by default) of the bias's, `update` for `nnkit.optim.kaldi_sgd`, `dtype` of the
+            product's operands and output (by default their common type), `param_dtype` of the
+            weights (float32), and `precision` as in `jax.lax.dot`.
+    """
 
     default_natural_gradient = NaturalGradient()
 
@@ -78,26 +116,44 @@ class Tdnn(WindowComponent, PreconditionedMatrix):
         super().__init__(in_features, out_features)
         self.time_offsets, self.use_bias = _checked_shifts("time_offsets", time_offsets), use_bias
         shape = out_features, in_features * len(self.time_offsets)
-        self.create_weights(shape, 1.0 if use_bias else None, options, rngs)
-        self.create_preconditioner(natural_gradient, self.default_natural_gradient)
+        self._create_weights(shape, 1.0 if use_bias else None, options, rngs)
+        self._create_preconditioner(natural_gradient, self.default_natural_gradient)
 
     @property
     def window(self) -> Window:
         return Window.whole(self.time_offsets)
 
     def on_frames(self, frames: Frames, mask: Mask) -> Array:
-        y = self.apply(partial(windows.spliced_affine, self.time_offsets), frames)
+        y = self._apply(partial(windows.spliced_affine, self.time_offsets), frames)
         hook = self.preconditioner and self.preconditioner.active_hook()
         return y if hook is None else watch_spliced(self.time_offsets, frames, y, mask, hook)
 
 
 class TimeHeightConvolution(WindowComponent, PreconditionedMatrix):
-    """A convolution over time and height. A frame is `[height, filters]`.
+    """A convolution over time and height, as in Kaldi's TimeHeightConvolutionComponent.
+
+    Height is usually frequency. A frame is `[height, filters]`, flattened.
 
     Args:
-        offsets: The (time, height) of each tap. Heights outside a frame are zero.
-        required_time_offsets: By default all. Where a frame at any other is undefined, it is zero.
-        natural_gradient: It acts on the rows, and then the columns, of the summed gradient.
+        filters_in: The number of input channels (Kaldi's `num-filters-in`).
+        filters_out: The number of output channels (Kaldi's `num-filters-out`).
+        height_in: The height of an input frame.
+        height_out: The height of an output frame.
+        offsets: The (time, height) offset of each element of the filter. Heights outside a frame
+            are zero.
+        height_subsample: The stride along height (Kaldi's `height-subsample-out`).
+        required_time_offsets: The time offsets at which the input must be defined; by default all.
+            At any other, an undefined frame counts as zero.
+        natural_gradient: Whether `nnkit.value_and_grad` preconditions the gradients: `True` for
+            Kaldi's settings, `False`, or a `NaturalGradient`. It acts on the rows, and then the
+            columns, of the summed gradient.
+        rngs: Supplies the `params` stream that draws the weights. It may be `None` if they start
+            with a deviation of 0.
+        **options: Any of `param_stddev`, the deviation of the kernel's normal initial values (by
+            default one over the root of its number of columns), `bias_mean` and `bias_stddev` (0
+            and 0 by default) of the bias's, `update` for `nnkit.optim.kaldi_sgd`, `dtype` of the
+            product's operands and output (by default their common type), `param_dtype` of the
+            weights (float32), and `precision` as in `jax.lax.dot`.
     """
 
     def __init__(
@@ -131,12 +187,20 @@ class TimeHeightConvolution(WindowComponent, PreconditionedMatrix):
         self.required_time_offsets = _checked_shifts("required_time_offsets", required)
         if len(set(self.offsets)) < len(self.offsets) or set(required) - set(times):
             raise ValueError("offsets must differ, and include each of required_time_offsets.")
-        self.create_weights((filters_out, filters_in * len(self.offsets)), 0.0, options, rngs)
+        self._create_weights((filters_out, filters_in * len(self.offsets)), 0.0, options, rngs)
         default = self.default_natural_gradient(self.kernel.shape[1])
-        self.create_preconditioner(natural_gradient, default)
+        self._create_preconditioner(natural_gradient, default)
 
     @classmethod
     def default_natural_gradient(cls, columns: int) -> NaturalGradient:
+        """Gives Kaldi's settings for natural gradient, which here depend on the kernel's size.
+
+        Args:
+            columns: The width of the kernel, `filters_in * len(offsets)`.
+
+        Returns:
+            The settings that `natural_gradient=True` stands for.
+        """
         rank = min(80, columns // 2 + 1)
         return NaturalGradient(rank_in=rank, update_period=1, num_minibatches_history=4.0)
 
@@ -161,13 +225,25 @@ class TimeHeightConvolution(WindowComponent, PreconditionedMatrix):
 
 
 class RestrictedAttention(WindowComponent):
-    """Attention over nearby frames. See `windows.restricted_attention` for its input.
+    """Self-attention over nearby frames, as in Kaldi's RestrictedAttentionComponent.
+
+    It has no weights. For each head, an input frame has a key, a value, a query, and a score for
+    each of the `left + 1 + right` positions, which is added to that of the query and key. The
+    method is from Povey et al., 2018.
 
     Args:
-        left: How many frames before it a frame attends to, `time_stride` apart; likewise `right`.
-        left_required: By default all. Where any other is undefined, it is zero.
-        output_context: Give each head's weights too.
-        key_scale: By default `key_features ** -0.5`.
+        key_features: The width of a head's key, and of its query (Kaldi's `key-dim`).
+        value_features: The width of a head's value (Kaldi's `value-dim`).
+        left: How many earlier frames a frame attends to (Kaldi's `num-left-inputs`).
+        right: How many later frames it attends to (Kaldi's `num-right-inputs`).
+        heads: The number of heads.
+        time_stride: The distance between those frames.
+        left_required: How many of the earlier frames must be defined; by default all. Any other
+            counts as zero where it is undefined.
+        right_required: The same for the later frames.
+        output_context: Follow each head's output with its attention weights.
+        key_scale: What the product of a query and a key is multiplied by; by default
+            `key_features ** -0.5`.
     """
 
     def __init__(
@@ -212,7 +288,17 @@ class RestrictedAttention(WindowComponent):
 
 
 class StatisticsExtraction(WindowComponent):
-    """The count, sum and sum of squares of every `input_period`th frame of each `output_period`."""
+    """Sums frames over short periods, as Kaldi's StatisticsExtractionComponent does.
+
+    An output frame has its period's count of frames, their sum and perhaps their sum of squares,
+    for `StatisticsPooling` to read.
+
+    Args:
+        features: The width of an input frame (Kaldi's `input-dim`).
+        input_period: One input frame in this many is counted. It divides `output_period`.
+        output_period: The number of frames in a period.
+        include_variance: Give the sum of squares too.
+    """
 
     def __init__(
         self,
@@ -237,10 +323,20 @@ class StatisticsExtraction(WindowComponent):
 
 
 class StatisticsPooling(WindowComponent):
-    """Means, and maybe deviations, from `StatisticsExtraction` over whichever frames are defined.
+    """Averages statistics over a long window, as Kaldi's StatisticsPoolingComponent does.
+
+    It reads the output of `StatisticsExtraction`, from whichever frames of the window are defined.
 
     Args:
-        log_count_features: How many copies of the count's log come first.
+        features: The width of that output, with its count.
+        left_context: How many frames back the window reaches; a multiple of `input_period`.
+        right_context: How many frames ahead it reaches; likewise a multiple.
+        input_period: The distance between the frames that it reads: the extraction's
+            `output_period`.
+        log_count_features: How many copies of the count's logarithm come before the means (Kaldi's
+            `num-log-count-features`).
+        output_stddevs: Turn the mean squares into standard deviations.
+        variance_floor: The least variance behind such a deviation.
     """
 
     def __init__(

@@ -9,7 +9,18 @@ from nnkit.optim.settings import PerComponent, check_settings, rebuild, resolve
 
 
 def scale_by_component(factors: PerComponent) -> optax.GradientTransformation:
-    """Multiplies each component's update by its factor, or by 1 if it has none."""
+    """Multiplies each component's update by its own factor, like Kaldi's `learning-rate-factor`.
+
+    Args:
+        factors: The factor. It is one number for all components, or numbers by dotted path, where
+            the longest path that covers a parameter wins. A parameter under no path has 1.
+
+    Returns:
+        An Optax transform with no state.
+
+    Raises:
+        ValueError: If a factor is negative or not finite.
+    """
     check_settings("factors", factors)
 
     def scale(updates: optax.Updates, params: Any) -> optax.Updates:
@@ -23,13 +34,22 @@ def scale_by_component(factors: PerComponent) -> optax.GradientTransformation:
 def add_l2(
     l2: PerComponent, sequences: float | None = None
 ) -> optax.GradientTransformationExtraArgs:
-    """Adds `2 * l2 * sequences * weights` to the gradient, biases included.
+    """Adds the gradient of an l2 penalty, as Kaldi's `l2-regularize` does.
 
-    As in Kaldi, the penalty grows with the minibatch, like the summed loss that it is added to.
+    The term is `2 * l2 * sequences * weights`, biases included. So the penalty grows with the
+    minibatch, like the summed loss that it is added to.
 
     Args:
-        l2: Each component's constant.
-        sequences: How many a minibatch has. Passing `sequences=` to `update` overrides it.
+        l2: The penalty's constant. It is one number for all components, or numbers by dotted path,
+            where the longest path that covers a parameter wins. A parameter under no path has 0.
+        sequences: The number of sequences in a minibatch. Passing `sequences=` to `update`
+            overrides it, and one of the two is needed.
+
+    Returns:
+        An Optax transform with no state, whose `update` needs the parameters.
+
+    Raises:
+        ValueError: If a setting is negative or not finite.
     """
     check_settings("l2", l2)
     check_settings("sequences", 0 if sequences is None else sequences)

@@ -15,14 +15,18 @@ from nnkit.optim.settings import check_settings
 
 @dataclass(frozen=True, kw_only=True)
 class UpdateOptions:
-    """One component's settings, with Kaldi's defaults.
+    """How the optimiser treats one component's weights, with Kaldi's names and defaults.
+
+    A layer takes it as `update=`, and `nnkit.update_options` collects those for `kaldi_sgd`.
 
     Attributes:
-        learning_rate_factor: Multiplies the learning rate.
-        max_change: The longest step; 0 means any.
-        l2: See `add_l2`.
-        orthonormal_constraint: See `semi_orthogonal`.
-        max_norm: The longest row of a matrix after a step; 0 means any.
+        learning_rate_factor: What the learning rate is multiplied by; 0 freezes the component.
+        max_change: The largest 2-norm of the component's change in one step; 0 means any.
+        l2: The constant of the l2 penalty (Kaldi's `l2-regularize`). See `add_l2`.
+        orthonormal_constraint: If not 0, the component's matrix is kept near a semi-orthogonal one
+            times this scale. A negative value lets the scale float. See `semi_orthogonal`.
+        max_norm: The largest 2-norm of a matrix's row after a step (nnet1's `<MaxNorm>`); 0 means
+            any.
     """
 
     learning_rate_factor: float = 1.0
@@ -46,15 +50,42 @@ def kaldi_sgd(
     sequences: float | None = None,
     seed: int = 0,
 ) -> optax.GradientTransformationExtraArgs:
-    """l2, learning rates, momentum, max-change and the orthonormal constraint, in Kaldi's order.
+    """Stochastic gradient descent with the update rules of Kaldi's nnet3-train.
+
+    Each step adds the l2 term, scales by the learning rate, applies momentum, and limits the change
+    of each component and of the whole model. It then applies any orthonormal constraint or
+    max-norm. An update that is not finite is skipped.
 
     Args:
-        learning_rate: A rate or a schedule, for a loss that is summed over frames.
-        components: By dotted path, as `nnkit.update_options(model)` collects them.
-        momentum: See `kaldi_momentum`.
-        max_change: The longest step of the whole model; 0 means any.
-        sequences: See `add_l2`. It is needed only if a component has l2.
-        seed: Of the orthonormal constraint's draws.
+        learning_rate: A rate or an Optax schedule, for a loss that is summed over frames.
+        components: Each component's settings by its dotted path, as `nnkit.update_options(model)`
+            collects them. Any other parameter has the defaults.
+        momentum: The share of its buffer that `kaldi_momentum` keeps at each step, below 1. It
+            leaves the effective learning rate as it is.
+        max_change: The largest 2-norm of the whole model's change in one step (Kaldi's
+            `--max-param-change`); 0 means any.
+        sequences: The number of sequences in a minibatch, which only l2 needs. It may be passed to
+            `update` instead.
+        seed: Seeds the choice of the steps on which the orthonormal constraint acts.
+
+    Returns:
+        An Optax transform. Its `update` needs the parameters if a component has l2, an orthonormal
+        constraint or a max-norm.
+
+    Raises:
+        ValueError: If a setting is out of range.
+
+    Example:
+        A steep gradient moves this layer no further than its max-change.
+
+        >>> import jax.numpy as jnp
+        >>> from nnkit.optim import UpdateOptions, kaldi_sgd
+        >>> params = {"hidden": {"bias": jnp.zeros(2)}}
+        >>> optimiser = kaldi_sgd(0.1, {"hidden": UpdateOptions(max_change=0.5)})
+        >>> grads = {"hidden": {"bias": jnp.array([30.0, -40.0])}}
+        >>> updates, state = optimiser.update(grads, optimiser.init(params), params)
+        >>> [round(step, 3) for step in updates["hidden"]["bias"].tolist()]
+        [-0.3, 0.4]
     """
     no_momentum = isinstance(momentum, int | float) and momentum == 0
     descent = optax.chain(
@@ -74,9 +105,24 @@ def with_update_options(
     sequences: float | None = None,
     seed: int = 0,
 ) -> optax.GradientTransformationExtraArgs:
-    """Puts the components' l2 before any optimiser, and their other settings after it.
+    """Applies Kaldi's settings for each component around any optimiser, such as Adam.
 
-    See `kaldi_sgd` for the arguments.
+    The l2 term is added before it. Learning-rate factors, max-change, orthonormal constraints and
+    max-norms follow it, in that order.
+
+    Args:
+        optimiser: An Optax transform from gradients to steps, which includes the learning rate.
+        components: Each component's settings by its dotted path, as `nnkit.update_options(model)`
+            collects them. Any other parameter has the defaults.
+        max_change: The largest 2-norm of the whole model's change in one step (Kaldi's
+            `--max-param-change`); 0 means any.
+        sequences: The number of sequences in a minibatch, which only l2 needs. It may be passed to
+            `update` instead.
+        seed: Seeds the choice of the steps on which the orthonormal constraint acts.
+
+    Returns:
+        An Optax transform. Its `update` needs the parameters if a component has l2, an orthonormal
+        constraint or a max-norm.
     """
 
     def each(setting: str) -> dict[str, float]:

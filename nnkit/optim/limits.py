@@ -19,18 +19,33 @@ from nnkit.optim.settings import (
 
 
 class SkipState(NamedTuple):
+    """The state of `skip_non_finite`.
+
+    Attributes:
+        skipped: The number of updates that it has replaced with zeros.
+    """
+
     skipped: Int[Array, ""]
 
 
 class MaxChangeState(NamedTuple):
-    """How many steps each component's limit, and the global one, has shortened."""
+    """The state of `max_change`, which counts the steps that it has shortened.
+
+    Attributes:
+        component_limited: How many steps each component's limit has shortened, by its dotted path.
+        globally_limited: How many steps the limit on the whole model has shortened.
+    """
 
     component_limited: dict[str, Int[Array, ""]]
     globally_limited: Int[Array, ""]
 
 
 def skip_non_finite() -> optax.GradientTransformation:
-    """Replaces an update whose norm is not finite with zeros, and counts it as `skipped`."""
+    """Replaces an update whose norm is not finite with zeros.
+
+    Returns:
+        An Optax transform, whose `SkipState` counts those updates.
+    """
 
     def update(updates: optax.Updates, state: Any, params: Any = None) -> tuple[Any, SkipState]:
         finite = jnp.isfinite(squared_norm(updates))
@@ -43,9 +58,23 @@ def skip_non_finite() -> optax.GradientTransformation:
 def max_change(
     per_component: PerComponent = 0.0, overall: float = 0.0
 ) -> optax.GradientTransformation:
-    """Shortens each component's step to its limit, then the whole step to `overall`.
+    """Limits the size of each component's step and then of the whole step, as Kaldi does.
 
-    It goes after the learning rate. A limit of 0 means none. It includes `skip_non_finite`.
+    It goes after the learning rate in a chain, and includes `skip_non_finite`. A step that is too
+    long is scaled down, and keeps its direction.
+
+    Args:
+        per_component: The largest 2-norm of a component's step; 0 means any. It is one number for
+            all components, or numbers by dotted path, where the longest path that covers a
+            parameter wins. With one number, a component is the parameters that have the same
+            parent.
+        overall: The largest 2-norm of the whole step (Kaldi's `--max-param-change`); 0 means any.
+
+    Returns:
+        An Optax transform, whose state has a `SkipState` and a `MaxChangeState`.
+
+    Raises:
+        ValueError: If a limit is negative or not finite.
     """
     check_settings("per_component", per_component)
     check_settings("overall", overall)
@@ -81,15 +110,19 @@ def max_change(
 
 
 def max_norm(limits: PerComponent) -> optax.GradientTransformation:
-    """Extends each update so that no row of a matrix ends longer than its limit, as nnet1 does.
+    """Changes each update so that no row of a matrix ends up too long, like nnet1's `<MaxNorm>`.
 
     It goes last in a chain.
 
     Args:
-        limits: The longest row of each component's matrices; 0 means any.
+        limits: The largest 2-norm of a row; 0 means any. It is one number for all components, or
+            numbers by dotted path, where the longest path that covers a parameter wins.
 
     Returns:
-        A transform with no state, whose `update` needs the parameters.
+        An Optax transform with no state, whose `update` needs the parameters.
+
+    Raises:
+        ValueError: If a limit is negative or not finite.
     """
     check_settings("limits", limits)
 

@@ -13,7 +13,7 @@ from nnkit.optim.settings import check_settings, squared_norm
 def clipped_momentum(
     learning_rate: optax.ScalarOrSchedule, momentum: float = 0.0, clip: float = 0.0
 ) -> optax.GradientTransformation:
-    """Momentum whose buffer, rather than the gradient, is clipped elementwise.
+    """Gradient descent with a momentum buffer that is clipped, as in nnet1's LSTMs.
 
         buffer = clip(momentum * buffer + gradient)
         update = -learning_rate * buffer
@@ -21,9 +21,15 @@ def clipped_momentum(
     Kaldi's values of `learning_rate` and `clip` assume a loss that is summed over frames.
 
     Args:
-        learning_rate: A rate or a schedule.
-        momentum: The share of the buffer that a step keeps.
-        clip: The bound on each element of the buffer; 0 means none.
+        learning_rate: A rate or an Optax schedule.
+        momentum: The share of the buffer that a step keeps, below 1.
+        clip: The bound on each element of the buffer (nnet1's `<GradClip>`); 0 means none.
+
+    Returns:
+        An Optax transform from gradients to steps.
+
+    Raises:
+        ValueError: If `momentum` or `clip` is out of range.
     """
     check_settings("momentum", momentum, below=1)
     check_settings("clip", clip)
@@ -45,13 +51,22 @@ def clipped_momentum(
 
 
 def kaldi_momentum(momentum: float) -> optax.GradientTransformation:
-    """nnet3's momentum, which leaves the effective learning rate as it was.
+    """Applies nnet3's momentum, which leaves the effective learning rate as it was.
 
         buffer = momentum * buffer + update
         update = (1 - momentum) * buffer
 
     It goes after the learning rate. A buffer that is not finite is passed on, for `max_change` or
     `skip_non_finite` to skip, and then cleared.
+
+    Args:
+        momentum: The share of the buffer that a step keeps.
+
+    Returns:
+        An Optax transform, whose state holds the buffer.
+
+    Raises:
+        ValueError: If `momentum` is not in [0, 1).
     """
     check_settings("momentum", momentum, below=1)
 

@@ -21,10 +21,19 @@ class OrthogonalState(NamedTuple):
 def semi_orthogonal_step(
     matrix: Float[Array, "rows columns"], scale: float
 ) -> Float[Array, "rows columns"]:
-    """Moves `matrix` towards `scale` times one with orthonormal rows, or columns if it is tall.
+    """Moves a matrix towards one whose rows are orthogonal and of equal length.
 
-    A negative `scale` floats: the step then keeps the matrix's own size. It converges
-    quadratically from nearby, as Kaldi's initial weights are.
+    For a tall matrix it is the columns. Repeated steps converge quadratically from nearby, as
+    Kaldi's initial weights are.
+
+    Args:
+        matrix: The weights, `[rows, columns]`.
+        scale: The length that they should have, which is not 0. If it is negative, the length
+            floats: the step keeps the matrix's own size.
+
+    Returns:
+        The matrix after one step, with the same shape and type. One that is nearly zero is left as
+        it is.
     """
     if matrix.shape[0] > matrix.shape[1]:
         return semi_orthogonal_step(matrix.T, scale).T
@@ -43,12 +52,23 @@ def semi_orthogonal_step(
 def semi_orthogonal(
     scales: PerComponent, *, probability: float = 0.25, seed: int = 0
 ) -> optax.GradientTransformation:
-    """Extends each update so that it ends with a `semi_orthogonal_step`. It goes last in a chain.
+    """Keeps matrices near semi-orthogonal, as Kaldi's `orthonormal-constraint` does.
+
+    On a random share of updates, it changes a matrix's update so that it ends with a
+    `semi_orthogonal_step`. It goes last in a chain.
 
     Args:
-        scales: For each component's matrices; negative floats, and 0 means no constraint.
-        probability: Of taking the step, drawn for each matrix and update.
-        seed: Of those draws.
+        scales: The `scale` of that step; 0 means no constraint. It is one number for all
+            components, or numbers by dotted path, where the longest path that covers a parameter
+            wins.
+        probability: The chance of taking the step, drawn for each matrix and update.
+        seed: Seeds those draws.
+
+    Returns:
+        An Optax transform, whose `update` needs the parameters.
+
+    Raises:
+        ValueError: If a scale is not finite, or `probability` is not in [0, 1].
     """
     check_settings("scales", scales, least=-math.inf)
     if not 0 <= probability <= 1:
