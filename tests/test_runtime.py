@@ -278,3 +278,32 @@ except SystemExit as stop:
 result = before, state()
 """)
     assert before == after
+
+
+def test_importing_building_and_training_leave_the_process_as_it_was():
+    (before, after), _ = script("""
+# These have their own effects on import, which are not nnkit's.
+import jax, matplotlib.figure, numpy as np, optax, orbax.checkpoint, scipy.linalg, threadpoolctl
+from flax import nnx
+threadpoolctl.threadpool_limits(2, "blas")
+before = state()
+
+import importlib, pkgutil
+for module in pkgutil.walk_packages(nnkit.__path__, "nnkit."):
+    if module.name != "nnkit.__main__":
+        importlib.import_module(module.name)
+nnkit.LSTM(4, 3, rngs=nnx.Rngs(0))
+layer = nnkit.layers.NaturalGradientAffine(4, 3, rngs=nnx.Rngs(0))
+optimiser = nnx.Optimizer(layer, optax.sgd(0.1), wrt=nnx.Param)
+
+@nnx.jit
+def step(layer, optimiser, x):
+    _, grads, stats = nnkit.value_and_grad(lambda layer: (layer(x) ** 2).sum())(layer)
+    nnkit.apply_stats(layer, stats)
+    optimiser.update(layer, grads)
+
+step(layer, optimiser, np.random.default_rng(0).normal(size=(5, 4)))
+assert layer.preconditioner.inputs.summary()["steps"] > 0
+result = before, state()
+""", JAX_DISABLE_MOST_OPTIMIZATIONS="1")  # fmt: skip
+    assert {name: value for name, value in after.items() if value != before[name]} == {}
