@@ -24,7 +24,7 @@ LEAST_ARRAY_VALUES = 4096
 class _Budget:
     limit: int
     what: str
-    rehearsal: bool
+    dry_run: bool
     used: int = 0
 
 
@@ -32,19 +32,19 @@ _BUDGET = ContextVar[_Budget | None]("budget", default=None)
 
 
 def rehearsed(build: Callable[[], Built]) -> Built:
-    """Calls `build` to count its arrays without making them and then, if they fit, in earnest."""
-    with _opened(_Budget(MAX_MODEL_VALUES, "weights and statistics", rehearsal=True)):
+    """Calls `build` twice: a dry run counts its arrays and then, if they fit, they are made."""
+    with _in_force(_Budget(MAX_MODEL_VALUES, "weights and statistics", dry_run=True)):
         build()
     return build()
 
 
 def limiting_unstored() -> contextlib.AbstractContextManager[None]:
     """For reading a model file, whose weights are bounded by its size."""
-    return _opened(_Budget(MAX_UNSTORED_VALUES, "values that its file lacks", rehearsal=False))
+    return _in_force(_Budget(MAX_UNSTORED_VALUES, "values that its file lacks", dry_run=False))
 
 
 def is_rehearsal() -> bool:
-    return (budget := _BUDGET.get()) is not None and budget.rehearsal
+    return (budget := _BUDGET.get()) is not None and budget.dry_run
 
 
 def reserve(*sizes: int) -> None:
@@ -63,7 +63,7 @@ def check_values(count: int, limit: int = MAX_MODEL_VALUES, what: str = "weights
 
 
 @contextlib.contextmanager
-def _opened(budget: _Budget) -> Iterator[None]:
+def _in_force(budget: _Budget) -> Iterator[None]:
     token = _BUDGET.set(budget)
     try:
         yield

@@ -9,9 +9,8 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from nnkit._core.checks import check_divides, check_permutation, check_range, check_size
-from nnkit.functional.intercept import sum_dtype
+from nnkit.functional.intercept import Rows, sum_dtype
 
-Rows = Float[Array, "*rows width"]
 Reduced = Float[Array, "*rows out_features"]
 SOFTMAX_FLOOR = 1e-20
 

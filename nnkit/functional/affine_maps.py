@@ -24,7 +24,7 @@ def affine(
     """`x @ kernel.T + bias`, with operands and result in `dtype`, by default their common type."""
     if x.shape[-1] != kernel.shape[1]:
         raise ValueError(f"x has shape {x.shape}, expected (..., {kernel.shape[1]}).")
-    return _product("...i,oi->...o", x, kernel, bias, dtype, precision)
+    return _einsum("...i,oi->...o", x, kernel, bias, dtype, precision)
 
 
 def repeated_affine(
@@ -36,7 +36,9 @@ def repeated_affine(
     precision: lax.PrecisionLike = None,
 ) -> Outputs:
     """Applies one `affine` to each consecutive block of a row."""
-    return _join(affine(blocks(x, kernel.shape[1]), kernel, bias, dtype=dtype, precision=precision))
+    return joined(
+        affine(blocks(x, kernel.shape[1]), kernel, bias, dtype=dtype, precision=precision)
+    )
 
 
 def block_affine(
@@ -53,19 +55,19 @@ def block_affine(
     check_divides("The number of blocks", count, "the kernel's rows", len(kernel))
     kernel = kernel.reshape(count, -1, kernel.shape[1])
     bias = None if bias is None else bias.reshape(count, -1)
-    return _join(_product("...bi,boi->...bo", x, kernel, bias, dtype, precision))
+    return joined(_einsum("...bi,boi->...bo", x, kernel, bias, dtype, precision))
 
 
 def per_element_scale(x: Inputs, scales: Float[Array, " block"]) -> Inputs:
     """Multiplies each row, or each consecutive block of it, by `scales`."""
     x = blocks(x, len(scales))
-    return _join(x * along_rows(scales, x))
+    return joined(x * along_rows(scales, x))
 
 
 def per_element_offset(x: Inputs, offsets: Float[Array, " block"]) -> Inputs:
     """Adds `offsets` to each row, or to each consecutive block of it."""
     x = blocks(x, len(offsets))
-    return _join(x + along_rows(offsets, x))
+    return joined(x + along_rows(offsets, x))
 
 
 def scale_and_offset(
@@ -88,11 +90,12 @@ def blocks(x: Float[Array, "*rows width"], size: int) -> Float[Array, "*rows blo
     return x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
 
 
-def _join(x: Float[Array, "*rows blocks size"]) -> Float[Array, "*rows width"]:
+def joined(x: Float[Array, "*rows blocks size"]) -> Float[Array, "*rows width"]:
+    """The inverse of `blocks`."""
     return x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
 
 
-def _product(
+def _einsum(
     subscripts: str,
     x: Array,
     kernel: Array,

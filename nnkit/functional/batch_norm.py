@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from nnkit.functional.affine_maps import blocks, per_element_offset, per_element_scale
-from nnkit.functional.intercept import Mask, sum_dtype, valid_rows
+from nnkit.functional.intercept import Mask, Rows, sum_dtype, valid_rows
 
 
 class BatchStatistics(NamedTuple):
@@ -27,7 +27,7 @@ class BatchStatistics(NamedTuple):
         return BatchStatistics(jnp.where(factor == 0, 0, factor * self.samples), mean, variance)
 
 
-def batch_statistics(x: Float[Array, "*rows width"], mask: Mask, block: int) -> BatchStatistics:
+def batch_statistics(x: Rows, mask: Mask, block: int) -> BatchStatistics:
     """Each `block` of features in each valid row is a sample."""
     samples = blocks(x.astype(sum_dtype(x.dtype)), block).reshape(-1, x.shape[-1] // block, block)
     valid = valid_rows(x, mask).reshape(-1, 1, 1)
@@ -50,10 +50,10 @@ def pool_statistics(old: BatchStatistics, new: BatchStatistics, kept: ArrayLike)
 
 
 def batch_normalise(
-    x: Float[Array, "*rows width"],
+    x: Rows,
     statistics: BatchStatistics,
     epsilon: float = 1e-3,
     target_rms: float = 1.0,
-) -> Float[Array, "*rows width"]:
+) -> Rows:
     scales = target_rms * lax.rsqrt(statistics.variance + epsilon)
     return per_element_scale(per_element_offset(x, -statistics.mean), scales).astype(x.dtype)

@@ -13,10 +13,10 @@ from nnkit._core.checks import check_range
 from nnkit._core.host import filled
 from nnkit._core.sharding import vary_like
 from nnkit._core.xla import in_backward_pass
-from nnkit.functional.intercept import Mask, Valid, intercept, sum_dtype
+from nnkit.functional.backward_hook import backward_hook
+from nnkit.functional.intercept import Mask, Rows, Valid, sum_dtype
 from nnkit.functional.self_repair import REPAIR_PROBABILITY
 
-Rows = Float[Array, "*rows width"]
 LARGE_UNIT = 2.0**64
 
 
@@ -60,14 +60,14 @@ def scale_gradient(x: Rows, scale: float) -> Rows:
     """Returns `x`, and multiplies its derivative by `scale`."""
     if scale in (0, 1):
         return x if scale else lax.stop_gradient(x)
-    return intercept(lambda derivative, *_: (scale * derivative, None), x, None, None, None)
+    return backward_hook(lambda derivative, *_: (scale * derivative, None), x)
 
 
 def clip_elements(x: Rows, bound: float | None) -> Rows:
     """Returns `x`, and bounds each element of its derivative, unless `bound` is `None`."""
     if bound is None:
         return x
-    return intercept(lambda each, *_: (jnp.clip(each, -bound, bound), None), x, None, None, None)
+    return backward_hook(lambda each, *_: (jnp.clip(each, -bound, bound), None), x)
 
 
 def clip_gradient(
@@ -90,7 +90,7 @@ def clip_gradient(
         axes: The named axes that the rows are split over. Self-repair is scaled by all the rows.
     """
     context = None if repair is None or not options.by_norm else (x, repair)
-    return intercept(partial(_clip, options, axes), x, mask, sink, context)
+    return backward_hook(partial(_clip, options, axes), x, mask, sink, context)
 
 
 def clip_repair_strength(counts: ClipCounts, fires: ArrayLike, options: ClipOptions) -> Array:
@@ -147,8 +147,8 @@ def _clip(
     return derivative * (scale * factors) + weight * excess, counts
 
 
-def _norms(rows: Rows) -> Float[Array, "*rows 1"]:
-    return jnp.sqrt(jnp.square(rows).sum(axis=-1, keepdims=True))
+def _norms(rows: Array, axis: int = -1) -> Array:
+    return jnp.sqrt(jnp.square(rows).sum(axis, keepdims=True))
 
 
 def _ratio(numerator: Array, denominator: Array) -> Array:
@@ -164,11 +164,9 @@ def truncate_gradient(
     """
 
     def truncate(derivative: Array, valid: Valid, boundary: Array) -> tuple[Array, None]:
-        norms = jnp.sqrt(
-            jnp.square(derivative.astype(sum_dtype(derivative.dtype))).sum(axis, keepdims=True)
-        )
+        norms = _norms(derivative.astype(sum_dtype(derivative.dtype)), axis)
         factors = jnp.minimum((clipping_threshold or 1e10) / norms, 1)
         dropped = jnp.expand_dims(boundary, axis) & (norms > (zeroing_threshold or 1e10))
         return derivative * jnp.where(dropped, 0, factors), None
 
-    return intercept(truncate, x, None, None, boundary)
+    return backward_hook(truncate, x, context=boundary)

@@ -9,7 +9,7 @@ rows is `FisherSums`, which add up over time steps, mapped axes and shared uses 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +21,11 @@ from jaxtyping import Array, Bool, Float, Int
 from nnkit._core.checks import check_range, check_size
 from nnkit._core.host import filled, is_large_and_traced, on_device
 from nnkit._core.sharding import vary_like
+from nnkit._core.sizes import ceil_div
 from nnkit._core.xla import stored_transpose
 from nnkit.functional.affine_maps import blocks
-from nnkit.functional.intercept import Mask, Valid, intercept, sum_dtype, valid_rows
+from nnkit.functional.backward_hook import backward_hook
+from nnkit.functional.intercept import Mask, Valid, sum_dtype, valid_rows
 from nnkit.functional.windows import Frames, Rows, spliced_affine
 
 WARM_UP_PASSES = 3
@@ -140,7 +142,7 @@ def watch_affine(
     watch: AffineWatch,
 ) -> Float[Array, "*rows out_features"]:
     """Returns `y`, an affine map of `x`, and takes both sides' sums in the backward pass."""
-    return intercept(_affine_sums, y, mask, (watch.inputs.sink, watch.outputs.sink), (x, watch))
+    return backward_hook(_affine_sums, y, mask, (watch.inputs.sink, watch.outputs.sink), (x, watch))
 
 
 def watch_spliced(
@@ -172,7 +174,7 @@ def watch_spliced(
 
     context = (frames.data, frames.first, frames.stop), watch
     frames = frames._replace(data=None, first=None, stop=None)
-    return intercept(sums, y, mask, (watch.inputs.sink, watch.outputs.sink), context)
+    return backward_hook(sums, y, mask, (watch.inputs.sink, watch.outputs.sink), context)
 
 
 def watch_vector(
@@ -185,7 +187,7 @@ def watch_vector(
 
     That gradient is `y`'s derivative for an offset, and the derivative times `factor` for a scale.
     """
-    return intercept(_vector_sums, y, mask, watch.sink, (factor, watch))
+    return backward_hook(_vector_sums, y, mask, watch.sink, (factor, watch))
 
 
 def precondition(
@@ -250,14 +252,11 @@ def warmed_up(fisher: Fisher, rows: Float[Array, "n dimension"], options: Fisher
 
 def _interleaved_basis(rank: int, dimension: int, dtype: DTypeLike) -> Array:
     """Row `r` has every `rank`th column from `r` on, the first of them 1.1 times the others."""
-    if is_large_and_traced((rank, dimension)):
-        rows, columns = (lax.broadcasted_iota(int, (rank, dimension), axis) for axis in (0, 1))
-        entries = (jnp.where(columns < rank, 1.1, 1) * (columns % rank == rows)).astype(dtype)
-        return entries / jnp.linalg.norm(entries, axis=1, keepdims=True)
-    basis, columns = np.zeros((rank, dimension), dtype), np.arange(dimension if rank else 0)
-    rows, entries = columns % max(rank, 1), np.where(columns < rank, 1.1, 1)
-    basis[rows, columns] = entries / np.sqrt(np.bincount(rows, entries**2))[rows]
-    return on_device(basis)
+    xp: Any = jnp if is_large_and_traced((rank, dimension)) else np
+    rows, columns = xp.arange(rank)[:, None], xp.arange(dimension)[None]
+    norms = xp.sqrt(ceil_div(dimension - rows, max(rank, 1)) - 1 + 1.1**2)
+    entries = xp.where(columns == rows, (1.1 / norms).astype(dtype), (1 / norms).astype(dtype))
+    return on_device(entries * (columns % max(rank, 1) == rows))
 
 
 def _update(fisher: Fisher, sums: FisherSums, options: FisherOptions) -> Fisher:

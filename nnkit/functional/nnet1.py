@@ -10,10 +10,7 @@ from jaxtyping import Array, Float
 
 from nnkit._core.checks import check_divides, check_size
 from nnkit.functional.activations import softmax
-from nnkit.functional.affine_maps import affine
-
-Inputs = Float[Array, "*rows in_features"]
-Outputs = Float[Array, "*rows out_features"]
+from nnkit.functional.affine_maps import Inputs, Outputs, affine, joined
 
 
 def parametric_relu(
@@ -47,17 +44,17 @@ def patch_convolution(
     windows = _windows(stride, kernel.shape[1] // len(frame_starts), step)
     columns = (windows[:, None, :] + frame_starts[:, None]).reshape(len(windows), -1)
     y = affine(x[..., columns], kernel, bias, dtype=dtype, precision=precision)
-    return _joined(y)
+    return joined(y)
 
 
 def max_pooling(x: Inputs, size: int, step: int, stride: int) -> Outputs:
     """The elementwise maximum of `size` blocks, each `stride` wide, starting at every `step`th."""
-    return _joined(_pools(x, size, step, stride).max(axis=-2))
+    return joined(_pools(x, size, step, stride).max(axis=-2))
 
 
 def average_pooling(x: Inputs, size: int, step: int, stride: int) -> Outputs:
     """The mean over the pools of `max_pooling`."""
-    return _joined(_pools(x, size, step, stride).mean(axis=-2))
+    return joined(_pools(x, size, step, stride).mean(axis=-2))
 
 
 def window_count(length: int, size: int, step: int) -> int:
@@ -91,7 +88,3 @@ def _windows(length: int, size: int, step: int) -> np.ndarray:
 def _pools(x: Inputs, size: int, step: int, stride: int) -> Float[Array, "*rows pool size stride"]:
     count = x.shape[-1] // stride
     return x.reshape(*x.shape[:-1], count, stride)[..., _windows(count, size, step), :]
-
-
-def _joined(blocks: Array) -> Outputs:
-    return lax.collapse(blocks, blocks.ndim - 2)

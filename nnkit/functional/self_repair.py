@@ -14,9 +14,9 @@ from nnkit._core.checks import check_range, check_size
 from nnkit._core.host import filled
 from nnkit._core.sharding import vary_like
 from nnkit.functional import activations
-from nnkit.functional.intercept import Mask, Valid, along_rows, intercept, sum_dtype
+from nnkit.functional.backward_hook import backward_hook
+from nnkit.functional.intercept import Mask, Rows, Valid, along_rows, sum_dtype
 
-Rows = Float[Array, "*rows width"]
 Kind = Literal["sigmoid", "tanh", "relu", "softmax", "log_softmax"]
 REPAIR_PROBABILITY = 0.5
 
@@ -136,11 +136,15 @@ def repaired_activation(
     """
     activation = _ACTIVATIONS[kind]
     if strengths is not None:
-        x = intercept(
+        x = backward_hook(
             partial(_push, activation), x, mask, None, (activation.function(x), strengths)
         )
     y = activation.function(x)
-    return y if sink is None else intercept(partial(_add_up, activation), y, mask, sink, (y, store))
+    return (
+        y
+        if sink is None
+        else backward_hook(partial(_add_up, activation), y, mask, sink, (y, store))
+    )
 
 
 def _push(

@@ -5,7 +5,7 @@ from nnkit.transducer.best_first import best_first_search
 from nnkit.transducer.hypotheses import Hypotheses, Hypothesis, SearchState
 from nnkit.transducer.joint import Joint
 from nnkit.transducer.joint_weights import JointWeights
-from nnkit.transducer.lattice import Alignment
+from nnkit.transducer.lattice import Alignment, Edges
 from nnkit.transducer.losses import (
     PrunedLoss,
     fused_rnnt_loss,
@@ -29,6 +29,7 @@ from nnkit.transducer.search import beam_search, greedy_search
 __all__ = [
     "Alignment",
     "Candidates",
+    "Edges",
     "Hypotheses",
     "Hypothesis",
     "Joint",

@@ -12,8 +12,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from nnkit.transducer.cache import Cache, Keys, extended, matches
-from nnkit.transducer.decoder import Decoder, Prediction, where_rows
 from nnkit.transducer.hypotheses import SearchState
+from nnkit.transducer.scorer import Prediction, Scorer, where_rows
 
 
 class _Memory(NamedTuple):
@@ -49,7 +49,7 @@ class _Round(NamedTuple):
     number: Int[Array, ""]
     frame: Int[Array, " batch"]
     symbols: Int[Array, " batch"]
-    spoilt: Array
+    has_nan: Array
     waiting: _Beam
     ended: _Beam
     cache: Cache
@@ -62,7 +62,7 @@ def beam_memory(start: Prediction, beam: int) -> _Memory:
 
 
 def beam_chunk(
-    decoder: Decoder,
+    scorer: Scorer,
     encoded: Float[Array, "batch time features"],
     lengths: Int[Array, " batch"],
     state: SearchState,
@@ -74,9 +74,9 @@ def beam_chunk(
     def run_round(now: _Round) -> _Round:
         waiting, running = now.waiting, now.frame < lengths
         frames = encoded[jnp.arange(batch), now.frame]
-        blank, labels = decoder.scores(frames[:, None], now.cache.read(waiting.slots))
+        blank, labels = scorer.scores(frames[:, None], now.cache.read(waiting.slots))
         blank = jnp.where(running[:, None] & (waiting.scores > -jnp.inf), blank, 0)
-        spoilt = now.spoilt | jnp.isnan(blank).any(axis=1)
+        has_nan = now.has_nan | jnp.isnan(blank).any(axis=1)
         ended = _merged(now.ended, waiting._replace(scores=waiting.scores + jnp.nan_to_num(blank)))
 
         may_grow = (running & (now.symbols < max_symbols))[:, None] & (waiting.lengths < capacity)
@@ -86,7 +86,7 @@ def beam_chunk(
         wanted = scores > ended.scores[:, -1:]
         parents, tokens = waiting.take(choices // labels.shape[-1]), choices % labels.shape[-1]
         keys, in_use = extended(parents.keys, tokens), jnp.hstack([ended.slots, parents.slots])
-        cache, slots = now.cache.fetch(decoder, keys, parents.slots, tokens, wanted, in_use)
+        cache, slots = now.cache.fetch(scorer, keys, parents.slots, tokens, wanted, in_use)
         number = now.number + 1
         scores = jnp.where(wanted, scores, -jnp.inf)
         grown = _Beam(scores, keys, parents.lengths + 1, slots, number * beam + places)
@@ -98,7 +98,7 @@ def beam_chunk(
             number,
             now.frame + (running & ~stays),
             jnp.where(stays, now.symbols + 1, 0),
-            spoilt,
+            has_nan,
             where_rows(stays, grown, ended),
             where_rows(stays, ended, ended.emptied()),
             cache,
@@ -106,15 +106,15 @@ def beam_chunk(
         )
 
     keys, slots, cache = state.memory
-    spoilt, zeros = jnp.isnan(state.scores).any(axis=1), jnp.zeros_like(lengths)
+    has_nan, zeros = jnp.isnan(state.scores).any(axis=1), jnp.zeros_like(lengths)
     waiting = _Beam(state.scores, keys, state.lengths, slots, places)
     tree = jnp.zeros((1 + encoded.shape[1] * (max_symbols + 1), batch, beam, 3), jnp.int32)
-    first = _Round(jnp.int32(0), zeros, zeros, spoilt, waiting, waiting.emptied(), cache, tree)
+    first = _Round(jnp.int32(0), zeros, zeros, has_nan, waiting, waiting.emptied(), cache, tree)
     last = lax.while_loop(lambda now: (now.frame < lengths).any(), run_round, first)
     best = last.waiting
     counts = jnp.where(best.scores > -jnp.inf, best.lengths, 0)
-    tokens, frames = _spelt(last.tree, best.nodes, counts, state)
-    scores = jnp.where(last.spoilt[:, None], jnp.nan, best.scores)
+    tokens, frames = _backtrace(last.tree, best.nodes, counts, state)
+    scores = jnp.where(last.has_nan[:, None], jnp.nan, best.scores)
     memory = _Memory(best.keys, best.slots, last.cache)
     return SearchState(tokens, frames, counts, scores, state.elapsed + lengths, memory)
 
@@ -133,21 +133,23 @@ def _merged(old: _Beam, new: _Beam) -> _Beam:
     return both.take(lax.top_k(both.scores, old.scores.shape[1])[1])
 
 
-def _spelt(tree: Array, nodes: Array, lengths: Array, before: SearchState) -> tuple[Array, Array]:
+def _backtrace(
+    tree: Array, nodes: Array, lengths: Array, before: SearchState
+) -> tuple[Array, Array]:
     """Each hypothesis's tokens and frames: this chunk's from the tree, the rest from `before`."""
     batch, beam, capacity = before.tokens.shape
     rows, columns = jnp.arange(batch)[:, None], jnp.arange(beam)[None]
 
     def step_back(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        nodes, ends, spelt = carry
+        nodes, ends, traced = carry
         inside, entries = nodes >= beam, tree[nodes // beam, rows, nodes % beam]
         place = rows, columns, jnp.where(inside, ends - 1, capacity)
-        spelt = spelt.at[place].set(entries[..., 1:], mode="drop")
-        return jnp.where(inside, entries[..., 0], nodes), ends - inside, spelt
+        traced = traced.at[place].set(entries[..., 1:], mode="drop")
+        return jnp.where(inside, entries[..., 0], nodes), ends - inside, traced
 
     empty = jnp.full((batch, beam, capacity, 2), -1, jnp.int32)
     first = jnp.where(lengths > 0, nodes, 0), lengths, empty
-    roots, ends, spelt = lax.while_loop(lambda carry: (carry[0] >= beam).any(), step_back, first)
+    roots, ends, traced = lax.while_loop(lambda carry: (carry[0] >= beam).any(), step_back, first)
     earlier = jnp.arange(capacity)[None, None] < ends[..., None]
-    tokens = jnp.where(earlier, before.tokens[rows, roots], spelt[..., 0])
-    return tokens, jnp.where(earlier, before.frames[rows, roots], spelt[..., 1])
+    tokens = jnp.where(earlier, before.tokens[rows, roots], traced[..., 0])
+    return tokens, jnp.where(earlier, before.frames[rows, roots], traced[..., 1])

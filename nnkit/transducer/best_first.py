@@ -3,23 +3,23 @@
 import heapq
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from nnkit._core.checks import check_size
 from nnkit._core.errors import NaNOutputError
 from nnkit.functional.sequences import Lengths
-from nnkit.transducer.decoder import Decoder, Prediction
 from nnkit.transducer.hypotheses import Hypotheses, SearchState, ranked
 from nnkit.transducer.model import Transducer
 from nnkit.transducer.predictors import Stepper
+from nnkit.transducer.scorer import Prediction, Scorer
 from nnkit.transducer.search import MAX_SYMBOLS, Encoded, check_beam, checked_frames
 
 EXPANSIONS_PER_HYPOTHESIS = 50
+_predict, _scores = jax.jit(Scorer.predict), jax.jit(Scorer.scores)
 
 
 class _Path(NamedTuple):
@@ -63,14 +63,14 @@ def best_first_search(
     expansions = EXPANSIONS_PER_HYPOTHESIS * beam if max_expansions is None else max_expansions
     check_size("max_symbols", max_symbols)
     check_size("max_expansions", expansions)
-    decoder = Decoder.of(model, language_model, lm_weight).for_inference()
+    scorer = Scorer.of(model, language_model, lm_weight).for_inference()
     encoded, lengths = checked_frames(encoded, lengths)
-    projected, start = np.asarray(decoder.frames(encoded)), decoder.start(1)
+    projected, start = np.asarray(scorer.frames(encoded)), scorer.start(1)
     limits, lists = _Limits(beam, max_symbols, expansions), []
     for row, length in enumerate(lengths.tolist()):
         paths = [_Path(0.0, (), (), start)]
         for time in range(length):
-            paths = _cross_frame(decoder, projected[row, time, None], time, paths, limits)
+            paths = _cross_frame(scorer, projected[row, time, None], time, paths, limits)
             if any(math.isnan(path.score) for path in paths):
                 raise NaNOutputError(row)
         lists.append(paths)
@@ -78,7 +78,7 @@ def best_first_search(
 
 
 def _cross_frame(
-    decoder: Decoder, frame: np.ndarray, time: int, paths: list[_Path], limits: _Limits
+    scorer: Scorer, frame: np.ndarray, time: int, paths: list[_Path], limits: _Limits
 ) -> list[_Path]:
     order = itertools.count()
     waiting = sorted((-path.score, next(order), path._replace(symbols=0)) for path in paths)
@@ -86,20 +86,20 @@ def _cross_frame(
     for _ in range(limits.expansions):
         path = heapq.heappop(waiting)[2]
         if path.fresh:
-            prediction = _predict(decoder, np.int32(path.tokens[-1:]), path.prediction.states)
+            prediction = _predict(scorer, np.int32(path.tokens[-1:]), path.prediction.states)
             path = path._replace(prediction=prediction, fresh=False)
-        blank, labels = (np.array(each[0]) for each in _scores(decoder, frame, path.prediction))
+        blank, labels = (np.array(each[0]) for each in _scores(scorer, frame, path.prediction))
         if np.isnan(blank):
             return [path._replace(score=math.nan)]
         ended[path.tokens] = _merged(path._replace(score=path.score + float(blank)), ended)
 
         # The blank takes one of the places, if it is likely enough.
-        labels[decoder.blank] = blank
+        labels[scorer.blank] = blank
         likeliest = np.argsort(-labels, kind="stable")[: limits.beam].tolist()
         for token in likeliest if path.symbols < limits.symbols else ():
-            if token != decoder.blank and (score := path.score + float(labels[token])) > -math.inf:
-                spelling = (*path.tokens, token), (*path.frames, time)
-                child = _Path(score, *spelling, path.prediction, True, path.symbols + 1)
+            if token != scorer.blank and (score := path.score + float(labels[token])) > -math.inf:
+                history = (*path.tokens, token), (*path.frames, time)
+                child = _Path(score, *history, path.prediction, True, path.symbols + 1)
                 heapq.heappush(waiting, (-score, next(order), child))
         best = max(each.score for each in ended.values())
         if not waiting or (len(ended) > limits.beam and best > -waiting[0][0]):
@@ -125,13 +125,3 @@ def _as_arrays(lists: list[list[_Path]], beam: int) -> SearchState:
             lengths[row, column], scores[row, column] = len(path.tokens), path.score
     arrays = tokens, frames, lengths, scores, lengths[:, 0]
     return SearchState._make([*map(jnp.asarray, arrays), None])
-
-
-@jax.jit
-def _predict(decoder: Decoder, tokens: Any, states: Any) -> Prediction:
-    return decoder.predict(tokens, states)
-
-
-@jax.jit
-def _scores(decoder: Decoder, frame: Any, prediction: Prediction) -> tuple[Array, Array]:
-    return decoder.scores(frame, prediction)

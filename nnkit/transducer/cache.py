@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int, UInt32
 
 from nnkit._core.xla import on_accelerator
-from nnkit.transducer.decoder import Decoder, Prediction
+from nnkit.transducer.scorer import Prediction, Scorer
 from nnkit.transducer.sparse import visit
 
 Keys = UInt32[Array, "*shape 2"]
@@ -52,7 +52,7 @@ class Cache(NamedTuple):
 
     def fetch(
         self,
-        decoder: Decoder,
+        scorer: Scorer,
         keys: Keys,
         parents: Int[Array, "batch beam"],
         tokens: Int[Array, "batch beam"],
@@ -80,7 +80,7 @@ class Cache(NamedTuple):
             return jax.tree.map(
                 lambda leaf, new: leaf.at[rows, written[rows, columns]].set(new, mode="drop"),
                 entries,
-                decoder.predict(tokens[rows, columns], states),
+                scorer.predict(tokens[rows, columns], states),
             )
 
         if on_accelerator():

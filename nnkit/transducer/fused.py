@@ -17,9 +17,8 @@ from nnkit._core.xla import on_accelerator
 from nnkit.functional.sequences import zero_padding
 from nnkit.transducer.edges import edges_and_normalisers, edges_of
 from nnkit.transducer.joint_weights import JointWeights
-from nnkit.transducer.lattice import Edges
+from nnkit.transducer.lattice import Edges, Targets
 from nnkit.transducer.sparse import visit
-from nnkit.transducer.transcripts import Targets
 
 TILE_FRAMES, TILE_POSITIONS = 16, 16
 # Logits in a step: few enough for a CPU's cache, or enough to keep an accelerator busy.
@@ -84,15 +83,12 @@ def fused_edges(
     encoded: Float[Array, "batch time features"],
     predicted: Float[Array, "batch positions features"],
     targets: Targets,
-    blank: int,
 ) -> Edges:
     """Equal to `edges_of` the joint's logits, on all nodes that are not padding."""
-    return per_shard(partial(_fused_edges, blank=blank), joint, encoded, predicted, targets)
+    return per_shard(_fused_edges, joint, encoded, predicted, targets)
 
 
-def _fused_edges(
-    joint: JointWeights, encoded: Array, predicted: Array, targets: Targets, blank: int
-) -> Edges:
+def _fused_edges(joint: JointWeights, encoded: Array, predicted: Array, targets: Targets) -> Edges:
     (batch, time, _), positions = encoded.shape, predicted.shape[1]
     joint, encoded, predicted = joint.widened(encoded, predicted)
     if not batch * time:
@@ -107,8 +103,8 @@ def _fused_edges(
     )
     operands = vary_like(encoded, operands)
     labels = _strips(targets.labels, tiling.columns, tiling.positions)
-    wanted = tiling.cut(targets.nodes(time)).any(axis=(1, 2))
-    tiles: Any = _tiled_edges(tiling, blank, operands, labels, wanted)
+    wanted = tiling.cut(targets.nodes()).any(axis=(1, 2))
+    tiles: Any = _tiled_edges(tiling, targets.blank, operands, labels, wanted)
     return Edges(*(tiling.join(each)[:, :time, :positions] for each in tiles))
 
 

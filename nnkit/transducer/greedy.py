@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from nnkit.transducer.decoder import Decoder, where_rows
 from nnkit.transducer.hypotheses import SearchState
+from nnkit.transducer.scorer import Scorer, where_rows
 
 
 class _Round(NamedTuple):
@@ -17,7 +17,7 @@ class _Round(NamedTuple):
 
 
 def greedy_chunk(
-    decoder: Decoder,
+    scorer: Scorer,
     encoded: Float[Array, "batch time features"],
     lengths: Int[Array, " batch"],
     state: SearchState,
@@ -29,12 +29,12 @@ def greedy_chunk(
     def run_round(now: _Round) -> _Round:
         frame, symbols, state = now
         running, counts = frame < lengths, state.lengths[:, 0]
-        blank, labels = decoder.scores(encoded[rows, frame], state.memory)
+        blank, labels = scorer.scores(encoded[rows, frame], state.memory)
         label, tokens = labels.max(axis=1), labels.argmax(axis=1).astype(jnp.int32)
         emits = running & (label > blank) & (symbols < max_symbols) & (counts < capacity)
         memory = lax.cond(
             emits.any(),
-            lambda old: where_rows(emits, decoder.predict(tokens, old.states), old),
+            lambda old: where_rows(emits, scorer.predict(tokens, old.states), old),
             lambda old: old,
             state.memory,
         )

@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from nnkit.functional.intercept import along_rows, sum_dtype
+from nnkit.functional.intercept import along_rows, mixed_matmul, sum_dtype
 
 Activation = Literal["tanh", "relu"]
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": jnp.tanh, "relu": jax.nn.relu}
@@ -65,12 +65,7 @@ class JointWeights:
         rows = hidden.reshape(-1, self.features)
         for matrix in (self.bottleneck, self.kernel):
             if matrix is not None:
-                rows = jnp.matmul(
-                    rows.astype(dtype),
-                    jnp.asarray(matrix, dtype),
-                    precision=self.precision,
-                    preferred_element_type=sum_dtype(dtype),
-                )
+                rows = mixed_matmul(rows, matrix, dtype, self.precision, sum_dtype(dtype))
         if self.bias is not None:
             rows += along_rows(self.bias, rows)
         return rows.reshape(*hidden.shape[:-1], self.tokens)

@@ -5,21 +5,74 @@ and the next label to `(t, u + 1)`.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
 
+from nnkit._core.checks import is_traced
 from nnkit._core.sharding import vary_like
 from nnkit._core.xla import on_accelerator, step_barrier
 from nnkit.functional.log_space import IMPOSSIBLE, log_add, log_likelihoods
-from nnkit.functional.sequences import frame_mask
-from nnkit.transducer.transcripts import Targets
+from nnkit.functional.sequences import Lengths, frame_mask
+from nnkit.functional.transcripts import checked_blank, checked_transcripts
+
+Labels = Int[ArrayLike, "batch labels"]
 
 # Diagonals that a GPU starts together.
 ACCELERATOR_UNROLL = 8
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Targets:
+    """What fixes each utterance's lattice: its `Transcripts`, and the sizes of the axes.
+
+    Attributes:
+        labels: The label that leaves each position, or the blank where none does.
+    """
+
+    labels: Int[Array, "batch positions"]
+    frame_lengths: Int[Array, " batch"]
+    label_lengths: Int[Array, " batch"]
+    sound: Bool[Array, " batch"]
+    time: int = field(metadata={"static": True})
+    tokens: int = field(metadata={"static": True})
+    blank: int = field(metadata={"static": True})
+
+    @classmethod
+    def of(
+        cls,
+        shape: tuple[int, ...],
+        labels: Labels,
+        frame_lengths: Lengths | None,
+        label_lengths: Lengths | None,
+        blank: int,
+    ) -> Self:
+        """Checks a caller's arguments against the logits' `shape`, whether or not those exist."""
+        batch, time, positions, tokens = shape
+        blank = checked_blank(blank, tokens)
+        found = jnp.asarray(labels).shape if is_traced(labels) else np.shape(labels)
+        if found != (batch, positions - 1):
+            raise ValueError(
+                f"labels has shape {found}, expected {(batch, positions - 1)}: the predictor has "
+                "one position more than there are labels, for the start."
+            )
+        ids, frames, counts, sound = checked_transcripts(
+            labels, frame_lengths, label_lengths, (batch, time, tokens), blank
+        )
+        ids = jnp.pad(ids, ((0, 0), (0, 1)), constant_values=blank)
+        return cls(ids, frames, counts, sound, time, tokens, blank)
+
+    def nodes(self) -> Bool[Array, "batch time positions"]:
+        """True where a node is not padding."""
+        positions = frame_mask(self.label_lengths + 1, self.labels.shape[1])
+        return frame_mask(self.frame_lengths, self.time)[:, :, None] & positions[:, None, :]
 
 
 class Edges(NamedTuple):
@@ -45,11 +98,11 @@ def lattice_loss(
     edges: Edges, targets: Targets, fast_emit: float | Array = 0.0
 ) -> Float[Array, " batch"]:
     """The negative log of the sum over all paths."""
-    return -_total(hastened(edges, fast_emit), targets, log_add)
+    return -_total(with_fast_emit(edges, fast_emit), targets, log_add)
 
 
-def hastened(edges: Edges, fast_emit: float | Array) -> Edges:
-    """FastEmit: the same values, with the label edges' gradient scaled."""
+def with_fast_emit(edges: Edges, fast_emit: float | Array) -> Edges:
+    """The same values, with the label edges' gradient multiplied by `1 + fast_emit`."""
     label = jnp.maximum(edges.label, IMPOSSIBLE)
     return Edges(edges.blank, label + fast_emit * (label - lax.stop_gradient(label)))
 
@@ -60,12 +113,12 @@ def occupancy(edges: Edges, targets: Targets) -> tuple[Float[Array, " batch"], E
 
 
 @jax.custom_jvp
-def guiding_occupancy(edges: Edges, targets: Targets) -> tuple[Float[Array, " batch"], Edges]:
+def constant_occupancy(edges: Edges, targets: Targets) -> tuple[Float[Array, " batch"], Edges]:
     """`occupancy`, whose posteriors are constants. They give the gradient, with no more sweeps."""
     return occupancy(edges, targets)
 
 
-@guiding_occupancy.defjvp
+@constant_occupancy.defjvp
 def _(primals: tuple[Edges, Targets], tangents: tuple[Edges, Targets]) -> tuple[tuple, tuple]:
     totals, posteriors = occupancy(*primals)
     change = posteriors.blank * tangents[0].blank + posteriors.label * tangents[0].label
@@ -86,8 +139,8 @@ def _with_gradient(edges: Edges, targets: Targets, add: Callable) -> tuple[Array
 
 def _total(edges: Edges, targets: Targets, add: Callable[[Array, Array], Array]) -> Array:
     """Sweeps the anti-diagonals, since the nodes of one do not depend on each other."""
-    batch, time, positions = edges.blank.shape
-    nodes = targets.nodes(time)
+    batch, _, positions = edges.blank.shape
+    nodes = targets.nodes()
     has_label = nodes & frame_mask(targets.label_lengths, positions)[:, None]
     # Past its last frame a path takes free blanks, so every utterance ends on the last diagonal.
     blank = _diagonals(jnp.where(nodes, jnp.maximum(edges.blank, IMPOSSIBLE), 0), 0)

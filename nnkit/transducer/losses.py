@@ -17,19 +17,19 @@ from jaxtyping import Array, Float, Int
 from nnkit._core.checks import check_range, check_size
 from nnkit._core.sharding import sharded_by_compiler
 from nnkit.functional.sequences import Lengths
-from nnkit.functional.transcripts import checked_blank
 from nnkit.transducer.joint_weights import JointWeights
 from nnkit.transducer.lattice import (
     Alignment,
     Edges,
+    Labels,
     best_path,
-    guiding_occupancy,
-    hastened,
+    constant_occupancy,
     lattice_loss,
     occupancy,
+    with_fast_emit,
 )
+from nnkit.transducer.logits import Encoded, FullLogits, FusedLogits, LatticeLogits, Predicted
 from nnkit.transducer.pruned import band_starts, simple_edges
-from nnkit.transducer.sources import Encoded, JointInputs, Labels, Logits, Predicted, Source
 
 
 class PrunedLoss(NamedTuple):
@@ -66,8 +66,7 @@ def rnnt_loss(
         fast_emit: FastEmit's λ (Yu et al., 2021), which favours early emission. It multiplies the
             gradient of emitting a label by 1 + λ, and leaves the value alone.
     """
-    source = Logits.checked(logits, labels, frame_lengths, label_lengths, blank)
-    return exact_loss(source, blank, fast_emit)
+    return exact_loss(FullLogits.of(logits, labels, frame_lengths, label_lengths, blank), fast_emit)
 
 
 def fused_rnnt_loss(
@@ -82,10 +81,8 @@ def fused_rnnt_loss(
     fast_emit: float = 0.0,
 ) -> Float[Array, " batch"]:
     """`rnnt_loss` of `joint(encoded[:, :, None], predicted[:, None])`, which is never formed."""
-    source = JointInputs.checked(
-        joint, encoded, predicted, labels, frame_lengths, label_lengths, blank
-    )
-    return exact_loss(source, blank, fast_emit)
+    logits = FusedLogits.of(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
+    return exact_loss(logits, fast_emit)
 
 
 def pruned_rnnt_loss(
@@ -113,10 +110,8 @@ def pruned_rnnt_loss(
 
     See `fused_rnnt_loss` for the rest.
     """
-    source = JointInputs.checked(
-        joint, encoded, predicted, labels, frame_lengths, label_lengths, blank
-    )
-    return pruned_loss(source, simple, blank, width, smoothing, fast_emit)
+    logits = FusedLogits.of(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
+    return pruned_loss(logits, simple, width, smoothing, fast_emit)
 
 
 def rnnt_align(
@@ -130,10 +125,8 @@ def rnnt_align(
     blank: int = 0,
 ) -> Alignment:
     """Forced alignment: when the likeliest path emits each label. See `fused_rnnt_loss`."""
-    source = JointInputs.checked(
-        joint, encoded, predicted, labels, frame_lengths, label_lengths, blank
-    )
-    return alignment(source, blank=blank)
+    logits = FusedLogits.of(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
+    return alignment(logits)
 
 
 def rnnt_occupancy(
@@ -147,21 +140,18 @@ def rnnt_occupancy(
     blank: int = 0,
 ) -> Edges:
     """The posterior of each node's blank and label, as `[batch, time, labels + 1]` each."""
-    source = JointInputs.checked(
-        joint, encoded, predicted, labels, frame_lengths, label_lengths, blank
-    )
-    return posteriors(source, blank=blank)
+    logits = FusedLogits.of(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
+    return posteriors(logits)
 
 
-def exact_loss(source: Source, blank: int, fast_emit: float = 0.0) -> Float[Array, " batch"]:
+def exact_loss(logits: LatticeLogits, fast_emit: float = 0.0) -> Float[Array, " batch"]:
     check_range("fast_emit", fast_emit, 0)
-    return _loss(source, fast_emit, blank=blank)
+    return _loss(logits, fast_emit)
 
 
 def pruned_loss(
-    source: Source,
+    logits: LatticeLogits,
     simple: tuple[Array, Array],
-    blank: int,
     width: int,
     smoothing: float,
     fast_emit: float,
@@ -170,53 +160,50 @@ def pruned_loss(
     check_range("smoothing", smoothing, 0, 1, below=True)
     check_size("width", width)
     check_range("width", width, 2)
-    batch, time, positions, tokens = source.shape
-    expected = [(batch, time, tokens), (batch, positions, tokens)]
+    batch, positions = logits.targets.labels.shape
+    expected = [(batch, size, logits.targets.tokens) for size in (logits.targets.time, positions)]
     if (shapes := [jnp.shape(each) for each in simple]) != expected:
         raise ValueError(f"simple has shapes {shapes}, expected {expected}.")
-    width = min(width, positions)
-    return _pruned_loss(source, tuple(simple), fast_emit, smoothing, blank=blank, width=width)
+    return _pruned_loss(logits, tuple(simple), fast_emit, smoothing, width=min(width, positions))
 
 
 def _compiled(function: Callable) -> Callable:
-    """Jits a function of a source, whose results have the batch first."""
+    """Jits a function of a lattice's logits, whose results have the batch first."""
 
-    def run(source: Source, *others: Any, blank: int, **settings: int) -> Any:
-        bound = partial(function, blank=checked_blank(blank, source.shape[3]), **settings)
-        return sharded_by_compiler(bound, source.batched, 0)(source, *others)
+    def run(logits: LatticeLogits, *others: Any, **settings: int) -> Any:
+        batch = logits.logits if isinstance(logits, FullLogits) else logits.encoded
+        return sharded_by_compiler(partial(function, **settings), batch, 0)(logits, *others)
 
     run.__name__ = function.__name__
-    return jax.jit(run, static_argnames=("blank", "width"))
+    return jax.jit(run, static_argnames="width")
 
 
 @_compiled
-def _loss(source: Source, fast_emit: float, *, blank: int) -> Array:
-    return lattice_loss(source.edges(blank), source.targets, fast_emit)
+def _loss(logits: LatticeLogits, fast_emit: float) -> Array:
+    return lattice_loss(logits.edges(), logits.targets, fast_emit)
 
 
 @_compiled
 def _pruned_loss(
-    source: Source,
+    logits: LatticeLogits,
     simple: tuple[Array, Array],
     fast_emit: float,
     smoothing: float,
-    *,
-    blank: int,
     width: int,
 ) -> PrunedLoss:
-    targets = source.targets
-    guide = simple_edges(*simple, targets, blank, smoothing)
-    likelihood, shares = guiding_occupancy(hastened(guide, fast_emit), targets)
+    targets = logits.targets
+    guide = simple_edges(*simple, targets, smoothing)
+    likelihood, shares = constant_occupancy(with_fast_emit(guide, fast_emit), targets)
     starts = band_starts(shares, targets, width)
-    edges = source.banded_edges(blank, starts, width)
+    edges = logits.banded_edges(starts, width)
     return PrunedLoss(lattice_loss(edges, targets, fast_emit), -likelihood, starts)
 
 
 @_compiled
-def alignment(source: Source, *, blank: int) -> Alignment:
-    return best_path(source.edges(blank), source.targets)
+def alignment(logits: LatticeLogits) -> Alignment:
+    return best_path(logits.edges(), logits.targets)
 
 
 @_compiled
-def posteriors(source: Source, *, blank: int) -> Edges:
-    return occupancy(source.edges(blank), source.targets)[1]
+def posteriors(logits: LatticeLogits) -> Edges:
+    return occupancy(logits.edges(), logits.targets)[1]

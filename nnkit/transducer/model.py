@@ -1,6 +1,6 @@
 """An encoder, a predictor and a joint, as one module."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,20 +13,19 @@ from nnkit._core.modules import copy_of
 from nnkit.functional.sequences import Lengths, lengths_or_full
 from nnkit.functional.transcripts import checked_blank
 from nnkit.transducer import losses
-from nnkit.transducer.agreement import check_causal
 from nnkit.transducer.encoders import run_encoder
 from nnkit.transducer.joint import Joint, checked_logits, has_own_call
-from nnkit.transducer.lattice import Alignment, Edges
+from nnkit.transducer.lattice import Alignment, Edges, Labels, Targets
+from nnkit.transducer.logits import FullLogits, FusedLogits, LatticeLogits
 from nnkit.transducer.losses import PrunedLoss
+from nnkit.transducer.module_checks import check_causal
 from nnkit.transducer.predictors import Predictor, split_key
 from nnkit.transducer.risk import Candidates, RiskLoss, expected_risk
-from nnkit.transducer.sources import JointInputs, Labels, Logits, Source
-from nnkit.transducer.transcripts import checked_targets
 
 Features = Float[ArrayLike, "batch time features"]
 
 
-class _Sides(NamedTuple):
+class _JointInputs(NamedTuple):
     encoded: Array
     predicted: Array
     labels: Labels
@@ -101,7 +100,7 @@ class Transducer(nnx.Module):
             raise ValueError(f"labels has shape {np.shape(labels)}, expected (batch, labels).")
         batch, count = np.shape(labels)
         shape = batch, 0, count + 1, self.joint.tokens
-        targets = checked_targets(labels, None, label_lengths, shape, self.blank)
+        targets = Targets.of(shape, labels, None, label_lengths, self.blank)
         if self.check_modules:
             check_causal(self.predictor, self.joint.tokens, self.blank)
         # The last column is always the blank.
@@ -119,8 +118,8 @@ class Transducer(nnx.Module):
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, " batch"]:
         """The exact loss, by `fused_rnnt_loss` unless the joint has its own `__call__`."""
-        sides = self._sides(features, lengths, labels, label_lengths, key)
-        return losses.exact_loss(self._source(sides), self.blank, fast_emit)
+        inputs = self._inputs(features, lengths, labels, label_lengths, key)
+        return losses.exact_loss(self._logits(inputs), fast_emit)
 
     def pruned_loss(
         self,
@@ -137,10 +136,12 @@ class Transducer(nnx.Module):
         """See `pruned_rnnt_loss`."""
         if self.simple_joint is None:
             raise ValueError("The pruned loss needs simple_joint=SimpleJoint(joint, rngs=rngs).")
-        sides = self._sides(features, lengths, labels, label_lengths, key)
-        simple = self.simple_joint.acoustic(sides[0]), self.simple_joint.language(sides[1])
-        source = self._source(sides)
-        return losses.pruned_loss(source, simple, self.blank, width, smoothing, fast_emit)
+        inputs = self._inputs(features, lengths, labels, label_lengths, key)
+        simple = (
+            self.simple_joint.acoustic(inputs.encoded),
+            self.simple_joint.language(inputs.predicted),
+        )
+        return losses.pruned_loss(self._logits(inputs), simple, width, smoothing, fast_emit)
 
     def risk_loss(
         self,
@@ -168,18 +169,18 @@ class Transducer(nnx.Module):
         """
         check_range("rnnt_weight", rnnt_weight, 0)
         check_range("posterior_scale", posterior_scale, 0)
-        sides = self._sides(features, lengths, labels, label_lengths, key)
+        inputs = self._inputs(features, lengths, labels, label_lengths, key)
         batch, count, longest = candidates.labels.shape
-        if batch != len(sides.encoded):
-            raise ValueError(f"There are {batch} lists for {len(sides.encoded)} utterances.")
-        rnnt = losses.exact_loss(self._source(sides), self.blank, fast_emit)
+        if batch != len(inputs.encoded):
+            raise ValueError(f"There are {batch} lists for {len(inputs.encoded)} utterances.")
+        rnnt = losses.exact_loss(self._logits(inputs), fast_emit)
 
         tokens = candidates.labels.reshape(batch * count, longest)
         token_counts = jnp.where(candidates.valid, candidates.lengths, 0)
         predicted = self.predict(tokens, token_counts.ravel(), key=split_key(key)[1])
-        steps = jnp.where(candidates.valid, sides.steps[:, None], 0).ravel()
-        listed = _Sides(sides.encoded, predicted, tokens, steps, token_counts.ravel())
-        scores = -losses.exact_loss(self._source(listed, count), self.blank).reshape(batch, count)
+        steps = jnp.where(candidates.valid, inputs.steps[:, None], 0).ravel()
+        listed = _JointInputs(inputs.encoded, predicted, tokens, steps, token_counts.ravel())
+        scores = -losses.exact_loss(self._logits(listed, count)).reshape(batch, count)
         scores *= posterior_scale / (token_counts + 1 if length_normalise else 1)
         risk = expected_risk(scores, candidates.risks, candidates.valid)
         return RiskLoss(risk + rnnt_weight * rnnt, risk, rnnt)
@@ -192,9 +193,7 @@ class Transducer(nnx.Module):
         label_lengths: Lengths | None,
     ) -> Alignment:
         """Forced alignment, in the encoder's output frames. It runs in inference mode."""
-        model = self._for_inference()
-        sides = model._sides(features, lengths, labels, label_lengths, None)
-        return losses.alignment(model._source(sides), blank=self.blank)
+        return losses.alignment(self._inference_logits(features, lengths, labels, label_lengths))
 
     def occupancy(
         self,
@@ -204,38 +203,36 @@ class Transducer(nnx.Module):
         label_lengths: Lengths | None,
     ) -> Edges:
         """See `rnnt_occupancy`. It runs in inference mode."""
-        model = self._for_inference()
-        sides = model._sides(features, lengths, labels, label_lengths, None)
-        return losses.posteriors(model._source(sides), blank=self.blank)
+        return losses.posteriors(self._inference_logits(features, lengths, labels, label_lengths))
 
-    def _for_inference(self) -> "Transducer":
+    def _inference_logits(self, *batch: Any) -> LatticeLogits:
         model = copy_of(self, buffers=False)
         model.eval()
-        return model
+        return model._logits(model._inputs(*batch, key=None))
 
-    def _sides(
+    def _inputs(
         self,
         features: Features,
         lengths: Lengths | None,
         labels: Labels,
         label_lengths: Lengths | None,
         key: PRNGKeyArray | None,
-    ) -> _Sides:
+    ) -> _JointInputs:
         first, second = split_key(key)
         predicted = self.predict(labels, label_lengths, key=second)
         encoded, steps = self.encode(features, lengths, key=first)
-        return _Sides(encoded, predicted, labels, steps, label_lengths)
+        return _JointInputs(encoded, predicted, labels, steps, label_lengths)
 
-    def _source(self, sides: _Sides, repeats: int = 1) -> Source:
+    def _logits(self, inputs: _JointInputs, repeats: int = 1) -> LatticeLogits:
         """Each utterance's frames serve `repeats` transcripts in a row."""
-        joint, encoded, predicted = self.joint, sides.encoded, sides.predicted
-        targets = sides.labels, sides.steps, sides.label_lengths
+        joint, encoded, predicted = self.joint, inputs.encoded, inputs.predicted
+        transcripts = inputs.labels, inputs.steps, inputs.label_lengths, self.blank
         if has_own_call(joint):
             logits = checked_logits(joint, _repeated(encoded, repeats), predicted)
-            return Logits.checked(logits, *targets, self.blank)
+            return FullLogits.of(logits, *transcripts)
         encoded = _repeated(joint.project_encoded(encoded), repeats)
         predicted = joint.project_predicted(predicted)
-        return JointInputs.checked(joint.weights, encoded, predicted, *targets, self.blank)
+        return FusedLogits.of(joint.weights, encoded, predicted, *transcripts)
 
 
 def _repeated(rows: Array, count: int) -> Array:

@@ -1,5 +1,7 @@
 """The pruned loss's parts (Kuang et al., 2022): a simple joint's lattice, and the band it picks."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -11,21 +13,18 @@ from nnkit.functional.sequences import zero_padding
 from nnkit.transducer.edges import edges_of
 from nnkit.transducer.fused import fused_edges
 from nnkit.transducer.joint_weights import JointWeights
-from nnkit.transducer.lattice import Edges
-from nnkit.transducer.transcripts import Targets
+from nnkit.transducer.lattice import Edges, Targets
 
 
 def simple_edges(
     acoustic: Float[Array, "batch time tokens"],
     language: Float[Array, "batch positions tokens"],
     targets: Targets,
-    blank: int,
     smoothing: float | Array,
 ) -> Edges:
     """The edges of the logits `acoustic[t] + language[u]`, whose normalisers are one product.
 
-    Args:
-        smoothing: The share of each log-probability that comes from `language` alone.
+    `smoothing` is the share of each log-probability that comes from `language` alone.
     """
     dtype = sum_dtype(jnp.result_type(acoustic, language))
     acoustic = zero_padding(acoustic, targets.frame_lengths).astype(dtype)
@@ -38,10 +37,10 @@ def simple_edges(
     # The root keeps the derivative finite too, where the two sides wholly disagree.
     normalisers = jnp.log(sums + jnp.finfo(dtype).tiny ** 0.5)
 
-    def edge(heard: Array, expected: Array) -> Array:
-        return (1 - smoothing) * (heard - normalisers) + expected[:, None]
+    def edge(of_frames: Array, of_positions: Array) -> Array:
+        return (1 - smoothing) * (of_frames - normalisers) + of_positions[:, None]
 
-    labels = targets.labels
+    labels, blank = targets.labels, targets.blank
     return Edges(
         edge(acoustic[:, :, blank, None], language[:, :, blank]),
         edge(
@@ -74,7 +73,6 @@ def banded_edges(
     encoded: Float[Array, "batch time features"],
     predicted: Float[Array, "batch positions features"],
     targets: Targets,
-    blank: int,
     starts: Int[Array, "batch time"],
     width: int,
 ) -> Edges:
@@ -84,14 +82,16 @@ def banded_edges(
     """
     batch, positions = targets.labels.shape
     fits = _fits(targets, width)
-    others = targets._replace(frame_lengths=jnp.where(fits, 0, targets.frame_lengths))
-    whole = fused_edges(joint, encoded, predicted, others, blank)
+    others = replace(targets, frame_lengths=jnp.where(fits, 0, targets.frame_lengths))
+    whole = fused_edges(joint, encoded, predicted, others)
 
     joint, encoded, predicted = joint.widened(encoded, predicted)
     band = jnp.arange(batch)[:, None, None], starts[..., None] + jnp.arange(width)[None, None]
     encoded = zero_padding(encoded, targets.frame_lengths)
     predicted = zero_padding(predicted, targets.label_lengths + 1)
-    inside = edges_of(joint(encoded[:, :, None], predicted[band]), targets.labels[band], blank)
+    inside = edges_of(
+        joint(encoded[:, :, None], predicted[band]), targets.labels[band], targets.blank
+    )
     offsets = jnp.arange(positions)[None, None] - starts[..., None]
 
     def spread(inside: Array, whole: Array) -> Array:

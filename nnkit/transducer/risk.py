@@ -89,9 +89,9 @@ def expected_risk(
 
 def select_minimum_risk(entries: Sequence[Hypothesis], spell: Spell) -> Hypothesis:
     """The entry of an n-best list with the fewest word errors, in expectation over that list."""
-    spelt = [(spell(each.tokens), each.posterior) for each in entries]
+    texts = [(spell(each.tokens), each.posterior) for each in entries]
     expected = [
-        sum(posterior * word_errors([other], [words]).errors for other, posterior in spelt)
-        for words, _ in spelt
+        sum(posterior * word_errors([other], [words]).errors for other, posterior in texts)
+        for words, _ in texts
     ]
     return entries[int(np.argmin(expected))]

@@ -13,11 +13,11 @@ from nnkit._core.checks import check_range, check_size, is_traced
 from nnkit._core.sizes import MAX_BEAM
 from nnkit.functional.sequences import Lengths, lengths_or_full
 from nnkit.transducer.beam import beam_chunk, beam_memory
-from nnkit.transducer.decoder import Decoder, Prediction, where_rows
 from nnkit.transducer.greedy import greedy_chunk
 from nnkit.transducer.hypotheses import Hypotheses, SearchState, ranked
 from nnkit.transducer.model import Transducer
 from nnkit.transducer.predictors import Stepper
+from nnkit.transducer.scorer import Prediction, Scorer, where_rows
 
 MAX_SYMBOLS = 10
 Encoded = Float[ArrayLike, "batch time features"]
@@ -66,9 +66,9 @@ def beam_search(
         ValueError: The model gave NaN. Under `jit`, that utterance's scores are NaN instead.
     """
     check_beam(beam)
-    decoder = Decoder.of(model, language_model, lm_weight)
+    scorer = Scorer.of(model, language_model, lm_weight)
     plan = _Plan(beam, max_symbols, 0, length_normalise)
-    return _search(decoder, encoded, lengths, state, reset, plan, max_tokens)
+    return _search(scorer, encoded, lengths, state, reset, plan, max_tokens)
 
 
 def greedy_search(
@@ -84,9 +84,9 @@ def greedy_search(
     reset: Bool[ArrayLike, " batch"] | None = None,
 ) -> Hypotheses:
     """Takes the likeliest token at every step, and so gives lists of one. See `beam_search`."""
-    decoder = Decoder.of(model, language_model, lm_weight)
+    scorer = Scorer.of(model, language_model, lm_weight)
     plan = _Plan(None, max_symbols, 0, False)
-    return _search(decoder, encoded, lengths, state, reset, plan, max_tokens)
+    return _search(scorer, encoded, lengths, state, reset, plan, max_tokens)
 
 
 def check_beam(beam: int) -> None:
@@ -102,7 +102,7 @@ def checked_frames(encoded: Encoded, lengths: Lengths | None) -> tuple[Array, Ar
 
 
 def _search(
-    decoder: Decoder,
+    scorer: Scorer,
     encoded: Encoded,
     lengths: Lengths | None,
     state: SearchState | None,
@@ -119,7 +119,7 @@ def _search(
         if reset.shape != lengths.shape:
             raise ValueError(f"reset has shape {reset.shape}, expected {lengths.shape}.")
     capacity = _capacity(state, encoded.shape[1] * plan.max_symbols, max_tokens)
-    result = _run(decoder, encoded, lengths, state, reset, plan._replace(capacity=capacity))
+    result = _run(scorer, encoded, lengths, state, reset, plan._replace(capacity=capacity))
     if not is_traced(result.scores):
         result.check()
     return result
@@ -157,18 +157,18 @@ def _capacity(state: SearchState | None, most_new: int, max_tokens: int | None) 
 
 @partial(jax.jit, static_argnames="plan")
 def _run(
-    decoder: Decoder,
+    scorer: Scorer,
     encoded: Array,
     lengths: Array,
     state: SearchState | None,
     reset: Array | None,
     plan: _Plan,
 ) -> Hypotheses:
-    decoder = decoder.for_inference()
-    encoded = decoder.frames(encoded)
+    scorer = scorer.for_inference()
+    encoded = scorer.frames(encoded)
     if not encoded.shape[1]:
         encoded = jnp.pad(encoded, ((0, 0), (0, 1), (0, 0)))
-    fresh = _fresh_state(decoder, encoded, plan)
+    fresh = _fresh_state(scorer, encoded, plan)
     if state is None:
         state = fresh
     else:
@@ -180,14 +180,14 @@ def _run(
         state = state if reset is None else where_rows(reset, fresh, state)
     assert state is not None
     run_chunk = greedy_chunk if plan.beam is None else beam_chunk
-    state = run_chunk(decoder, encoded, lengths, state, plan.max_symbols)
+    state = run_chunk(scorer, encoded, lengths, state, plan.max_symbols)
     return ranked(state, plan.length_normalise)
 
 
-def _fresh_state(decoder: Decoder, encoded: Array, plan: _Plan) -> SearchState:
+def _fresh_state(scorer: Scorer, encoded: Array, plan: _Plan) -> SearchState:
     shape = len(encoded), plan.beam or 1
-    start = jax.tree.map(lambda leaf: jnp.repeat(leaf, shape[0], axis=0), decoder.start(1))
-    dtype = jax.eval_shape(decoder.scores, encoded[:, 0], start)[0].dtype
+    start = jax.tree.map(lambda leaf: jnp.repeat(leaf, shape[0], axis=0), scorer.start(1))
+    dtype = jax.eval_shape(scorer.scores, encoded[:, 0], start)[0].dtype
     nothing = jnp.full((*shape, plan.capacity), -1, jnp.int32)
     return SearchState(
         nothing,

@@ -18,10 +18,10 @@ from nnkit._core.sharding import per_shard, sharded_by_compiler, vary_like
 from nnkit._core.xla import on_accelerator
 from nnkit.functional.lstm.cell import (
     CellWatch,
-    Frame,
     LSTMOptions,
     LSTMState,
     LSTMWeights,
+    StepMasks,
     draw_zoneout,
 )
 from nnkit.functional.lstm.plain import plain_step, run_plain
@@ -136,8 +136,8 @@ def stacked_lstm_step(
     units = spec.state_features + spec.hidden_features
 
     def run(direction: Direction) -> tuple[Array, LSTMState]:
-        frame = Frame(zoned_out=draw_zoneout(direction.key, 0, units, len(x), options))
-        state = plain_step(direction, frame, options)
+        masks = StepMasks(zoned_out=draw_zoneout(direction.key, 0, units, len(x), options))
+        state = plain_step(direction, masks, options)
         return state.h, state
 
     def run_all(weights: Any, x: Array, state: Any, key: Any, watches: Any) -> tuple:

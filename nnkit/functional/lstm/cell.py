@@ -18,7 +18,7 @@ from nnkit._core.named_tuples import indexable_paths
 from nnkit._core.xla import keep_flat, on_accelerator, one_pass_tanh
 from nnkit.functional.activations import clip_straight_through
 from nnkit.functional.clipping import clip_elements
-from nnkit.functional.intercept import sum_dtype
+from nnkit.functional.intercept import mixed_matmul, sum_dtype
 from nnkit.functional.natural_gradient import AffineWatch
 
 LAYER_NORM_EPSILON = 1e-5
@@ -122,16 +122,11 @@ class LSTMOptions:
         return sum_dtype(jnp.float32 if self.dtype is None else self.dtype)
 
     def matmul(self, left: Array, right: Array) -> Array:
-        return jnp.matmul(
-            left.astype(self.dtype),
-            right.astype(self.dtype),
-            precision=self.precision,
-            preferred_element_type=self.sum_dtype,
-        )
+        return mixed_matmul(left, right, self.dtype, self.precision, self.sum_dtype)
 
 
 class CellWatch(NamedTuple):
-    """Natural gradient's view of a cell's two affine maps.
+    """Natural gradient's backward hooks for a cell's two affine maps.
 
     The gates' is `[input_kernel recurrent_kernel bias]`; with layer norm, it has no bias.
     """
@@ -159,11 +154,11 @@ class CellVectors(NamedTuple):
         return cls(*(None if vector is None else spread(vector) for vector in vectors))
 
 
-Probe = Callable[[str, Callable[[Array], Array], Array], Array]
-"""Called as `probe(name, function, value)` wherever the cell would call `function(value)`."""
+ActivationHook = Callable[[str, Callable[[Array], Array], Array], Array]
+"""Called as `hook(name, function, value)` wherever the cell would call `function(value)`."""
 
 
-def no_probe(name: str, function: Callable[[Array], Array], value: Array) -> Array:
+def no_hook(name: str, function: Callable[[Array], Array], value: Array) -> Array:
     return function(value)
 
 
@@ -172,24 +167,28 @@ def activate(
     products: Sequence[Float[Array, "hidden batch"]],
     cell: Float[Array, "hidden batch"],
     options: LSTMOptions,
-    probe: Probe = no_probe,
+    hook: ActivationHook = no_hook,
 ) -> tuple[Float[Array, "hidden batch"], Float[Array, "hidden batch"]]:
     """`gated`, laid out for speed."""
     shape = cell.shape
     if on_accelerator():
-        return gated(vectors, products, cell, options, probe)
+        return gated(vectors, products, cell, options, hook)
     # Layer norm broadcasts along the rows, and so needs them.
     layout = (cell.size,) if vectors.norm_scales is None else shape
     vectors, products, cell = jax.tree.map(
         lambda part: part.reshape(layout), (vectors, products, cell)
     )
     products, cell = keep_flat((products, cell))
-    hidden, cell = keep_flat(gated(vectors, products, cell, options, probe))
+    hidden, cell = keep_flat(gated(vectors, products, cell, options, hook))
     return hidden.reshape(shape), cell.reshape(shape)
 
 
 def gated(
-    vectors: CellVectors, products: Sequence[Array], cell: Array, options: LSTMOptions, probe: Probe
+    vectors: CellVectors,
+    products: Sequence[Array],
+    cell: Array,
+    options: LSTMOptions,
+    hook: ActivationHook,
 ) -> tuple[Array, Array]:
     """Turns the four gates' matrix products and the old cell into the gated output and new cell."""
 
@@ -216,26 +215,24 @@ def gated(
             total += vectors.bias[index]
         return total
 
-    input_gate = probe("input_gate", _sigmoid, gate(0, 0, cell))
-    forget_gate = probe("forget_gate", _sigmoid, gate(1, 1, cell))
-    candidate = probe("candidate", one_pass_tanh, gate(2, None, cell))
+    input_gate = hook("input_gate", _sigmoid, gate(0, 0, cell))
+    forget_gate = hook("forget_gate", _sigmoid, gate(1, 1, cell))
+    candidate = hook("candidate", one_pass_tanh, gate(2, None, cell))
     cell = forget_gate * cell + input_gate * candidate
     if options.cell_clip is not None:
         cell = clip_straight_through(cell, options.cell_clip)
-    cell = clip_elements(probe("cell", _identity, cell), options.cell_diff_clip)
-    output_gate = probe("output_gate", _sigmoid, gate(3, 2, cell))
+    cell = clip_elements(hook("cell", _identity, cell), options.cell_diff_clip)
+    output_gate = hook("output_gate", _sigmoid, gate(3, 2, cell))
 
     exposed = cell
     if vectors.norm_scales is not None:
         exposed = _standardise(cell) * vectors.norm_scales[4]
     if vectors.norm_offset is not None:
         exposed += vectors.norm_offset[0]
-    return probe(
-        "hidden", _identity, output_gate * probe("cell_tanh", one_pass_tanh, exposed)
-    ), cell
+    return hook("hidden", _identity, output_gate * hook("cell_tanh", one_pass_tanh, exposed)), cell
 
 
-class Frame(NamedTuple):
+class StepMasks(NamedTuple):
     """What decides, at one step, which units keep their old value.
 
     Attributes:
@@ -257,16 +254,18 @@ def draw_zoneout(
     return jax.random.bernoulli(jax.random.fold_in(key, time), chance, (units, batch))
 
 
-def settle(old: LSTMState, new: LSTMState, frame: Frame, options: LSTMOptions) -> LSTMState:
+def _next_state(
+    old: LSTMState, new: LSTMState, masks: StepMasks, options: LSTMOptions
+) -> LSTMState:
     """Chooses the state to carry on: the old one on padding and wherever zoneout says so."""
-    if frame.zoned_out is not None:
-        held = LSTMState(*jnp.split(frame.zoned_out, [len(old.h)]))
+    if masks.zoned_out is not None:
+        held = LSTMState(*jnp.split(masks.zoned_out, [len(old.h)]))
         new = jax.tree.map(jnp.where, held, old, new)
     elif options.zoneout:
         new = jax.tree.map(lambda old, new: new + options.zoneout * (old - new), old, new)
-    if frame.valid is None:
+    if masks.valid is None:
         return new
-    valid = frame.valid[None]
+    valid = masks.valid[None]
     return jax.tree.map(lambda old, new: jnp.where(valid, new, old), old, new)
 
 
@@ -275,14 +274,14 @@ def advance(
     project: Callable[[Float[Array, "hidden batch"]], Float[Array, "output batch"]] | None,
     products: Float[Array, "gates batch"],
     state: LSTMState,
-    frame: Frame,
+    masks: StepMasks,
     options: LSTMOptions,
-    probe: Probe = no_probe,
+    hook: ActivationHook = no_hook,
 ) -> LSTMState:
     """Everything in a step that follows the gates' matrix products."""
-    hidden, cell = activate(vectors, jnp.split(products, 4), state.c, options, probe)
-    output = probe("output", _identity, hidden if project is None else project(hidden))
-    return settle(state, LSTMState(output, cell), frame, options)
+    hidden, cell = activate(vectors, jnp.split(products, 4), state.c, options, hook)
+    output = hook("output", _identity, hidden if project is None else project(hidden))
+    return _next_state(state, LSTMState(output, cell), masks, options)
 
 
 def transposed(state: LSTMState) -> LSTMState:

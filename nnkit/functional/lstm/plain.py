@@ -8,14 +8,14 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from nnkit.functional.lstm.cell import (
+    ActivationHook,
     CellVectors,
-    Frame,
     LSTMOptions,
     LSTMState,
-    Probe,
+    StepMasks,
     advance,
     draw_zoneout,
-    no_probe,
+    no_hook,
     transposed,
 )
 from nnkit.functional.lstm.stack import Direction
@@ -23,7 +23,7 @@ from nnkit.functional.natural_gradient import watch_affine
 
 
 def plain_step(
-    direction: Direction, frame: Frame, options: LSTMOptions, probe: Probe = no_probe
+    direction: Direction, masks: StepMasks, options: LSTMOptions, hook: ActivationHook = no_hook
 ) -> LSTMState:
     """Advances `direction.state` by `direction.x`, which is one frame of each sequence."""
     weights, x, watch = direction.weights, direction.x, direction.watch
@@ -31,42 +31,43 @@ def plain_step(
     products = options.matmul(weights.input_kernel, x.T)
     products += options.matmul(weights.recurrent_kernel, state.h)
     if watch is not None:
-        products = watch_affine(jnp.hstack([x, state.h.T]), products.T, frame.valid, watch.gates).T
+        products = watch_affine(jnp.hstack([x, state.h.T]), products.T, masks.valid, watch.gates).T
 
     def project(hidden: Array) -> Array:
         assert weights.projection is not None
         output = options.matmul(weights.projection, hidden)
         if watch is None or watch.projection is None:
             return output
-        return watch_affine(hidden.T, output.T, frame.valid, watch.projection).T
+        return watch_affine(hidden.T, output.T, masks.valid, watch.projection).T
 
     vectors = CellVectors.of(weights, len(x), options)
     projection = None if weights.projection is None else project
-    return transposed(advance(vectors, projection, products, state, frame, options, probe))
+    return transposed(advance(vectors, projection, products, state, masks, options, hook))
 
 
 def run_plain(
     direction: Direction,
     lengths: Int[Array, " batch"] | None,
     options: LSTMOptions,
-    taps: Mapping[str, Float[Array, "batch time units"]] | None = None,
+    perturbations: Mapping[str, Float[Array, "batch time units"]] | None = None,
 ) -> tuple[Float[Array, "batch time output"], LSTMState, dict[str, Array]]:
-    """Runs one direction, and also returns the activations that `taps` names.
+    """Runs one direction, and also returns the activations that `perturbations` names.
 
-    A tap is added just before its activation function, so its gradient is the derivative there.
+    Each perturbation is zeros, added just before its activation function. Its gradient is then the
+    derivative there.
     """
     _, reverse, weights, x, state, key, _ = direction
     batch, time, _ = x.shape
     units = weights.out_features + weights.hidden_features
 
     def step(state: LSTMState, inputs: tuple) -> tuple[LSTMState, tuple]:
-        time, x, taps = inputs
+        time, x, perturbations = inputs
         seen = {}
 
-        def probe(name: str, function: Callable[[Array], Array], value: Array) -> Array:
-            if name not in taps:
+        def hook(name: str, function: Callable[[Array], Array], value: Array) -> Array:
+            if name not in perturbations:
                 return function(value)
-            result = function(value + taps[name].T.reshape(value.shape))
+            result = function(value + perturbations[name].T.reshape(value.shape))
             seen[name] = result.reshape(-1, batch).T
             return result
 
@@ -74,14 +75,14 @@ def run_plain(
             return frames if valid is None else jnp.where(valid[:, None], frames, 0)
 
         valid = None if lengths is None else time < lengths
-        frame = Frame(valid, draw_zoneout(key, time, units, batch, options))
-        state = plain_step(direction._replace(x=masked(x), state=state), frame, options, probe)
+        masks = StepMasks(valid, draw_zoneout(key, time, units, batch, options))
+        state = plain_step(direction._replace(x=masked(x), state=state), masks, options, hook)
         return state, (masked(state.h), seen)
 
     def swap(tree: object) -> tuple:
         return jax.tree.map(lambda array: array.swapaxes(0, 1), tree)
 
-    inputs = (jnp.arange(time, dtype=jnp.int32), *swap((x, dict(taps or {}))))
+    inputs = (jnp.arange(time, dtype=jnp.int32), *swap((x, dict(perturbations or {}))))
     body = jax.checkpoint(step, prevent_cse=False) if options.remat else step
     state, outputs = lax.scan(body, state, inputs, reverse=reverse)
     y, seen = swap(outputs)

@@ -84,12 +84,12 @@ def lstm_statistics(
     zeros = {
         name: jnp.zeros((batch, time, width), options.sum_dtype) for name, width in widths.items()
     }
-    taps = [zeros] * spec.cells
-    run = partial(_run_tapped, x=x, lengths=lengths, state=state, merge=merge, options=options)
+    perturbations = [zeros] * spec.cells
+    run = partial(_run_perturbed, x=x, lengths=lengths, state=state, merge=merge, options=options)
     if loss is None:
-        _, activations = run(weights, taps)
+        _, activations = run(weights, perturbations)
     else:
-        y, pull_back, activations = jax.vjp(run, weights, taps, has_aux=True)
+        y, pull_back, activations = jax.vjp(run, weights, perturbations, has_aux=True)
         gradients, derivatives = pull_back(jax.grad(loss)(y))
         statistics = statistics._replace(
             derivatives=_frame_moments(spec, derivatives, valid),
@@ -99,9 +99,9 @@ def lstm_statistics(
 
 
 @partial(jax.jit, static_argnames=("merge", "options"))
-def _run_tapped(
+def _run_perturbed(
     weights: LSTMStack,
-    taps: list[dict[str, Array]],
+    perturbations: list[dict[str, Array]],
     x: Array,
     lengths: Array | None,
     state: LSTMState | None,
@@ -111,7 +111,7 @@ def _run_tapped(
     activations = []
 
     def run(direction: Direction) -> tuple[Array, LSTMState]:
-        y, state, seen = run_plain(direction, lengths, options, taps[direction.row])
+        y, state, seen = run_plain(direction, lengths, options, perturbations[direction.row])
         activations.append(seen)
         return y, state
 

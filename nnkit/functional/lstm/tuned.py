@@ -9,9 +9,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nnkit.functional.lstm.cell import (
     CellVectors,
-    Frame,
     LSTMOptions,
     LSTMState,
+    StepMasks,
     advance,
     draw_zoneout,
 )
@@ -53,8 +53,8 @@ def run_tuned(
         if held is not None:
             held = jnp.pad(held, ((0, 0), (0, plan.width - plan.batch)))
         project = partial(context.multiply, 1) if projected else None
-        gates, frame = context.multiply(0, state.h), Frame(context.valid, held)
-        state = advance(vectors, project, gates, context.barrier(state), frame, options)
+        gates, masks = context.multiply(0, state.h), StepMasks(context.valid, held)
+        state = advance(vectors, project, gates, context.barrier(state), masks, options)
         return state, [state.h]
 
     widths = (weights.out_features,)

@@ -16,8 +16,8 @@ from nnkit.functional.recurrence.loop import Inputs, Loop, Tape, flipped, get, r
 from nnkit.functional.recurrence.step import Matmul
 
 
-class _Left(NamedTuple):
-    """What a block's steps leave, each as `[frames, width, features]`."""
+class _Results(NamedTuple):
+    """What a block's steps give, each as `[frames, width, features]`."""
 
     inner: list[Array]
     d_products: list[Array]
@@ -29,7 +29,7 @@ class _Steps(NamedTuple):
 
     d_state: Any
     d_constants: list[Any]
-    left: _Left
+    results: _Results
 
 
 class _Totals(NamedTuple):
@@ -54,18 +54,20 @@ def backward(loop: Loop, saved: Saved, d_ys: list[Array], d_state: Any) -> Input
             *_, tape = forward_block(loop, kernels, block, state, tape, offset)
         assert tape is not None
         steps = _backward_block(loop, transposes, block, tape, offset, d_ys, steps)
-        each = zip(inputs.matmuls, totals, steps.left.inner, steps.left.d_products, strict=True)
+        each = zip(
+            inputs.matmuls, totals, steps.results.inner, steps.results.d_products, strict=True
+        )
         totals = [_add_block(loop, block, *operands) for operands in each]
-        return steps, totals, timeline.write(d_frames, block, steps.left.d_frames)
+        return steps, totals, timeline.write(d_frames, block, steps.results.d_frames)
 
     frames = _floats(inputs.frames)
     # Only the last block can be short. It runs first, so its unused slots are still zero.
-    left = _Left(
+    results = _Results(
         [loop.block(matmul.kernel.shape[1]) for matmul in inputs.matmuls],
         [loop.block(len(matmul.kernel)) for matmul in inputs.matmuls],
         jax.tree.map(lambda each: loop.block(each.shape[-1], each.dtype), frames),
     )
-    steps = _Steps(d_state, loop.zeros_like(_floats(inputs.constants)), left)
+    steps = _Steps(d_state, loop.zeros_like(_floats(inputs.constants)), results)
     totals = [_no_totals(loop, matmul) for matmul in inputs.matmuls]
     steps, totals, d_frames = repeat(
         timeline.blocks, run_block, (steps, totals, loop.zeros_like(frames))
@@ -105,11 +107,11 @@ def _backward_block(
         d_constants, d_frames, d_taped = pull_back((d_state, flipped(get(d_outputs, slot))))
         d_constants = jax.tree.map(jnp.add, d_earlier, _floats(d_constants))
         carry = d_taped.old_state, step_barrier(d_constants, plan.unroll)
-        return carry, [flipped(_Left(inner, d_taped.products, _floats(d_frames)))]
+        return carry, [flipped(_Results(inner, d_taped.products, _floats(d_frames)))]
 
     first = loop.timeline.enter(steps.d_state, block), steps.d_constants
-    (d_state, d_constants), (left,) = loop.sweep(block, step, first, [steps.left], [0], True)
-    return _Steps(loop.timeline.leave(steps.d_state, block, d_state), d_constants, left)
+    (d_state, d_constants), (results,) = loop.sweep(block, step, first, [steps.results], [0], True)
+    return _Steps(loop.timeline.leave(steps.d_state, block, d_state), d_constants, results)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from nnkit.functional.intercept import sum_dtype
+from nnkit.functional.intercept import mixed_matmul, sum_dtype
 from nnkit.functional.natural_gradient import AffineWatch
 from nnkit.functional.recurrence.plan import Plan
 
@@ -23,8 +23,9 @@ class Matmul:
     """`input_kernel @ x[t] + kernel @ h + bias`, where a step supplies `h`, once.
 
     Attributes:
-        watches: Natural gradient's view of the rows in `watched_rows`. Its inputs are `[x; h]`.
-        counted: The frames that it counts, if not all that the loop runs.
+        watches: Natural gradient's backward hooks, whose inputs are `[x; h]`.
+        watched_rows: The range of the result's rows that each hook is for.
+        counted: The frames that the hooks count, if not all that the loop runs.
         dtype: The type of the operands. The arrays themselves are in the loop's type.
     """
 
@@ -39,12 +40,7 @@ class Matmul:
     precision: lax.PrecisionLike = field(default=None, metadata=_STATIC)
 
     def dot(self, left: Array, right: Array) -> Array:
-        return jnp.matmul(
-            left.astype(self.dtype),
-            right.astype(self.dtype),
-            precision=self.precision,
-            preferred_element_type=sum_dtype(self.kernel.dtype),
-        )
+        return mixed_matmul(left, right, self.dtype, self.precision, sum_dtype(self.kernel.dtype))
 
     def operand(self, x: Array | None, h: Array, axis: int, alignment: int = 1) -> Array:
         """`[x; h; 1]` along `axis`, the 1 being the bias's input."""

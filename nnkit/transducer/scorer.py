@@ -1,4 +1,4 @@
-"""The part of a transducer that every search runs: predictor, joint and language model."""
+"""Scores a hypothesis's next token, for every search: predictor, joint and language model."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -12,9 +12,9 @@ from nnkit._core.checks import check_range
 from nnkit._core.modules import copy_of
 from nnkit.functional.intercept import sum_dtype
 from nnkit.layers.structure import overrides
-from nnkit.transducer.agreement import check_searchable
 from nnkit.transducer.joint import Joint, has_own_call, logits_of_pairs
 from nnkit.transducer.model import Transducer
+from nnkit.transducer.module_checks import check_searchable
 from nnkit.transducer.predictors import Stepper
 
 # A model that rules out the blank would otherwise leave no hypothesis at all.
@@ -26,17 +26,17 @@ class Prediction(NamedTuple):
     """All that depends on a hypothesis's labels alone.
 
     Attributes:
-        bonus: The language model's weighted score for each next token.
+        lm_scores: The language model's weighted score for each next token.
     """
 
     predicted: Float[Array, "*rows features"]
-    bonus: Float[Array, "*rows tokens"] | None
+    lm_scores: Float[Array, "*rows tokens"] | None
     states: Any
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Decoder:
+class Scorer:
     predictor: Stepper
     joint: Joint
     language_model: Stepper | None
@@ -94,8 +94,8 @@ class Decoder:
         if scores.shape != (expected := (len(tokens), self.joint.tokens)):
             raise ValueError(f"The language model gave shape {scores.shape}, expected {expected}.")
         # A weight of zero turns off even a score of -inf.
-        bonus = jnp.where(self.lm_weight > 0, self.lm_weight * scores, 0)
-        return Prediction(predicted, bonus, (state, lm_state))
+        lm_scores = jnp.where(self.lm_weight > 0, self.lm_weight * scores, 0)
+        return Prediction(predicted, lm_scores, (state, lm_state))
 
     def scores(
         self, frames: Float[Array, "*#rows features"], prediction: Prediction
@@ -108,9 +108,12 @@ class Decoder:
         scores = jax.nn.log_softmax(logits.astype(sum_dtype(logits.dtype)))
         blank = jnp.maximum(scores[..., self.blank], LEAST_BLANK_SCORE)
         is_blank = jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1) == self.blank
-        if prediction.bonus is not None:
-            bonus = jnp.where(is_blank, 0, prediction.bonus).astype(scores.dtype)
-            scores, blank = scores + bonus, jnp.where(jnp.isnan(bonus).any(-1), jnp.nan, blank)
+        if prediction.lm_scores is not None:
+            lm_scores = jnp.where(is_blank, 0, prediction.lm_scores).astype(scores.dtype)
+            scores, blank = (
+                scores + lm_scores,
+                jnp.where(jnp.isnan(lm_scores).any(-1), jnp.nan, blank),
+            )
         return blank, jnp.where(is_blank, -jnp.inf, scores)
 
 

@@ -15,7 +15,7 @@ _BATCH, _POSITIONS = 2, 5
 
 
 def check_causal(predictor: Any, tokens: int, blank: int) -> None:
-    if _is_own(predictor) and _tried(_sees_ahead, predictor, tokens, blank):
+    if _is_custom(predictor) and _fails(_sees_ahead, predictor, tokens, blank):
         raise ValueError(
             f"The predictor, a {type(predictor).__name__}, sees later labels, so the loss would be "
             "too low. Its output at each position may depend only on the tokens up to there."
@@ -25,29 +25,29 @@ def check_causal(predictor: Any, tokens: int, blank: int) -> None:
 def check_searchable(model: Any, own_predict: bool) -> None:
     """`own_predict` says that the model's class has overridden `predict`."""
     predictor, joint = model.predictor, model.joint
-    if _is_own(predictor) and _tried(_steps_differ, predictor, joint.tokens, model.blank):
+    if _is_custom(predictor) and _fails(_steps_differ, predictor, joint.tokens, model.blank):
         raise ValueError(
             f"The predictor, a {type(predictor).__name__}, gives other outputs from step, which "
             "the searches use, than from __call__, which the loss uses. Make the two agree."
         )
-    if own_predict and _tried(_predict_differs, model):
+    if own_predict and _fails(_predict_differs, model):
         raise ValueError(
             f"{type(model).__name__}.predict, which the loss uses, gives other outputs than the "
             "predictor's step, which the searches use. Move the change into the predictor."
         )
     projects = overrides(joint, Joint, "project_encoded", "project_predicted")
-    if (has_own_call(joint) or projects) and _tried(_mixes_nodes, joint):
+    if (has_own_call(joint) or projects) and _fails(_mixes_nodes, joint):
         raise ValueError(
             f"The joint, a {type(joint).__name__}, mixes frames or label positions, and a search "
             "gives it one of each. Move that work into the encoder or the predictor."
         )
 
 
-def _is_own(predictor: Any) -> bool:
+def _is_custom(predictor: Any) -> bool:
     return type(predictor) not in (LSTMPredictor, StatelessPredictor)
 
 
-def _tried(probe: Any, module: Any, *settings: int) -> bool:
+def _fails(probe: Any, module: Any, *settings: int) -> bool:
     return probed(_finds_fault, module, probe, *settings)
 
 
