@@ -20,12 +20,8 @@ def on_accelerator() -> bool:
 
     There, a small step's time goes on launching kernels and not on arithmetic.
     """
-    return _platform() != "cpu"
-
-
-def _platform() -> str:
     device = jax.default_device.value or jax.default_backend()
-    return device if isinstance(device, str) else device.platform
+    return (device if isinstance(device, str) else device.platform) != "cpu"
 
 
 @jax.custom_jvp

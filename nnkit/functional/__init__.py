@@ -1,4 +1,4 @@
-"""Pure JAX functions. They own no state and import nothing else of nnkit."""
+"""The maths of nnkit's layers and training rules, as pure JAX functions that own no state."""
 
 from nnkit.functional.activations import (
     clip_straight_through,

@@ -25,14 +25,31 @@ log_softmax = jax.nn.log_softmax
 
 
 def softmax(x: Rows) -> Rows:
-    """Floored at 1e-20, so that its log is finite. The derivative ignores the floor."""
+    """Takes the softmax of each row, floored at 1e-20 as in Kaldi so that its log is finite.
+
+    Args:
+        x: Rows, `[..., width]`.
+
+    Returns:
+        Probabilities, shaped like `x`. Their derivative ignores the floor.
+    """
     y = jax.nn.softmax(x)
     return y + lax.stop_gradient(jnp.maximum(SOFTMAX_FLOOR - y, 0))
 
 
 @jax.custom_jvp
 def hardmax(x: Rows) -> Rows:
-    """One at each row's first maximum, and zero elsewhere. Differentiating it is an error."""
+    """Marks the largest element of each row, as CNTK's Hardmax does.
+
+    Args:
+        x: Rows, `[..., width]`.
+
+    Returns:
+        An array like `x`, with one at each row's first maximum and zero elsewhere.
+
+    Raises:
+        TypeError: It is differentiated.
+    """
     return jax.nn.one_hot(x.argmax(axis=-1), x.shape[-1], dtype=x.dtype)
 
 
@@ -46,6 +63,15 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
 
 @jax.custom_jvp
 def clip_straight_through(value: Array, bound: float) -> Array:
+    """Clips values to `[-bound, bound]`, and passes their derivative on unchanged.
+
+    Args:
+        value: An array of any shape.
+        bound: The largest magnitude.
+
+    Returns:
+        The clipped values.
+    """
     return jnp.clip(value, -bound, bound)
 
 
@@ -55,13 +81,30 @@ def _(primals: tuple[Array, float], tangents: tuple[Array, Array]) -> tuple[Arra
 
 
 def pnorm(x: Rows, out_features: int) -> Reduced:
-    """The 2-norm of each group of neighbours. At zero, its derivative is zero."""
+    """Takes the 2-norm of each group of neighbouring features, as Kaldi's PnormComponent does.
+
+    Args:
+        x: Rows, `[..., width]`.
+        out_features: The number of groups. It must divide the width of `x`.
+
+    Returns:
+        The norms, `[..., out_features]`. The derivative of a norm of zero is zero.
+    """
     squares = jnp.square(_split(x, out_features, neighbours=True)).sum(axis=-1)
     return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 
 
 def normalise(x: Rows, target_rms: float = 1.0, add_log_stddev: bool = False) -> Array:
-    """Scales each row to `target_rms`, and may append the log of its former root mean square."""
+    """Scales each row to a given root mean square, as Kaldi's NormalizeComponent does.
+
+    Args:
+        x: Rows, `[..., width]`.
+        target_rms: The root mean square of each scaled row.
+        add_log_stddev: Whether to append the log of each row's root mean square before scaling.
+
+    Returns:
+        The scaled rows, `[..., width]`, or `[..., width + 1]` with `add_log_stddev`.
+    """
     squares = jnp.square(x.astype(sum_dtype(x.dtype))).mean(axis=-1, keepdims=True)
     scales = lax.rsqrt(jnp.maximum(squares / target_rms**2, 2.0**-66))
     parts = [x * scales, *([jnp.log(target_rms / scales)] if add_log_stddev else [])]
@@ -69,17 +112,42 @@ def normalise(x: Rows, target_rms: float = 1.0, add_log_stddev: bool = False) ->
 
 
 def elementwise_product(x: Rows, out_features: int) -> Reduced:
-    """The product of a row's consecutive blocks of `out_features`."""
+    """Cuts each row into consecutive blocks, and multiplies them together.
+
+    Args:
+        x: Rows, `[..., width]`.
+        out_features: The width of a block. It must divide that of `x`.
+
+    Returns:
+        The products, `[..., out_features]`.
+    """
     return _split(x, out_features, neighbours=False).prod(axis=-2)
 
 
 def sum_block(x: Rows, out_features: int, scale: float = 1.0) -> Reduced:
-    """`scale` times the sum of a row's consecutive blocks of `out_features`."""
+    """Cuts each row into consecutive blocks, and adds them together.
+
+    Args:
+        x: Rows, `[..., width]`.
+        out_features: The width of a block. It must divide that of `x`.
+        scale: Multiplies the sums.
+
+    Returns:
+        The sums, `[..., out_features]`.
+    """
     return scale * _split(x, out_features, neighbours=False).sum(axis=-2)
 
 
 def sum_group(x: Rows, sizes: Sequence[int]) -> Reduced:
-    """The sum of each group of neighbours, given the groups' sizes."""
+    """Adds up each group of neighbouring features.
+
+    Args:
+        x: Rows, `[..., width]`.
+        sizes: The number of features in each group. They must add up to the width of `x`.
+
+    Returns:
+        The sums, `[..., len(sizes)]`.
+    """
     for size in sizes:
         check_size("A group's size", size)
     if sum(sizes) != x.shape[-1]:
@@ -91,7 +159,15 @@ def sum_group(x: Rows, sizes: Sequence[int]) -> Reduced:
 
 
 def permute(x: Rows, column_map: Sequence[int]) -> Rows:
-    """Output `i` is input `column_map[i]`."""
+    """Reorders the features of each row.
+
+    Args:
+        x: Rows, `[..., width]`.
+        column_map: A permutation of `range(width)`. Output `i` is input `column_map[i]`.
+
+    Returns:
+        The reordered rows.
+    """
     check_permutation(column_map, x.shape[-1])
     return jnp.take(x, np.asarray(column_map), axis=-1, unique_indices=True, mode="clip")
 
@@ -99,7 +175,17 @@ def permute(x: Rows, column_map: Sequence[int]) -> Rows:
 def dropout(
     x: Rows, proportion: float, key: PRNGKeyArray | None, *, per_frame: bool = False
 ) -> Rows:
-    """Kaldi's: zeroes elements or whole rows; without a key, scales by `1 - proportion` instead."""
+    """Applies Kaldi's dropout, which scales at inference and not in training.
+
+    Args:
+        x: Rows, `[..., width]`.
+        proportion: The chance of zeroing an element, from 0 to 1.
+        key: Seeds the draws. `None` means inference, where `x` is multiplied by `1 - proportion`.
+        per_frame: Whether to zero whole rows instead of single elements.
+
+    Returns:
+        An array shaped like `x`.
+    """
     check_range("proportion", proportion, 0, 1)
     if key is None:
         return x * (1 - proportion)
@@ -108,7 +194,17 @@ def dropout(
 
 
 def inverted_dropout(x: Rows, rate: float, key: PRNGKeyArray | None) -> Rows:
-    """CNTK's: zeroes elements and scales the rest up; without a key, returns `x`."""
+    """Applies CNTK's and PyTorch's dropout, which scales in training and not at inference.
+
+    Args:
+        x: Rows, `[..., width]`.
+        rate: The chance of zeroing an element, from 0 to below 1. The others are divided by `1 -
+            rate`.
+        key: Seeds the draws. `None` means inference, where `x` is returned as it is.
+
+    Returns:
+        An array shaped like `x`.
+    """
     check_range("rate", rate, 0, 1, below=True)
     return x if key is None else dropout(x, rate, key) / (1 - rate)
 

@@ -21,7 +21,22 @@ def affine(
     dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
 ) -> Outputs:
-    """`x @ kernel.T + bias`, with operands and result in `dtype`, by default their common type."""
+    """Computes `x @ kernel.T + bias`.
+
+    Args:
+        x: Rows, `[..., in_features]`.
+        kernel: `[out_features, in_features]`.
+        bias: `[out_features]`, or `None` for no bias.
+        dtype: The type of the product's operands and of the result; by default the common type of
+            `x` and `kernel`. Sums are at least float32.
+        precision: The precision of the product, as in `jax.lax.dot`.
+
+    Returns:
+        The mapped rows, `[..., out_features]`.
+
+    Raises:
+        ValueError: The widths of `x` and `kernel` differ.
+    """
     if x.shape[-1] != kernel.shape[1]:
         raise ValueError(f"x has shape {x.shape}, expected (..., {kernel.shape[1]}).")
     return _einsum("...i,oi->...o", x, kernel, bias, dtype, precision)
@@ -35,7 +50,19 @@ def repeated_affine(
     dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
 ) -> Outputs:
-    """Applies one `affine` to each consecutive block of a row."""
+    """Applies one affine map to each consecutive block of a row.
+
+    Args:
+        x: Rows, `[..., blocks * block_in]`.
+        kernel: `[block_out, block_in]`.
+        bias: `[block_out]`, or `None` for no bias.
+        dtype: The type of the product's operands and of the result; by default the common type of
+            `x` and `kernel`. Sums are at least float32.
+        precision: The precision of the product, as in `jax.lax.dot`.
+
+    Returns:
+        The blocks' results side by side, `[..., blocks * block_out]`.
+    """
     return joined(
         affine(blocks(x, kernel.shape[1]), kernel, bias, dtype=dtype, precision=precision)
     )
@@ -49,7 +76,19 @@ def block_affine(
     dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
 ) -> Outputs:
-    """A block-diagonal `affine`. `kernel` holds the blocks one below another."""
+    """Applies a block-diagonal affine map: each consecutive block of a row has its own weights.
+
+    Args:
+        x: Rows, `[..., blocks * block_in]`.
+        kernel: The blocks' matrices one below another, `[out_features, block_in]`.
+        bias: `[out_features]`, or `None` for no bias.
+        dtype: The type of the product's operands and of the result; by default the common type of
+            `x` and `kernel`. Sums are at least float32.
+        precision: The precision of the product, as in `jax.lax.dot`.
+
+    Returns:
+        The blocks' results side by side, `[..., out_features]`.
+    """
     x = blocks(x, kernel.shape[1])
     count = x.shape[-2]
     check_divides("The number of blocks", count, "the kernel's rows", len(kernel))
@@ -59,13 +98,29 @@ def block_affine(
 
 
 def per_element_scale(x: Inputs, scales: Float[Array, " block"]) -> Inputs:
-    """Multiplies each row, or each consecutive block of it, by `scales`."""
+    """Multiplies each row, or each consecutive block of it, by `scales`.
+
+    Args:
+        x: Rows, `[..., width]`, whose width is a multiple of `block`.
+        scales: A factor for each feature, `[block]`.
+
+    Returns:
+        The scaled rows.
+    """
     x = blocks(x, len(scales))
     return joined(x * along_rows(scales, x))
 
 
 def per_element_offset(x: Inputs, offsets: Float[Array, " block"]) -> Inputs:
-    """Adds `offsets` to each row, or to each consecutive block of it."""
+    """Adds `offsets` to each row, or to each consecutive block of it.
+
+    Args:
+        x: Rows, `[..., width]`, whose width is a multiple of `block`.
+        offsets: A term for each feature, `[block]`.
+
+    Returns:
+        The shifted rows.
+    """
     x = blocks(x, len(offsets))
     return joined(x + along_rows(offsets, x))
 
@@ -73,7 +128,19 @@ def per_element_offset(x: Inputs, offsets: Float[Array, " block"]) -> Inputs:
 def scale_and_offset(
     x: Inputs, scales: Float[Array, " block"], offsets: Float[Array, " block"]
 ) -> Inputs:
-    """Scales, then offsets. A scale below 1e-4 in magnitude acts as 1e-4, but still learns."""
+    """Computes `x * scales + offsets` on each row, or on each consecutive block of it.
+
+    As in Kaldi, a scale below 1e-4 in magnitude acts as 1e-4 with its sign, but still has a
+    gradient.
+
+    Args:
+        x: Rows, `[..., width]`, whose width is a multiple of `block`.
+        scales: A factor for each feature, `[block]`.
+        offsets: A term for each feature, `[block]`.
+
+    Returns:
+        An array shaped like `x`.
+    """
     least = jnp.where(scales < 0, -LEAST_SCALE, LEAST_SCALE).astype(scales.dtype)
     lifted = least + (scales - lax.stop_gradient(scales))
     scales = jnp.where(jnp.abs(scales) < LEAST_SCALE, lifted, scales)
@@ -81,7 +148,15 @@ def scale_and_offset(
 
 
 def constant_function(x: Inputs, output: Float[Array, " out_features"]) -> Outputs:
-    """`output`, for every row."""
+    """Gives the same vector for every row, as Kaldi's ConstantFunctionComponent does.
+
+    Args:
+        x: Rows, `[..., in_features]`. Only their number matters.
+        output: The vector, `[out_features]`.
+
+    Returns:
+        Its copies, `[..., out_features]`.
+    """
     return jnp.broadcast_to(output, (*x.shape[:-1], len(output)))
 
 

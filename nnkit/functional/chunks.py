@@ -20,7 +20,19 @@ def map_row_chunks(
     *,
     max_rows: int | None,
 ) -> Float[Array, "*rows out_features"]:
-    """Calls `function(rows, mask)` on at most `max_rows` at a time, and again for the gradient."""
+    """Applies a function to a few rows at a time, and recomputes it in the backward pass.
+
+    The function's intermediate values are then in memory for only one chunk at once.
+
+    Args:
+        function: Called as `function(rows, mask)`. It must treat each row separately.
+        x: Frames, `[..., in_features]`.
+        mask: True on the frames that are not padding, `[...]`; `None` if none is.
+        max_rows: The most rows in a chunk; `None` for one chunk of all of them.
+
+    Returns:
+        The function's result for every row, `[..., out_features]`.
+    """
     rows = math.prod(x.shape[:-1])
     if max_rows is not None:
         check_size("max_rows", max_rows)

@@ -22,7 +22,7 @@ LARGE_UNIT = 2.0**64
 
 @dataclass(frozen=True, kw_only=True)
 class ClipOptions:
-    """Kaldi's settings, with its defaults.
+    """The settings of Kaldi's ClipGradientComponent, with its defaults.
 
     Attributes:
         threshold: The bound. Zero blocks the derivative altogether.
@@ -44,20 +44,41 @@ class ClipOptions:
 
 
 class ClipCounts(NamedTuple):
+    """How often a derivative has been clipped by its norm.
+
+    Attributes:
+        frames: The number of frames seen.
+        clipped: The number of those whose derivative was clipped.
+    """
+
     frames: Float[Array, ""]
     clipped: Float[Array, ""]
 
     @classmethod
     def zeros(cls) -> "ClipCounts":
+        """Makes empty counts, such as the accumulator that `clip_gradient` takes.
+
+        Returns:
+            Two float32 zeros.
+        """
         return cls(filled((), 0, jnp.float32), filled((), 0, jnp.float32))
 
     @property
     def proportion(self) -> Float[Array, ""]:
+        """The share of the frames that were clipped, or 0 if there are none."""
         return self.clipped / jnp.where(self.frames > 0, self.frames, 1)
 
 
 def scale_gradient(x: Rows, scale: float) -> Rows:
-    """Returns `x`, and multiplies its derivative by `scale`."""
+    """Leaves values as they are, and multiplies their derivative.
+
+    Args:
+        x: Rows, `[..., width]`.
+        scale: The multiplier. Zero stops the gradient.
+
+    Returns:
+        The values of `x`.
+    """
     if scale in (0, 1):
         return x if scale else lax.stop_gradient(x)
     return backward_hook(lambda derivative, *_: (scale * derivative, None), x)
@@ -79,22 +100,36 @@ def clip_gradient(
     sink: ClipCounts | None = None,
     axes: tuple = (),
 ) -> Rows:
-    """Returns `x`, zero on padding, and clips its derivative.
+    """Leaves frames as they are, and clips their derivative as Kaldi's ClipGradientComponent does.
 
     Args:
-        x: Frames.
+        x: Frames, `[..., width]`.
         options: How to clip.
-        mask: True on the frames that are not padding.
-        repair: The strength of self-repair, from `clip_repair_strength`.
-        sink: Zeros, whose gradient will be this call's counts.
+        mask: True on the frames that are not padding, `[...]`; `None` if none is.
+        repair: The strength of self-repair, from `clip_repair_strength`; `None` for no repair.
+        sink: A statistics accumulator, from `ClipCounts.zeros()`. Differentiate with respect to it
+            too, and its gradient is this call's counts.
         axes: The named axes that the rows are split over. Self-repair is scaled by all the rows.
+
+    Returns:
+        The values of `x`, with zeros on padding.
     """
     context = None if repair is None or not options.by_norm else (x, repair)
     return backward_hook(partial(_clip, options, axes), x, mask, sink, context)
 
 
 def clip_repair_strength(counts: ClipCounts, fires: ArrayLike, options: ClipOptions) -> Array:
-    """`fires` should be true on a random half of minibatches, which the strength allows for."""
+    """Decides how hard self-repair pulls the inputs of `clip_gradient` down in this minibatch.
+
+    Args:
+        counts: The counts of the minibatches so far.
+        fires: Whether to repair now. It should be true on a random half of minibatches, which the
+            strength allows for.
+        options: The threshold and scale of self-repair.
+
+    Returns:
+        A scalar for `clip_gradient`'s `repair`. It is zero unless enough frames have been clipped.
+    """
     needed = (counts.proportion > options.repair_threshold) & fires
     return jnp.where(needed, options.repair_scale * counts.proportion / REPAIR_PROBABILITY, 0)
 
@@ -158,9 +193,19 @@ def _ratio(numerator: Array, denominator: Array) -> Array:
 def truncate_gradient(
     x: Array, boundary: Array, clipping_threshold: float, zeroing_threshold: float, axis: int = -1
 ) -> Array:
-    """Returns `x`, and bounds the norm of each frame's derivative, whose features are on `axis`.
+    """Leaves frames as they are, and limits their derivative as Kaldi's BackpropTruncation does.
 
-    On a `boundary`, a derivative above `zeroing_threshold` is dropped. A threshold of 0 is none.
+    Args:
+        x: Frames, with their features on `axis`.
+        boundary: True for the frames whose derivative may be dropped. It is shaped like `x` without
+            `axis`.
+        clipping_threshold: The largest norm of a frame's derivative; 0 for no limit.
+        zeroing_threshold: On a boundary, a derivative with a larger norm than this becomes zero; 0
+            for no limit.
+        axis: The axis of the features.
+
+    Returns:
+        The values of `x`.
     """
 
     def truncate(derivative: Array, valid: Valid, boundary: Array) -> tuple[Array, None]:

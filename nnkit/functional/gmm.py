@@ -16,13 +16,21 @@ def gmm_log_likelihood(
     log_stddevs: Float[Array, "... components"],
     x: Float[Array, "*rows features"],
 ) -> Float[Array, "*rows"]:
-    """Scores each row of `x`. Each parameter is one shared vector, or has a vector per row.
+    """Scores frames under a mixture of spherical Gaussians, as CNTK's GMMLogLikelihood does.
+
+    Each parameter is either one vector for all frames, or has the leading axes of `x`.
 
     Args:
-        prior_logits: The components' weights are their softmax.
-        means: The first component's, then the second's, and so on.
-        log_stddevs: One per component.
-        x: Frames.
+        prior_logits: `[components]`. The components' weights are their softmax.
+        means: `[components * features]`: the first component's, then the second's, and so on.
+        log_stddevs: The log of each component's one standard deviation, `[components]`.
+        x: Frames, `[..., features]`.
+
+    Returns:
+        Each frame's log-likelihood, `[...]`, in at least float32.
+
+    Raises:
+        ValueError: A parameter has another shape.
     """
     *rows, features = x.shape
     components = prior_logits.shape[-1]

@@ -10,7 +10,16 @@ from nnkit.functional.intercept import sum_dtype
 
 
 class Moments(NamedTuple):
-    """Population moments. The kurtosis is the excess over a normal distribution's."""
+    """The summary of an array's values that Kaldi's nnet1 prints.
+
+    Attributes:
+        min: The smallest value.
+        max: The largest value.
+        mean: Their mean.
+        stddev: Their population standard deviation.
+        skewness: Their third standardised moment.
+        kurtosis: Their fourth standardised moment, less a normal distribution's 3.
+    """
 
     min: Float[Array, ""]
     max: Float[Array, ""]
@@ -25,7 +34,15 @@ class Moments(NamedTuple):
 
 @jax.jit
 def moments(values: Float[Array, "*shape"], where: Bool[Array, "*#shape"] | None = None) -> Moments:
-    """Summarises the `values` that `where` selects. Constant values get skewness and kurtosis 0."""
+    """Summarises the values of an array by their range and first four moments.
+
+    Args:
+        values: An array of any shape.
+        where: True for the values to count, broadcast against them; by default all.
+
+    Returns:
+        Six scalars, in at least float32. Constant values get a skewness and kurtosis of 0.
+    """
     values = jnp.asarray(values)
     values = values.astype(sum_dtype(values.dtype))
     least = values.min(where=where, initial=jnp.inf)

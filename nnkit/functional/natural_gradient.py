@@ -4,6 +4,7 @@ The rows of a minibatch, X, have a running covariance estimate F = R' diag(d) R 
 a few orthonormal rows. Kaldi multiplies X by a smoothed inverse of F, and restores its Frobenius
 norm. That map is linear, so nnkit applies it to the summed gradient instead. All it needs from the
 rows is `FisherSums`, which add up over time steps, mapped axes and shared uses of a weight.
+Backward hooks gather them: the `watch_*` functions, whose state is a `Watch`.
 """
 
 from collections.abc import Sequence
@@ -37,10 +38,11 @@ LEAST_VARIANCE_RATIO = 5e-4
 
 @dataclass(frozen=True)
 class FisherOptions:
-    """Kaldi's settings.
+    """The settings of Kaldi's online natural gradient, for one side of a weight matrix.
 
     Attributes:
-        rank: The rows of R. It is lowered to one less than the dimension if need be.
+        rank: The number of directions that the estimate keeps. It is lowered to one less than the
+            dimension if need be.
         update_period: After the first steps, the estimate is updated once in this many.
         num_samples_history: How many rows it takes to forget all but 1/e of the estimate.
         alpha: How much of the mean variance is added to the estimate before it is inverted.
@@ -64,7 +66,17 @@ class FisherOptions:
 
 
 class Fisher(NamedTuple):
-    """The estimate: R, d and rho, with how far its warm-up and its steps have come."""
+    """A running low-rank estimate of the covariance of a layer's inputs or output derivatives.
+
+    It is `basis.T @ diag(variances) @ basis + floor * I`: one factor of the Fisher matrix.
+
+    Attributes:
+        basis: Orthonormal rows, `[rank, dimension]`; R in Povey et al. (2015).
+        variances: The variance along each of them beyond `floor`, `[rank]`; d in the paper.
+        floor: The variance in every other direction; rho in the paper.
+        warm_ups: The passes over the first minibatch so far. The estimate is ready at 3.
+        steps: The minibatches since then.
+    """
 
     basis: Float[Array, "rank dimension"]
     variances: Float[Array, " rank"]
@@ -74,7 +86,17 @@ class Fisher(NamedTuple):
 
 
 class FisherSums(NamedTuple):
-    """Of the valid rows X: their count, |X|^2, each |X r|^2 and, if an update is due, R X'X."""
+    """The statistics that natural gradient needs from a minibatch's valid rows, X.
+
+    Those of several sets of rows add up.
+
+    Attributes:
+        rows: The number of rows.
+        energy: The sum of the squares of X.
+        basis_energy: The sum of the squares of X along each row of the estimate's basis, `[rank]`.
+        product: `basis @ X.T @ X`, `[rank, dimension]`, if the estimate is due an update; otherwise
+            zeros.
+    """
 
     rows: Float[Array, ""]
     energy: Float[Array, ""]
@@ -83,7 +105,14 @@ class FisherSums(NamedTuple):
 
 
 class Watch(NamedTuple):
-    """What a backward pass needs to take `FisherSums`. They come out as `sink`'s gradient."""
+    """The state of a backward hook that gathers `FisherSums`. `watch` makes one.
+
+    Attributes:
+        sink: The statistics accumulator: zeros. Differentiate with respect to it too, and its
+            gradient is the sums.
+        basis: The estimate's basis, `[rank, dimension]`.
+        updating: Whether the estimate is due an update, which needs `FisherSums.product`.
+    """
 
     sink: FisherSums
     basis: Float[Array, "rank dimension"]
@@ -91,14 +120,28 @@ class Watch(NamedTuple):
 
 
 class AffineWatch(NamedTuple):
-    """For an affine map's inputs, with a 1 appended for any bias, and its output derivatives."""
+    """The states of the two backward hooks that natural gradient puts on an affine map.
+
+    Attributes:
+        inputs: For the map's inputs, with a 1 appended if it has a bias.
+        outputs: For the derivatives of its outputs.
+    """
 
     inputs: Watch
     outputs: Watch
 
 
 def init_fisher(dimension: int, options: FisherOptions, dtype: DTypeLike = jnp.float32) -> Fisher:
-    """Kaldi's starting point, whose basis vectors interleave. It is at least float32."""
+    """Makes the estimate that Kaldi's natural gradient starts from.
+
+    Args:
+        dimension: The width of the rows, with one more if a 1 is appended for a bias.
+        options: The settings, of which this uses the rank.
+        dtype: The type of the weights. The estimate is at least float32.
+
+    Returns:
+        An estimate that has not been warmed up.
+    """
     dtype = sum_dtype(jnp.result_type(dtype))
     check_size("dimension", dimension)
     rank = min(options.rank, dimension - 1)
@@ -108,13 +151,32 @@ def init_fisher(dimension: int, options: FisherOptions, dtype: DTypeLike = jnp.f
 
 
 def watch(fisher: Fisher, options: FisherOptions) -> Watch:
+    """Prepares a backward hook that gathers one minibatch's statistics for an estimate.
+
+    Args:
+        fisher: The current estimate.
+        options: The settings that the estimate was made with.
+
+    Returns:
+        The hook's state, for `watch_affine`, `watch_vector` or `fisher_sums`.
+    """
     zeros = partial(jnp.zeros, dtype=fisher.basis.dtype)
     sink = FisherSums(zeros(()), zeros(()), zeros(len(fisher.basis)), zeros(fisher.basis.shape))
     return Watch(sink, fisher.basis, _updating(fisher, options))
 
 
 def fisher_sums(rows: Float[Array, "*rows width"], mask: Mask, watch: Watch) -> FisherSums:
-    """Sums over `rows`. If they are one short of the estimate's dimension, each ends with a 1."""
+    """Takes natural gradient's statistics directly, from rows that are at hand.
+
+    Args:
+        rows: `[..., width]`. If they are one short of the estimate's dimension, a 1 is appended to
+            each.
+        mask: True on the rows that are not padding, `[...]`; `None` if none is.
+        watch: From `watch`. Its accumulator is not used.
+
+    Returns:
+        The sums over the valid rows.
+    """
     basis, width = watch.basis, rows.shape[-1]
     valid = valid_rows(rows, mask).reshape(-1, 1)
     rows = jnp.where(valid, rows.reshape(-1, width), 0).astype(basis.dtype)
@@ -141,7 +203,20 @@ def watch_affine(
     mask: Mask,
     watch: AffineWatch,
 ) -> Float[Array, "*rows out_features"]:
-    """Returns `y`, an affine map of `x`, and takes both sides' sums in the backward pass."""
+    """Puts a backward hook on an affine map's outputs, to gather natural gradient's statistics.
+
+    The sums of `x`, and of the derivative of `y`, come out as the gradients of `watch.inputs.sink`
+    and `watch.outputs.sink`.
+
+    Args:
+        x: The map's inputs, `[..., in_features]`.
+        y: Its outputs, `[..., out_features]`.
+        mask: True on the rows that are not padding, `[...]`; `None` if none is.
+        watch: The hooks' states, each from `watch`.
+
+    Returns:
+        The values of `y`, with zeros on padding. Use them in its place.
+    """
     return backward_hook(_affine_sums, y, mask, (watch.inputs.sink, watch.outputs.sink), (x, watch))
 
 
@@ -183,9 +258,19 @@ def watch_vector(
     watch: Watch,
     factor: Float[Array, "*rows width"] | None = None,
 ) -> Float[Array, "*rows width"]:
-    """Returns `y`, and takes the sums of a vector's gradient from each row, or block of a row.
+    """Puts a backward hook on the outputs of a per-element offset or scale, for natural gradient.
 
-    That gradient is `y`'s derivative for an offset, and the derivative times `factor` for a scale.
+    The sums are of the vector's gradient from each row, or from each block of a row that is as wide
+    as the estimate. They come out as the gradient of `watch.sink`.
+
+    Args:
+        y: The outputs, `[..., width]`.
+        mask: True on the rows that are not padding, `[...]`; `None` if none is.
+        watch: The hook's state, from `watch`.
+        factor: For a scale, the inputs that it multiplies, shaped like `y`; `None` for an offset.
+
+    Returns:
+        The values of `y`, with zeros on padding. Use them in its place.
     """
     return backward_hook(_vector_sums, y, mask, watch.sink, (factor, watch))
 
@@ -193,7 +278,20 @@ def watch_vector(
 def precondition(
     gradient: Float[Array, "n dimension"], fisher: Fisher, sums: FisherSums, options: FisherOptions
 ) -> Float[Array, "n dimension"]:
-    """Gives any linear combinations of the rows behind `sums` what Kaldi would give the rows."""
+    """Multiplies a gradient by the smoothed inverse of an estimate, as Kaldi does.
+
+    It is then scaled by the factor that would restore the Frobenius norm of the minibatch's rows.
+
+    Args:
+        gradient: `[n, dimension]`. Each row is a linear combination of the rows that `sums` is of,
+            as in a weight matrix's gradient.
+        fisher: The current estimate.
+        sums: The minibatch's statistics, taken with this estimate's basis.
+        options: The settings that the estimate was made with.
+
+    Returns:
+        The preconditioned gradient, with the same shape and type.
+    """
     shrunk, scale = shrink(gradient, fisher, sums, options)
     return (scale * shrunk).astype(gradient.dtype)
 
@@ -217,12 +315,29 @@ def shrink(
 
 
 def needs_warm_up(fisher: Fisher, sums: FisherSums) -> Bool[Array, ""]:
-    """Whether these rows must be summed again, after `advance_fisher`, before they are used."""
+    """Says whether an estimate needs another pass over its first minibatch before it is used.
+
+    Args:
+        fisher: The current estimate.
+        sums: The minibatch's statistics, taken with this estimate's basis.
+
+    Returns:
+        A boolean scalar. If it is true, call `advance_fisher` and take the same rows' sums again.
+    """
     return (fisher.warm_ups < WARM_UP_PASSES) & _usable(sums)
 
 
 def advance_fisher(fisher: Fisher, sums: FisherSums, options: FisherOptions) -> Fisher:
-    """Takes a warm-up pass or a step. No rows, or rows that are not finite, change nothing."""
+    """Moves an estimate on by one warm-up pass or one minibatch, and updates it if that is due.
+
+    Args:
+        fisher: The current estimate.
+        sums: The minibatch's statistics, taken with this estimate's basis.
+        options: The settings that the estimate was made with.
+
+    Returns:
+        The new estimate. It is unchanged if there were no rows, or they were not finite.
+    """
     rank, usable = len(fisher.basis), _usable(sums)
     warming = needs_warm_up(fisher, sums)
     updated = fisher

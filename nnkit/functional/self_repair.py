@@ -42,13 +42,14 @@ RELU_UPPER_THRESHOLD = 0.95
 
 @dataclass(frozen=True)
 class RepairOptions:
-    """Kaldi's settings, with its defaults.
+    """The settings of Kaldi's self-repair of dead or saturated units, with its defaults.
 
     Attributes:
-        kind: The activation.
+        kind: The activation: `"sigmoid"`, `"tanh"`, `"relu"`, or, with statistics but no repair,
+            `"softmax"` or `"log_softmax"`.
         scale: The gradient added per frame to a unit in need of repair; recipes use 1e-5.
-        lower_threshold: A unit is repaired while its mean slope is below this. By default 0.05,
-            and 0.2 for tanh.
+        lower_threshold: A unit is repaired while its mean slope is below this. By default 0.05, and
+            0.2 for tanh.
         upper_threshold: A ReLU is also repaired while its mean slope is above this, or 0.95.
         block_features: ReLU units this far apart pool their statistics, as in a convolution.
     """
@@ -76,17 +77,27 @@ class RepairOptions:
 
     @property
     def lower(self) -> float:
+        """The lower threshold, with the activation's default filled in."""
         default = _ACTIVATIONS[self.kind].lower_threshold
         return default if self.lower_threshold is None else self.lower_threshold
 
     @property
     def upper(self) -> float:
+        """The upper threshold, with the activation's default filled in."""
         default = RELU_UPPER_THRESHOLD if self.kind == "relu" else 1.0
         return default if self.upper_threshold is None else self.upper_threshold
 
 
 class ActivationSums(NamedTuple):
-    """Sums over frames: of each unit's output, its slope, and its output's squared derivative."""
+    """The statistics of an activation's units, as sums over frames.
+
+    Attributes:
+        frames: The number of frames.
+        values: Of each unit's output, `[width]`.
+        slopes: Of the activation's slope at each unit, `[width]`.
+        squared_derivatives: Of the square of the loss's derivative at each unit's output,
+            `[width]`.
+    """
 
     frames: Float[Array, ""]
     values: Float[Array, " width"]
@@ -95,13 +106,31 @@ class ActivationSums(NamedTuple):
 
     @classmethod
     def zeros(cls, width: int) -> "ActivationSums":
+        """Makes empty sums, such as the accumulator that `repaired_activation` takes.
+
+        Args:
+            width: The number of units.
+
+        Returns:
+            Zeros, in float32.
+        """
         return cls(*(filled(shape, 0, jnp.float32) for shape in ((), width, width, width)))
 
 
 def repair_strengths(
     sums: ActivationSums, fires: ArrayLike, options: RepairOptions
 ) -> Float[Array, " width"]:
-    """How hard to push each unit. `fires` should be true on a random half of minibatches."""
+    """Decides how hard self-repair pushes each unit in this minibatch.
+
+    Args:
+        sums: The statistics of the minibatches so far.
+        fires: Whether to repair now. It should be true on a random half of minibatches, which the
+            strengths allow for.
+        options: The activation, its thresholds and the scale.
+
+    Returns:
+        Strengths for `repaired_activation`, `[width]`. A healthy unit's is zero.
+    """
     slopes = sums.slopes
     if options.block_features is not None:
         pooled = slopes.reshape(-1, options.block_features).mean(axis=0)
@@ -127,12 +156,16 @@ def repaired_activation(
     """Applies an activation, with self-repair and statistics in its backward pass.
 
     Args:
-        kind: The activation.
-        x: Frames.
-        mask: True on the frames that are not padding.
+        kind: The activation, as in `RepairOptions`.
+        x: Frames, `[..., width]`.
+        mask: True on the frames that are not padding, `[...]`; `None` if none is.
         strengths: From `repair_strengths`; `None` for no repair.
-        sink: Zeros, whose gradient will be this call's sums.
+        sink: A statistics accumulator, from `ActivationSums.zeros`. Differentiate with respect to
+            it too, and its gradient is this call's sums.
         store: Whether to take those sums. If not, they are zero.
+
+    Returns:
+        The activation of `x`, with the same shape.
     """
     activation = _ACTIVATIONS[kind]
     if strengths is not None:

@@ -57,5 +57,19 @@ def zero_padding(
 
 
 def frame_mask(lengths: Int[Array | np.ndarray, " batch"], time: int) -> Bool[Array, "batch time"]:
-    """True on each sequence's valid frames."""
+    """Marks the frames of a padded batch that are not padding.
+
+    Args:
+        lengths: The number of valid frames in each sequence, as an integer array, `[batch]`.
+        time: The size of the time axis.
+
+    Returns:
+        A boolean `[batch, time]`, true on each sequence's first `lengths` frames.
+
+    Example:
+        >>> import numpy as np
+        >>> import nnkit
+        >>> nnkit.frame_mask(np.array([3, 1]), 4).tolist()
+        [[True, True, True, False], [True, False, False, False]]
+    """
     return jnp.arange(time)[None] < lengths[:, None]

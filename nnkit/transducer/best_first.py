@@ -51,13 +51,30 @@ def best_first_search(
     language_model: Stepper | None = None,
     lm_weight: float = 1.0,
 ) -> Hypotheses:
-    """Expands the likeliest waiting hypothesis by its `beam` likeliest tokens, one at a time.
+    """Finds each utterance's likeliest transcripts by CNTK's best-first search, on the host.
 
-    A frame is over once more than `beam` have ended it, and the best of those leads the best that
-    waits. See `beam_search` for the other arguments. The result has no state.
+    It expands the likeliest waiting hypothesis by its `beam` likeliest tokens, one hypothesis at a
+    time. A frame is over once more than `beam` have ended it, and the best of those leads the best
+    that waits. It is much slower than `beam_search`, and cannot be jitted or streamed.
 
     Args:
-        max_expansions: Also ends a frame; by default, 50 times the beam.
+        model: The transducer. Its predictor and joint run with dropout off, whatever their mode.
+        encoded: The encoder's output, `[batch, time, width]`, as `model.encode` gives it.
+        lengths: The number of valid frames in each utterance, `[batch]`; by default all.
+        beam: How many hypotheses are kept after each frame, and returned.
+        max_symbols: The most labels that one frame may emit.
+        max_expansions: The most hypotheses that are expanded in one frame; by default 50 times the
+            beam.
+        length_normalise: Whether to rank the final list by each score over its number of labels
+            plus one.
+        language_model: A module for shallow fusion, as `beam_search` takes it.
+        lm_weight: Multiplies the language model's scores.
+
+    Returns:
+        Each utterance's n-best list, with no state.
+
+    Raises:
+        ValueError: The model gave NaN.
     """
     check_beam(beam)
     expansions = EXPANSIONS_PER_HYPOTHESIS * beam if max_expansions is None else max_expansions

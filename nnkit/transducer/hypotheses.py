@@ -11,7 +11,14 @@ from nnkit._core.errors import NaNOutputError
 
 
 class Hypothesis(NamedTuple):
-    """One entry of an n-best list. See `Hypotheses`."""
+    """One entry of an n-best list, as Python values.
+
+    Attributes:
+        tokens: The token ids, with no blanks.
+        frames: The encoder's frame at which each token was emitted.
+        score: The log-probability of the paths found, plus any language model's share.
+        posterior: Its share of the list: the softmax of the scores, after any length normalisation.
+    """
 
     tokens: tuple[int, ...]
     frames: tuple[int, ...]
@@ -20,11 +27,17 @@ class Hypothesis(NamedTuple):
 
 
 class SearchState(NamedTuple):
-    """Streams between two chunks. Every array has the batch first.
+    """What a search carries from one chunk of its streams to the next.
+
+    Every array has the batch first.
 
     Attributes:
+        tokens: Each hypothesis's token ids, `[batch, n, capacity]`; -1 on padding.
+        frames: The encoder's frame at which each token was emitted; -1 on padding.
+        lengths: The number of tokens in each hypothesis, `[batch, n]`.
+        scores: Each hypothesis's score so far, `[batch, n]`.
         elapsed: The frames that each stream has had.
-        memory: The search's own: predictions and predictor states.
+        memory: The search's own cache of the predictor's and language model's outputs and states.
     """
 
     tokens: Int[Array, "batch n capacity"]
@@ -36,15 +49,17 @@ class SearchState(NamedTuple):
 
 
 class Hypotheses(NamedTuple):
-    """Each utterance's n-best list, the best first.
+    """Each utterance's n-best list as padded arrays, with the best first.
 
     Attributes:
-        tokens: -1 on padding.
+        tokens: Each hypothesis's token ids, `[batch, n, capacity]`; -1 on padding.
         frames: The encoder's frame at which each token was emitted; -1 on padding.
-        scores: The log-probability of the paths found, plus any language model's share.
-            It is -inf where a list is short, and NaN for an utterance on which the model gave NaN.
+        lengths: The number of tokens in each hypothesis, `[batch, n]`.
+        scores: The log-probability of the paths found, plus any language model's share, `[batch,
+            n]`. It is -inf where a list is short, and NaN for an utterance on which the model gave
+            NaN.
         posteriors: The softmax of the scores, after any length normalisation.
-        state: For the call with the next chunk.
+        state: For the call with the next chunk; `None` from `best_first_search`.
     """
 
     tokens: Int[Array, "batch n capacity"]
@@ -55,7 +70,14 @@ class Hypotheses(NamedTuple):
     state: SearchState | None
 
     def lists(self) -> list[list[Hypothesis]]:
-        """As Python values, without the padding."""
+        """Copies the hypotheses to the host, without their padding.
+
+        Returns:
+            A list for each utterance, with the best hypothesis first.
+
+        Raises:
+            ValueError: The model gave NaN for an utterance.
+        """
         self.check()
         return [
             [
@@ -72,6 +94,11 @@ class Hypotheses(NamedTuple):
         ]
 
     def check(self) -> None:
+        """Checks that no score is NaN, which a search under `jit` cannot do for itself.
+
+        Raises:
+            ValueError: The model gave NaN. The message has the utterance's index.
+        """
         for row in np.flatnonzero(np.isnan(np.asarray(self.scores)).any(axis=1))[:1]:
             raise NaNOutputError(int(row))
 

@@ -18,7 +18,7 @@ from nnkit.transducer.joint_weights import Activation, JointWeights
 
 
 class Joint(Module):
-    """Sums a frame and a prediction, and applies an activation and an output layer.
+    """A transducer's joint network: the sum of its two inputs, an activation and an output layer.
 
     A subclass may have its own `__call__`, whose logits for a frame and a prediction depend on
     those two alone. The losses then hold the logits of every node at once.
@@ -27,9 +27,14 @@ class Joint(Module):
         features: The width of the sum.
         tokens: The number of ids, the blank included.
         encoder_features: If given, frames have this width, and are first projected.
-        predictor_features: Likewise for predictions.
+        predictor_features: If given, the predictor's outputs have this width, and are first
+            projected.
+        activation: `"tanh"` or `"relu"`.
         rank: Makes the output layer two factors with this width between them.
         dtype: The type of matrix products' operands. The logits are at least float32.
+        param_dtype: The type of the weights.
+        precision: The precision of matrix products, as in `jax.lax.dot`.
+        rngs: Seeds the weights.
     """
 
     def __init__(
@@ -85,6 +90,7 @@ class Joint(Module):
 
     @property
     def rank(self) -> int | None:
+        """The width between the output layer's two factors, or `None` if it is one matrix."""
         return None if self.bottleneck is None else self.bottleneck.shape[1]
 
     @property
@@ -95,11 +101,28 @@ class Joint(Module):
         return JointWeights(self.kernel[...], self.bias[...], bottleneck, *options)
 
     def project_encoded(self, encoded: Float[Array, "*rows width"]) -> Float[Array, "*rows sum"]:
+        """Projects the encoder's output to the width of the sum.
+
+        Args:
+            encoded: Frames, `[..., encoder_features]`.
+
+        Returns:
+            The projected frames, `[..., features]`, or `encoded` itself if there is no projection.
+        """
         return _projected("encoder", self.encoder_projection, self.encoder_features, encoded)
 
     def project_predicted(
         self, predicted: Float[Array, "*rows width"]
     ) -> Float[Array, "*rows sum"]:
+        """Projects the predictor's output to the width of the sum.
+
+        Args:
+            predicted: Its output, `[..., predictor_features]`.
+
+        Returns:
+            The projected output, `[..., features]`, or `predicted` itself if there is no
+            projection.
+        """
         return _projected(
             "predictor", self.predictor_projection, self.predictor_features, predicted
         )
@@ -109,14 +132,34 @@ class Joint(Module):
         encoded: Float[Array, "batch time encoder_features"],
         predicted: Float[Array, "batch positions predictor_features"],
     ) -> Float[Array, "batch time positions tokens"]:
-        """The logits of every frame with every prediction."""
+        """Computes the logits of every frame with every label position.
+
+        Args:
+            encoded: The encoder's output, `[batch, time, encoder_features]`.
+            predicted: The predictor's output, `[batch, labels + 1, predictor_features]`.
+
+        Returns:
+            Logits, `[batch, time, labels + 1, tokens]`, as `rnnt_loss` takes them.
+        """
         encoded, predicted = self.project_encoded(encoded), self.project_predicted(predicted)
         return self.weights(encoded[:, :, None], predicted[:, None])
 
     def factorise(
         self, *, energy: float | None = None, rank: int | None = None, align: int = 1
     ) -> Self:
-        """A copy whose output layer is split in two by SVD. See `Network.factorise`."""
+        """Splits the output layer into two low-rank factors, by SVD.
+
+        Args:
+            energy: The share of the squared singular values to keep.
+            rank: Or else how many of them.
+            align: The rank is rounded up to a multiple of this.
+
+        Returns:
+            A new joint. This one is unchanged.
+
+        Raises:
+            ValueError: Both or neither of `energy` and `rank` are given.
+        """
         check_truncation(energy, rank, align)
         kernel = self.kernel[...]
         if self.bottleneck is not None:

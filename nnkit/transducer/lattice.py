@@ -76,18 +76,27 @@ class Targets:
 
 
 class Edges(NamedTuple):
-    """A number for each node's two ways out: its log-probability, unless said otherwise."""
+    """A value for each of the two edges that leave each node of a transducer's lattice.
+
+    Node `(t, u)` has seen `t` frames and emitted `u` labels. The values are posterior probabilities
+    as `rnnt_occupancy` returns them, and log-probabilities inside a loss.
+
+    Attributes:
+        blank: For the blank, which leads to `(t + 1, u)`; `[batch, time, labels + 1]`.
+        label: For the next label, which leads to `(t, u + 1)`; the same shape.
+    """
 
     blank: Float[Array, "*nodes"]
     label: Float[Array, "*nodes"]
 
 
 class Alignment(NamedTuple):
-    """The likeliest path through each lattice.
+    """The likeliest path through each utterance's lattice.
 
     Attributes:
-        frames: The frame at which each label is emitted; -1 on padding, or if there is no path.
-        scores: The path's log-probability.
+        frames: The frame at which each label is emitted, `[batch, labels]`; -1 on padding, or if
+            there is no path.
+        scores: The path's log-probability, `[batch]`.
     """
 
     frames: Int[Array, "batch labels"]

@@ -24,7 +24,7 @@ class FullLogits(NamedTuple):
 
     @classmethod
     def of(cls, logits: ArrayLike, *transcripts: Any) -> Self:
-        """Checks a caller's arguments. `transcripts` are for `Targets.of`."""
+        """Checks a caller's arguments. `transcripts` are the last four of `Targets.of`."""
         logits = jnp.asarray(logits)
         if logits.ndim != 4 or 0 in logits.shape[2:]:
             raise ValueError(
@@ -49,7 +49,7 @@ class FusedLogits(NamedTuple):
 
     @classmethod
     def of(cls, joint: JointWeights, encoded: Array, predicted: Array, *transcripts: Any) -> Self:
-        """Checks a caller's arguments. `transcripts` are for `Targets.of`."""
+        """Checks a caller's arguments. `transcripts` are the last four of `Targets.of`."""
         if not isinstance(joint, JointWeights):
             raise ValueError(
                 f"joint is a {type(joint).__name__}, expected JointWeights, such as a Joint's "

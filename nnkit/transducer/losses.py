@@ -33,12 +33,13 @@ from nnkit.transducer.pruned import band_starts, simple_edges
 
 
 class PrunedLoss(NamedTuple):
-    """Train on `pruned + 0.5 * simple`, or the like.
+    """The two terms of the pruned loss. Train on `pruned + 0.5 * simple`, or the like.
 
     Attributes:
-        pruned: The joint's loss over the paths in the band. It is at least the exact loss.
-        simple: The loss of the simple joint, which chose the band.
-        starts: The band's first position at each frame.
+        pruned: The joint's loss over the paths in the band, `[batch]`. It is at least the exact
+            loss.
+        simple: The loss of the simple joint, which chose the band, `[batch]`.
+        starts: The band's first label position at each frame, `[batch, time]`.
     """
 
     pruned: Float[Array, " batch"]
@@ -55,16 +56,34 @@ def rnnt_loss(
     blank: int = 0,
     fast_emit: float = 0.0,
 ) -> Float[Array, " batch"]:
-    """The RNN-T loss (Graves, 2012).
+    """Computes the RNN-T loss (Graves, 2012) from the joint network's logits.
 
     Args:
-        logits: The joint's output for each frame, after each number of labels.
-        labels: Each transcript's ids.
-        frame_lengths: Valid frames per utterance; all by default.
-        label_lengths: Valid labels per utterance; all by default.
+        logits: The joint's output for each frame after each number of labels, `[batch, time, labels
+            + 1, tokens]`. They need not be normalised.
+        labels: Each transcript's token ids, `[batch, labels]`, with no blanks. Padding may hold
+            anything.
+        frame_lengths: The number of valid frames in each utterance, `[batch]`; by default all.
+        label_lengths: The number of valid labels in each utterance, `[batch]`; by default all.
         blank: The blank's index; a negative one counts from the end.
         fast_emit: FastEmit's λ (Yu et al., 2021), which favours early emission. It multiplies the
             gradient of emitting a label by 1 + λ, and leaves the value alone.
+
+    Returns:
+        The negative log-likelihood of each transcript, `[batch]`, in at least float32. It is
+        infinite, with no gradient, where there is no path.
+
+    Raises:
+        ValueError: A shape is wrong, a label is the blank or out of range, or a length is beyond
+            its axis. Traced labels and lengths cannot be checked, and give a loss of NaN instead.
+
+    Example:
+        >>> import numpy as np
+        >>> import nnkit
+        >>> logits = np.zeros((1, 2, 2, 3), np.float32)  # two frames, one label, three tokens
+        >>> losses = nnkit.rnnt_loss(logits, labels=np.array([[2]]))
+        >>> round(float(np.exp(-losses[0])) * 3**3, 3)  # two paths, each of three tokens
+        2.0
     """
     return exact_loss(FullLogits.of(logits, labels, frame_lengths, label_lengths, blank), fast_emit)
 
@@ -80,7 +99,30 @@ def fused_rnnt_loss(
     blank: int = 0,
     fast_emit: float = 0.0,
 ) -> Float[Array, " batch"]:
-    """`rnnt_loss` of `joint(encoded[:, :, None], predicted[:, None])`, which is never formed."""
+    """Computes the exact RNN-T loss from the joint's two inputs, without storing its logits.
+
+    It equals `rnnt_loss` of `joint(encoded[:, :, None], predicted[:, None])`. The joint runs on a
+    few tiles of the lattice at a time, and again in the backward pass.
+
+    Args:
+        joint: The joint network after its projections, such as a `Joint`'s `weights`.
+        encoded: The encoder's output, projected to the joint's width, `[batch, time, features]`.
+        predicted: The predictor's output before each label and after the last, likewise projected,
+            `[batch, labels + 1, features]`.
+        labels: Each transcript's token ids, `[batch, labels]`, with no blanks. Padding may hold
+            anything.
+        frame_lengths: The number of valid frames in each utterance, `[batch]`; by default all.
+        label_lengths: The number of valid labels in each utterance, `[batch]`; by default all.
+        blank: The blank's index; a negative one counts from the end.
+        fast_emit: FastEmit's λ (Yu et al., 2021), which favours early emission. It multiplies the
+            gradient of emitting a label by 1 + λ, and leaves the value alone.
+
+    Returns:
+        The negative log-likelihood of each transcript, `[batch]`, in at least float32.
+
+    Raises:
+        ValueError: As for `rnnt_loss`.
+    """
     logits = FusedLogits.of(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
     return exact_loss(logits, fast_emit)
 
@@ -99,16 +141,33 @@ def pruned_rnnt_loss(
     blank: int = 0,
     fast_emit: float = 0.0,
 ) -> PrunedLoss:
-    """The pruned loss (Kuang et al., 2022), which runs the joint on a band of the lattice.
+    """Computes the pruned RNN-T loss (Kuang et al., 2022), which runs the joint on a narrow band.
+
+    A simple joint scores the whole lattice, and its posteriors choose the band.
 
     Args:
-        simple: Logits from the encoder alone and from the predictor alone. Their sum is the
-            simple joint.
-        width: The band's positions at each frame. An utterance with more than `width - 1` labels
-            a frame has no such band, and gets the exact loss.
+        joint: The joint network after its projections, such as a `Joint`'s `weights`.
+        encoded: The encoder's output, projected to the joint's width, `[batch, time, features]`.
+        predicted: The predictor's output before each label and after the last, likewise projected,
+            `[batch, labels + 1, features]`.
+        simple: Logits from the encoder alone, `[batch, time, tokens]`, and from the predictor
+            alone, `[batch, labels + 1, tokens]`. Their sum is the simple joint.
+        labels: Each transcript's token ids, `[batch, labels]`, with no blanks. Padding may hold
+            anything.
+        frame_lengths: The number of valid frames in each utterance, `[batch]`; by default all.
+        label_lengths: The number of valid labels in each utterance, `[batch]`; by default all.
+        width: The band's label positions at each frame, at least 2. An utterance with more than
+            `width - 1` labels a frame has no such band, and gets the exact loss.
         smoothing: The share of the simple joint's log-probabilities that is the predictor's alone.
+        blank: The blank's index; a negative one counts from the end.
+        fast_emit: FastEmit's λ (Yu et al., 2021), which favours early emission. It multiplies the
+            gradient of emitting a label by 1 + λ, and leaves the value alone.
 
-    See `fused_rnnt_loss` for the rest.
+    Returns:
+        Each utterance's loss within the band, its simple joint's loss, and the band.
+
+    Raises:
+        ValueError: As for `rnnt_loss`.
     """
     logits = FusedLogits.of(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
     return pruned_loss(logits, simple, width, smoothing, fast_emit)
@@ -124,7 +183,25 @@ def rnnt_align(
     *,
     blank: int = 0,
 ) -> Alignment:
-    """Forced alignment: when the likeliest path emits each label. See `fused_rnnt_loss`."""
+    """Finds the likeliest path through each transcript's lattice: a forced alignment.
+
+    Args:
+        joint: The joint network after its projections, such as a `Joint`'s `weights`.
+        encoded: The encoder's output, projected to the joint's width, `[batch, time, features]`.
+        predicted: The predictor's output before each label and after the last, likewise projected,
+            `[batch, labels + 1, features]`.
+        labels: Each transcript's token ids, `[batch, labels]`, with no blanks. Padding may hold
+            anything.
+        frame_lengths: The number of valid frames in each utterance, `[batch]`; by default all.
+        label_lengths: The number of valid labels in each utterance, `[batch]`; by default all.
+        blank: The blank's index; a negative one counts from the end.
+
+    Returns:
+        The frame at which each label is emitted, and the path's log-probability.
+
+    Raises:
+        ValueError: As for `rnnt_loss`.
+    """
     logits = FusedLogits.of(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
     return alignment(logits)
 
@@ -139,7 +216,25 @@ def rnnt_occupancy(
     *,
     blank: int = 0,
 ) -> Edges:
-    """The posterior of each node's blank and label, as `[batch, time, labels + 1]` each."""
+    """Computes the posterior probability of each edge of each transcript's lattice.
+
+    Args:
+        joint: The joint network after its projections, such as a `Joint`'s `weights`.
+        encoded: The encoder's output, projected to the joint's width, `[batch, time, features]`.
+        predicted: The predictor's output before each label and after the last, likewise projected,
+            `[batch, labels + 1, features]`.
+        labels: Each transcript's token ids, `[batch, labels]`, with no blanks. Padding may hold
+            anything.
+        frame_lengths: The number of valid frames in each utterance, `[batch]`; by default all.
+        label_lengths: The number of valid labels in each utterance, `[batch]`; by default all.
+        blank: The blank's index; a negative one counts from the end.
+
+    Returns:
+        The posteriors of each node's blank and label, each `[batch, time, labels + 1]`.
+
+    Raises:
+        ValueError: As for `rnnt_loss`.
+    """
     logits = FusedLogits.of(joint, encoded, predicted, labels, frame_lengths, label_lengths, blank)
     return posteriors(logits)
 

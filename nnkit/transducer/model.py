@@ -34,7 +34,12 @@ class _JointInputs(NamedTuple):
 
 
 class SimpleJoint(nnx.Module):
-    """The output layers that guide the pruned loss. Decoding does not use them."""
+    """The two output layers whose sum guides the pruned loss. Decoding does not use them.
+
+    Args:
+        joint: The real joint, whose input widths, tokens and types these layers share.
+        rngs: Seeds the weights.
+    """
 
     def __init__(self, joint: Joint, *, rngs: nnx.Rngs):
         options = {"dtype": joint.dtype, "param_dtype": joint.kernel.dtype, "rngs": rngs}
@@ -43,7 +48,10 @@ class SimpleJoint(nnx.Module):
 
 
 class Transducer(nnx.Module):
-    """An RNN-T. Its methods take a padded batch, and give a result for each utterance.
+    """An RNN-T: an encoder, a predictor and a joint network, with their losses.
+
+    Its methods take a padded batch, and give a result for each utterance. To decode, pass it and
+    the result of `encode` to `greedy_search` or `beam_search`.
 
     Args:
         encoder: A `Network` with one input and output, or any module. One that mixes frames takes
@@ -55,6 +63,23 @@ class Transducer(nnx.Module):
         simple_joint: Needed by `pruned_loss`.
         check_modules: Try each module of your own once on made-up inputs, and raise a `ValueError`
             if padding reaches the encoder's output, or the loss and the searches would disagree.
+
+    Raises:
+        ValueError: The predictor has fewer tokens than the joint, or `blank` is not one of them.
+
+    Example:
+        >>> import numpy as np
+        >>> from flax import nnx
+        >>> from nnkit import transducer
+        >>> rngs, tokens = nnx.Rngs(0), 5  # the blank, which is 0, and four labels
+        >>> model = transducer.Transducer(
+        ...     encoder=nnx.Linear(8, 8, rngs=rngs),
+        ...     predictor=transducer.StatelessPredictor(tokens, 8, rngs=rngs),
+        ...     joint=transducer.Joint(8, tokens, rngs=rngs),
+        ... )
+        >>> features, labels = np.ones((2, 6, 8), np.float32), np.array([[1, 3], [4, 0]])
+        >>> model.loss(features, [6, 4], labels, [2, 1]).shape
+        (2,)
     """
 
     def __init__(
@@ -81,7 +106,21 @@ class Transducer(nnx.Module):
     def encode(
         self, features: Features, lengths: Lengths | None = None, *, key: PRNGKeyArray | None = None
     ) -> tuple[Float[Array, "batch steps output"], Int[Array, " batch"]]:
-        """The encoder's frames and their lengths, as a search takes them."""
+        """Runs the encoder on a padded batch.
+
+        Args:
+            features: Input frames, `[batch, time, width]`. Padding may hold anything.
+            lengths: The number of valid frames in each utterance, `[batch]`; `None` for all.
+            key: Seeds dropout. By default each module draws from its own `rngs`.
+
+        Returns:
+            Its frames, `[batch, steps, width]` with zeros on padding, and their lengths, `[batch]`,
+            as a search takes them.
+
+        Raises:
+            ValueError: The encoder lets padding reach its output, or returns lengths that do not
+                fit.
+        """
         features = jnp.asarray(features)
         if features.ndim < 2:
             raise ValueError(f"features has shape {features.shape}, expected (batch, time, width).")
@@ -95,7 +134,19 @@ class Transducer(nnx.Module):
         *,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch labels+1 output"]:
-        """The predictor's output before each label, and after the last."""
+        """Runs the predictor on whole transcripts, with the blank as its first input.
+
+        Args:
+            labels: Each transcript's token ids, `[batch, labels]`, with no blanks.
+            label_lengths: The number of valid labels in each utterance, `[batch]`; `None` for all.
+            key: Seeds dropout. By default each module draws from its own `rngs`.
+
+        Returns:
+            Its output before each label and after the last, `[batch, labels + 1, width]`.
+
+        Raises:
+            ValueError: A label is the blank or out of range, or the predictor sees later labels.
+        """
         if np.ndim(labels) != 2:
             raise ValueError(f"labels has shape {np.shape(labels)}, expected (batch, labels).")
         batch, count = np.shape(labels)
@@ -117,7 +168,22 @@ class Transducer(nnx.Module):
         fast_emit: float = 0.0,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, " batch"]:
-        """The exact loss, by `fused_rnnt_loss` unless the joint has its own `__call__`."""
+        """Computes the exact RNN-T loss.
+
+        It uses `fused_rnnt_loss`, which stores no logits, unless the joint has its own `__call__`.
+
+        Args:
+            features: Input frames, `[batch, time, width]`. Padding may hold anything.
+            lengths: The number of valid frames in each utterance, `[batch]`; `None` for all.
+            labels: Each transcript's token ids, `[batch, labels]`, with no blanks.
+            label_lengths: The number of valid labels in each utterance, `[batch]`; `None` for all.
+            fast_emit: FastEmit's λ. It multiplies the gradient of emitting a label by 1 + λ, and
+                leaves the value alone.
+            key: Seeds dropout. By default each module draws from its own `rngs`.
+
+        Returns:
+            The negative log-likelihood of each transcript, `[batch]`.
+        """
         inputs = self._inputs(features, lengths, labels, label_lengths, key)
         return losses.exact_loss(self._logits(inputs), fast_emit)
 
@@ -133,7 +199,26 @@ class Transducer(nnx.Module):
         fast_emit: float = 0.0,
         key: PRNGKeyArray | None = None,
     ) -> PrunedLoss:
-        """See `pruned_rnnt_loss`."""
+        """Computes the pruned RNN-T loss, as `pruned_rnnt_loss` does.
+
+        Args:
+            features: Input frames, `[batch, time, width]`. Padding may hold anything.
+            lengths: The number of valid frames in each utterance, `[batch]`; `None` for all.
+            labels: Each transcript's token ids, `[batch, labels]`, with no blanks.
+            label_lengths: The number of valid labels in each utterance, `[batch]`; `None` for all.
+            width: The band's label positions at each frame, at least 2.
+            smoothing: The share of the simple joint's log-probabilities that is the predictor's
+                alone.
+            fast_emit: FastEmit's λ. It multiplies the gradient of emitting a label by 1 + λ, and
+                leaves the value alone.
+            key: Seeds dropout. By default each module draws from its own `rngs`.
+
+        Returns:
+            Each utterance's loss within the band, its simple joint's loss, and the band.
+
+        Raises:
+            ValueError: The model has no `simple_joint`.
+        """
         if self.simple_joint is None:
             raise ValueError("The pruned loss needs simple_joint=SimpleJoint(joint, rngs=rngs).")
         inputs = self._inputs(features, lengths, labels, label_lengths, key)
@@ -157,15 +242,24 @@ class Transducer(nnx.Module):
         fast_emit: float = 0.0,
         key: PRNGKeyArray | None = None,
     ) -> RiskLoss:
-        """The expected risk over an n-best list, interpolated with the RNN-T loss.
+        """Computes the minimum Bayes risk loss: the expected risk over each n-best list.
 
         Each candidate's posterior is from its exact likelihood, not from its score in the search.
 
         Args:
-            candidates: From `score_candidates`.
-            rnnt_weight: That of the transcript's own loss, which keeps training stable.
+            features: Input frames, `[batch, time, width]`. Padding may hold anything.
+            lengths: The number of valid frames in each utterance, `[batch]`; `None` for all.
+            labels: Each transcript's token ids, `[batch, labels]`, with no blanks.
+            label_lengths: The number of valid labels in each utterance, `[batch]`; `None` for all.
+            candidates: The lists and their risks, from `score_candidates`.
+            rnnt_weight: The weight of the transcript's own RNN-T loss, which keeps training stable.
             posterior_scale: Multiplies the log-likelihoods. Below 1 it flattens the posteriors.
             length_normalise: Divide each log-likelihood by its number of labels plus one.
+            fast_emit: FastEmit's λ, for the transcript's own loss.
+            key: Seeds dropout. By default each module draws from its own `rngs`.
+
+        Returns:
+            The total to minimise and its two terms, each `[batch]`.
         """
         check_range("rnnt_weight", rnnt_weight, 0)
         check_range("posterior_scale", posterior_scale, 0)
@@ -192,7 +286,17 @@ class Transducer(nnx.Module):
         labels: Labels,
         label_lengths: Lengths | None,
     ) -> Alignment:
-        """Forced alignment, in the encoder's output frames. It runs in inference mode."""
+        """Finds when the likeliest path emits each label, with dropout off: a forced alignment.
+
+        Args:
+            features: Input frames, `[batch, time, width]`. Padding may hold anything.
+            lengths: The number of valid frames in each utterance, `[batch]`; `None` for all.
+            labels: Each transcript's token ids, `[batch, labels]`, with no blanks.
+            label_lengths: The number of valid labels in each utterance, `[batch]`; `None` for all.
+
+        Returns:
+            Each label's frame, counted in the encoder's output, and the path's log-probability.
+        """
         return losses.alignment(self._inference_logits(features, lengths, labels, label_lengths))
 
     def occupancy(
@@ -202,7 +306,17 @@ class Transducer(nnx.Module):
         labels: Labels,
         label_lengths: Lengths | None,
     ) -> Edges:
-        """See `rnnt_occupancy`. It runs in inference mode."""
+        """Computes the posterior probability of each edge of the lattice, with dropout off.
+
+        Args:
+            features: Input frames, `[batch, time, width]`. Padding may hold anything.
+            lengths: The number of valid frames in each utterance, `[batch]`; `None` for all.
+            labels: Each transcript's token ids, `[batch, labels]`, with no blanks.
+            label_lengths: The number of valid labels in each utterance, `[batch]`; `None` for all.
+
+        Returns:
+            The posteriors of each node's blank and label, each `[batch, steps, labels + 1]`.
+        """
         return losses.posteriors(self._inference_logits(features, lengths, labels, label_lengths))
 
     def _inference_logits(self, *batch: Any) -> LatticeLogits:

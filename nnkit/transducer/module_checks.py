@@ -1,4 +1,4 @@
-"""Checks that a user's predictor and joint give a search what they give the loss."""
+"""Runs a user's predictor and joint on made-up inputs, to check that search and loss agree."""
 
 from typing import Any
 

@@ -40,13 +40,19 @@ class Predictor(Stepper, Protocol):
 
 
 class LSTMPredictor(nnx.Module):
-    """An embedding and an LSTM.
+    """A prediction network that runs an LSTM over the embeddings of the labels so far.
 
     Args:
-        tokens: The number of ids, the blank included.
-        embedding_features: By default, `hidden_features`.
+        tokens: The number of token ids, the blank included.
+        hidden_features: The width of the LSTM's cell.
+        embedding_features: The width of an embedding; by default `hidden_features`.
         dropout: The chance of dropping each input of every layer.
-        options: For `nnkit.LSTM`, such as `layers` and `projection`.
+        param_dtype: The type of the weights.
+        rngs: Seeds the weights and dropout.
+        **options: For `nnkit.LSTM`, such as `layers` and `projection`.
+
+    Raises:
+        ValueError: `options` asks for a bidirectional LSTM.
     """
 
     def __init__(
@@ -77,26 +83,58 @@ class LSTMPredictor(nnx.Module):
         *,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch positions output"]:
+        """Runs the predictor on whole transcripts.
+
+        Args:
+            tokens: Each transcript's ids after a blank, `[batch, labels + 1]`.
+            lengths: The number of valid ids in each, `[batch]`.
+            key: Seeds dropout; by default it draws from `rngs`.
+
+        Returns:
+            The output after each id, `[batch, labels + 1, out_features]`.
+        """
         first, second = split_key(key)
         return self.lstm(self.dropout(self.embedding(tokens), rngs=first), lengths, key=second)[0]
 
     def initial_state(self, batch: int) -> LSTMState:
+        """Makes the state before the first token.
+
+        Args:
+            batch: The number of hypotheses.
+
+        Returns:
+            Zeros, each part `[batch, layers, width]`: a search needs the batch first.
+        """
         return _swapped(self.lstm.initial_state(batch))
 
     def step(
         self, tokens: Int[Array, " batch"], state: LSTMState
     ) -> tuple[Float[Array, "batch output"], LSTMState]:
+        """Advances the predictor by one token, as a search does.
+
+        Args:
+            tokens: The next id of each hypothesis, `[batch]`. The first is the blank.
+            state: From `initial_state`, or the last step.
+
+        Returns:
+            The output, `[batch, out_features]`, and the new state.
+        """
         y, state = self.lstm.step(self.dropout(self.embedding(tokens)), _swapped(state))
         return y, _swapped(state)
 
 
 class StatelessPredictor(nnx.Module):
-    """A ReLU of the weighted embeddings of the last few labels (Ghodsi et al., 2020).
+    """A prediction network that sees only the last few labels (Ghodsi et al., 2020).
+
+    Its output is the ReLU of a sum of their embeddings, with learnt weights for each place.
 
     Args:
-        tokens: The number of ids, the blank included.
+        tokens: The number of token ids, the blank included.
+        features: The width of an embedding, and of the output.
         context: How many labels it sees.
         dropout: The chance of dropping each output.
+        param_dtype: The type of the weights.
+        rngs: Seeds the weights and dropout.
     """
 
     def __init__(
@@ -124,15 +162,41 @@ class StatelessPredictor(nnx.Module):
         *,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch positions output"]:
+        """Runs the predictor on whole transcripts.
+
+        Args:
+            tokens: Each transcript's ids after a blank, `[batch, labels + 1]`.
+            lengths: Not used, since no output depends on a later id.
+            key: Seeds dropout; by default it draws from `rngs`.
+
+        Returns:
+            The output after each id, `[batch, labels + 1, out_features]`.
+        """
         return self._mix(jnp.hstack([self.initial_state(len(tokens)), tokens]), key)
 
     def initial_state(self, batch: int) -> Int[Array, "batch earlier"]:
-        """The earlier labels; -1 for none."""
+        """Makes the state before the first token.
+
+        Args:
+            batch: The number of hypotheses.
+
+        Returns:
+            The earlier ids, `[batch, context - 1]`, which are all -1 for none.
+        """
         return jnp.full((batch, self.context - 1), -1, jnp.int32)
 
     def step(
         self, tokens: Int[Array, " batch"], state: Int[Array, "batch earlier"]
     ) -> tuple[Float[Array, "batch output"], Int[Array, "batch earlier"]]:
+        """Advances the predictor by one token, as a search does.
+
+        Args:
+            tokens: The next id of each hypothesis, `[batch]`. The first is the blank.
+            state: From `initial_state`, or the last step.
+
+        Returns:
+            The output, `[batch, out_features]`, and the new state.
+        """
         window = jnp.hstack([state, tokens[:, None].astype(state.dtype)])
         return self._mix(window, None)[:, 0], window[:, 1:]
 

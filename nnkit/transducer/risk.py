@@ -20,7 +20,14 @@ MIN_LABEL_AXIS = 8
 
 
 class Candidates(NamedTuple):
-    """N-best lists with their risks. `valid` is false where a list is short."""
+    """Each utterance's n-best list with its risks, as `Transducer.risk_loss` takes it.
+
+    Attributes:
+        labels: Each candidate's token ids, `[batch, n, labels]`.
+        lengths: The number of them, `[batch, n]`.
+        risks: The cost of choosing each candidate, such as its word error rate, `[batch, n]`.
+        valid: False where a list has fewer than `n` candidates, `[batch, n]`.
+    """
 
     labels: Int[Array | np.ndarray, "batch n labels"]
     lengths: Int[Array | np.ndarray, "batch n"]
@@ -29,7 +36,13 @@ class Candidates(NamedTuple):
 
 
 class RiskLoss(NamedTuple):
-    """Train on `total`, which is `risk + rnnt_weight * rnnt`."""
+    """The minimum Bayes risk loss and its two terms, each `[batch]`.
+
+    Attributes:
+        total: What to minimise: `risk + rnnt_weight * rnnt`.
+        risk: The expected risk over the n-best list.
+        rnnt: The RNN-T loss of the transcript.
+    """
 
     total: Float[Array, " batch"]
     risk: Float[Array, " batch"]
@@ -37,7 +50,15 @@ class RiskLoss(NamedTuple):
 
 
 def word_risk(reference: Words, hypothesis: Words) -> float:
-    """The word errors over the reference's length, or over one if it is empty."""
+    """Computes one hypothesis's word error rate, which is the default risk.
+
+    Args:
+        reference: The right words.
+        hypothesis: The recognised words.
+
+    Returns:
+        The word errors over the reference's length, or over one if it is empty.
+    """
     return word_errors([reference], [hypothesis]).rate
 
 
@@ -47,9 +68,20 @@ def score_candidates(
     spell: Spell,
     risk: Callable[[Words, Words], float] = word_risk,
 ) -> Candidates:
-    """Scores a search's result, on the host.
+    """Gives each hypothesis of a search its risk, on the host.
 
-    The label axis is a power of two, so that a jitted step compiles for only a few sizes.
+    Args:
+        hypotheses: The result of a search.
+        references: Each utterance's right words.
+        spell: A function from a sequence of token ids to its words.
+        risk: Called as `risk(reference, words)` for the cost of a hypothesis.
+
+    Returns:
+        The lists and their risks, as NumPy arrays. The label axis is a power of two, so that a
+        jitted step compiles for only a few sizes.
+
+    Raises:
+        ValueError: There is not one reference for each utterance.
     """
     lists = hypotheses.lists()
     if len(references) != len(lists):
@@ -77,7 +109,16 @@ def expected_risk(
     risks: Float[ArrayLike, "batch n"],
     valid: Bool[ArrayLike, "batch n"] | None = None,
 ) -> Float[Array, " batch"]:
-    """The mean of `risks` under the softmax of `scores`; zero for an empty list."""
+    """Averages the risks of each n-best list under the softmax of its scores.
+
+    Args:
+        scores: Each candidate's log-probability, `[batch, n]`. One of -inf leaves it out.
+        risks: Each candidate's cost, `[batch, n]`.
+        valid: False for the candidates to leave out, `[batch, n]`; by default all are counted.
+
+    Returns:
+        The expected risks, `[batch]`; zero for an empty list.
+    """
     scores, risks = jnp.asarray(scores), jnp.asarray(risks)
     if scores.shape != risks.shape:
         raise ValueError(f"scores has shape {scores.shape}, and risks {risks.shape}.")
@@ -88,7 +129,15 @@ def expected_risk(
 
 
 def select_minimum_risk(entries: Sequence[Hypothesis], spell: Spell) -> Hypothesis:
-    """The entry of an n-best list with the fewest word errors, in expectation over that list."""
+    """Chooses from an n-best list by minimum Bayes risk decoding.
+
+    Args:
+        entries: One utterance's list, from `Hypotheses.lists`.
+        spell: A function from a sequence of token ids to its words.
+
+    Returns:
+        The entry with the fewest word errors, in expectation over the list's posteriors.
+    """
     texts = [(spell(each.tokens), each.posterior) for each in entries]
     expected = [
         sum(posterior * word_errors([other], [words]).errors for other, posterior in texts)

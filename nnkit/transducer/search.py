@@ -46,24 +46,47 @@ def beam_search(
     max_tokens: int | None = None,
     reset: Bool[ArrayLike, " batch"] | None = None,
 ) -> Hypotheses:
-    """Each utterance's n-best list. The predictor runs in inference mode, whatever its own.
+    """Finds each utterance's likeliest transcripts, by a beam search that is jitted and batched.
 
     Args:
-        encoded: The encoder's output, as `model.encode` gives it.
-        lengths: Its valid frames; all by default.
-        state: The last result's, if this is the next chunk of the same streams.
-        beam: How many hypotheses are kept, and returned.
+        model: The transducer. Its predictor and joint run with dropout off, whatever their mode.
+        encoded: The encoder's output, `[batch, time, width]`, as `model.encode` gives it.
+        lengths: The number of valid frames in each utterance, `[batch]`; by default all.
+        state: The last result's `state`, if this is the next chunk of the same streams.
+        beam: How many hypotheses are kept, and returned; at most 1024.
         max_symbols: The most labels that one frame may emit.
-        length_normalise: Rank by each score over its number of labels plus one.
-        language_model: Its `step` gives a score for each next token, which a label adds to its
-            own. The blank's is not used.
-        lm_weight: Multiplies those scores.
-        max_tokens: Fixes the size of the token axis, as a traced `state` needs; a hypothesis
-            that fills it stops growing. By default it grows to hold all that could be emitted.
-        reset: True for the streams of `state` that start afresh with this chunk.
+        length_normalise: Whether to rank the final list by each score over its number of labels
+            plus one.
+        language_model: An NNX module with `initial_state(batch)` and `step(tokens, state)`, for
+            shallow fusion. `step` returns a score for each next token, `[batch, tokens]`, and the
+            new state. The blank's score is not used.
+        lm_weight: Multiplies the language model's scores.
+        max_tokens: The size of the token axis; a hypothesis that fills it stops growing. By default
+            the axis keeps the size that it has in `state`, and at least doubles when that could be
+            too small. A traced `state` needs it.
+        reset: True for the streams of `state` that start afresh with this chunk, `[batch]`.
+
+    Returns:
+        Each utterance's n-best list, and the state for a next chunk.
 
     Raises:
-        ValueError: The model gave NaN. Under `jit`, that utterance's scores are NaN instead.
+        ValueError: The model gave NaN; under `jit`, that utterance's scores are NaN instead. Or
+            `state` is of another search.
+
+    Example:
+        >>> import numpy as np
+        >>> from flax import nnx
+        >>> from nnkit import transducer
+        >>> rngs = nnx.Rngs(0)
+        >>> predictor = transducer.StatelessPredictor(5, 8, rngs=rngs)
+        >>> joint = transducer.Joint(8, 5, rngs=rngs)
+        >>> model = transducer.Transducer(nnx.Linear(8, 8, rngs=rngs), predictor, joint)
+        >>> encoded, lengths = model.encode(np.ones((2, 6, 8), np.float32), [6, 4])
+        >>> lists = transducer.beam_search(model, encoded, lengths, beam=3).lists()
+        >>> [len(each) for each in lists]
+        [3, 3]
+        >>> lists[0][0]
+        Hypothesis(tokens=(...), frames=(...), score=-..., posterior=...)
     """
     check_beam(beam)
     scorer = Scorer.of(model, language_model, lm_weight)
@@ -83,7 +106,30 @@ def greedy_search(
     max_tokens: int | None = None,
     reset: Bool[ArrayLike, " batch"] | None = None,
 ) -> Hypotheses:
-    """Takes the likeliest token at every step, and so gives lists of one. See `beam_search`."""
+    """Decodes each utterance by taking the likeliest token at every step, jitted and batched.
+
+    Args:
+        model: The transducer. Its predictor and joint run with dropout off, whatever their mode.
+        encoded: The encoder's output, `[batch, time, width]`, as `model.encode` gives it.
+        lengths: The number of valid frames in each utterance, `[batch]`; by default all.
+        state: The last result's `state`, if this is the next chunk of the same streams.
+        max_symbols: The most labels that one frame may emit.
+        language_model: An NNX module with `initial_state(batch)` and `step(tokens, state)`, for
+            shallow fusion. `step` returns a score for each next token, `[batch, tokens]`, and the
+            new state. The blank's score is not used.
+        lm_weight: Multiplies the language model's scores.
+        max_tokens: The size of the token axis; a hypothesis that fills it stops growing. By default
+            the axis keeps the size that it has in `state`, and at least doubles when that could be
+            too small. A traced `state` needs it.
+        reset: True for the streams of `state` that start afresh with this chunk, `[batch]`.
+
+    Returns:
+        A list of one hypothesis for each utterance, and the state for a next chunk.
+
+    Raises:
+        ValueError: The model gave NaN; under `jit`, that utterance's score is NaN instead. Or
+            `state` is of another search.
+    """
     scorer = Scorer.of(model, language_model, lm_weight)
     plan = _Plan(None, max_symbols, 0, False)
     return _search(scorer, encoded, lengths, state, reset, plan, max_tokens)

@@ -8,7 +8,6 @@ from flax import nnx
 
 import nnkit
 from nnkit import functional as F
-from nnkit._core import xla as platform
 from nnkit._core.xla import on_accelerator
 from nnkit.functional.recurrence import plan
 from tests.graph import test_random_graphs
@@ -18,10 +17,8 @@ from tests.lstm.reference import random_stack, random_state
 
 @pytest.fixture
 def accelerator(monkeypatch):
-    """On any device, with blocks small enough that a short sequence takes several."""
-    monkeypatch.setattr(platform, "_platform", lambda: "gpu")
-    monkeypatch.setattr(plan, "MAX_UNROLL", 2)
-    monkeypatch.setattr(plan, "MAX_ACCELERATOR_FRAMES", 4)
+    """Programs are traced as for a GPU, and run on whatever device there is."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     jax.clear_caches()
     yield
     jax.clear_caches()
@@ -34,6 +31,7 @@ def accelerator(monkeypatch):
         ({"projection": 3, "peepholes": True}, {"zoneout": 0.2}, 15, [10, 0, 3]),
         ({"layer_norm": True}, {"remat": True}, 11, None),
         ({"bias": False}, {}, 8, None),
+        ({"projection": 3}, {"remat": True}, 67, [66, 0, 20]),  # Two blocks.
     ],
 )
 def test_the_lstm_matches_plain_autodiff(sizes, settings, time, lengths):

@@ -1,7 +1,5 @@
 """What PyTorch lacks, against the equations in NumPy and finite differences in float64."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +8,6 @@ from flax import nnx
 
 import nnkit
 from nnkit import functional as F
-from nnkit.functional.lstm import tuned
-from nnkit.functional.recurrence import plan
 from tests.helpers import assert_close, noise
 from tests.lstm import reference
 from tests.lstm.reference import random_stack, random_state
@@ -89,24 +85,13 @@ def test_the_cell_clip_bounds_values_and_passes_gradients():
 
 
 @pytest.mark.parametrize(
-    ("change", "padded"),
-    [
-        ({"hoist": False, "frames": 4, "blocks": 6}, True),
-        ({"hoist": True, "frames": 4, "blocks": 6}, False),
-        ({"width": 5, "frames": 1, "blocks": 23}, True),
-        ({"width": 5, "frames": 7, "blocks": 4, "exact_steps": False}, True),
-        ({"width": 5, "frames": 7, "blocks": 4, "exact_steps": False}, False),
-        ({"width": 5, "frames": 6, "blocks": 4, "exact_steps": False, "unroll": 3}, True),
-        ({"width": 5, "frames": 23, "blocks": 1, "exact_steps": False, "unroll": 2}, False),
-    ],
-    ids=str,
+    ("batch", "time", "padded"),
+    [(5, 131, True), (3, 350, False)],
+    ids=["a padded batch, with one product a step", "a narrow batch, with inputs by the block"],
 )
-def test_every_plan_matches_plain_autodiff(monkeypatch, change, padded):
+def test_several_blocks_match_plain_autodiff(batch, time, padded):
     spec = F.LSTMSpec(4, 6, projection=3, bidirectional=True, peepholes=True)
-    point, lengths = inputs(spec, 5, 23)
-    monkeypatch.setattr(
-        tuned, "plan_loop", lambda *a: dataclasses.replace(plan.cpu_plan(*a[:3]), **change)
-    )
+    point, lengths = inputs(spec, batch, time)
 
     def run(custom_vjp):
         def loss(point):
@@ -118,10 +103,7 @@ def test_every_plan_matches_plain_autodiff(monkeypatch, change, padded):
 
         return jax.jit(jax.grad(loss, has_aux=True))(point)
 
-    jax.clear_caches()
-    actual, expected = run(True), run(False)
-    jax.clear_caches()
-    assert_close(actual, expected)
+    assert_close(run(True), run(False))
 
 
 @pytest.mark.usefixtures("float64")

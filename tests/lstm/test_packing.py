@@ -1,4 +1,4 @@
-"""Sequences that take turns in a narrow loop give what they give side by side."""
+"""Sequences that are packed into a narrow loop give what they give side by side."""
 
 from functools import partial
 
@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import nnkit
 from nnkit import functional as F
-from nnkit.functional.lstm import tuned
 from nnkit.functional.recurrence import plan
 from nnkit.functional.recurrence.packing import PackedTimeline
 from tests.helpers import assert_close, noise
@@ -24,9 +23,10 @@ LENGTHS = st.lists(st.integers(0, TIME), min_size=BATCH, max_size=BATCH).map(np.
 
 
 @pytest.fixture(autouse=True)
-def _as_on_a_cpu(monkeypatch):
-    monkeypatch.setattr(plan, "on_accelerator", lambda: False)
-    assert tuned.plan_loop(BATCH, TIME, False, True).packed
+def _on_a_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert plan.plan_loop(BATCH, TIME, remat=False, may_pack=True).packed
+        yield
 
 
 @partial(jax.jit, static_argnums=0)
@@ -86,16 +86,13 @@ def test_under_vmap():
         assert_close(jax.tree.map(lambda each, index=index: each[index], mapped), alone)
 
 
-def test_natural_gradient_sees_the_same_rows(monkeypatch):
+def test_natural_gradient_sees_the_same_rows():
     gradient = {"rank_in": 2, "rank_out": 2}
     options = {"natural_gradient": nnkit.layers.NaturalGradient(**gradient), "projection": 4}
 
-    def step():
-        jax.clear_caches()
-        lstm = nnkit.LSTM(3, 6, rngs=nnx.Rngs(0), **options)
+    def step(custom_vjp):
+        lstm = nnkit.LSTM(3, 6, custom_vjp=custom_vjp, rngs=nnx.Rngs(0), **options)
         evaluate = nnkit.value_and_grad(lambda m: (m(frames(SPREAD), SPREAD)[0] ** 2).sum())
         return nnx.jit(evaluate)(lstm)[:2]
 
-    packed = step()
-    monkeypatch.setattr(tuned, "plan_loop", lambda *sizes: plan.cpu_plan(*sizes[:3]))
-    assert_close(packed, step(), 1e-4)
+    assert_close(step(True), step(False), 1e-4)

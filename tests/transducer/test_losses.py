@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 
 import nnkit
 from nnkit import transducer
-from nnkit.transducer import fused, fused_rnnt_loss, pruned_rnnt_loss
+from nnkit.transducer import fused_rnnt_loss, pruned_rnnt_loss
 from tests.helpers import assert_close, noise
 from tests.transducer.reference import (
     alignments,
@@ -146,13 +147,11 @@ def test_fast_emit_scales_the_gradient_of_label_edges_alone():
 
 
 @pytest.mark.parametrize("options", [{}, {"rank": 3, "activation": "relu"}], ids=str)
-def test_the_fused_loss_is_the_loss_of_the_logits(options, monkeypatch):
-    """With several tiles along each axis, several steps, and tiles too unlikely to visit."""
-    monkeypatch.setattr(fused, "CPU_STEP_SIZE", 5000)
-    monkeypatch.setattr(fused, "ACCELERATOR_STEP_SIZE", 5000)
+def test_the_fused_loss_is_the_loss_of_the_logits(options):
+    """With several tiles along each axis, several steps on a CPU, and tiles too unlikely to visit."""
     frames, counts = np.array([70, 33, 2, 1, 0]), np.array([40, 0, 40, 17, 0])
-    joint, encoded, predicted = random_sides(6, 5, 70, 40, 7, **options)
-    targets, settings = (random_labels(6, 5, 40, 7, 3), frames, counts), {"blank": 3}
+    joint, encoded, predicted = random_sides(6, 5, 70, 40, 600, **options)
+    targets, settings = (random_labels(6, 5, 40, 600, 3), frames, counts), {"blank": 3}
     settings["fast_emit"] = 0.1
     expected = with_gradient(
         lambda *sides: nnkit.rnnt_loss(logits_of(*sides), *targets, **settings),
@@ -166,23 +165,32 @@ def test_the_fused_loss_is_the_loss_of_the_logits(options, monkeypatch):
     assert_close(found[1], expected[1], 1e-4)
 
 
-def test_the_tiles_that_the_backward_pass_skips_are_below_rounding(float64, monkeypatch):
-    sides = jax.tree.map(np.float64, random_sides(7, 1, 150, 90, 9))
-    labels, skipped, original = random_labels(7, 1, 90, 9), [], fused._significant
+def test_the_tiles_that_the_backward_pass_skips_are_below_rounding(float64):
+    joint, *inputs = sides = jax.tree.map(np.float64, random_sides(7, 1, 150, 90, 9))
+    labels, tiles = random_labels(7, 1, 90, 9), []
 
-    def significant(*arguments):
-        skipped.append(1 - original(*arguments).mean())
-        return original(*arguments)
+    @jax.tree_util.register_dataclass
+    @dataclass(frozen=True)
+    class Counting(transducer.JointWeights):
+        def __call__(self, encoded, predicted):
+            # The tiles that only fill out a step are zero.
+            jax.debug.callback(tiles.append, encoded.any(axis=(1, 2, 3)).sum())
+            return super().__call__(encoded, predicted)
 
-    monkeypatch.setattr(fused, "_significant", significant)
+    def counted(function, *arguments):
+        tiles.clear()
+        result = jax.block_until_ready(function(*arguments))
+        jax.effects_barrier()
+        return result, sum(map(int, tiles))
+
+    def loss(*sides):
+        return fused_rnnt_loss(*sides, labels)[0]
+
+    (_, pull_back), forward = counted(jax.vjp, loss, Counting(joint.kernel, joint.bias), *inputs)
+    gradients, backward = counted(pull_back, 1.0)
     expected = jax.grad(lambda sides: nnkit.rnnt_loss(logits_of(*sides), labels)[0])(sides)
-    targets = transducer.transcripts.checked_targets(labels, None, None, (1, 150, 91, 9), 0)
-
-    def loss(sides):
-        return transducer.lattice.lattice_loss(fused.fused_edges(*sides, targets, 0), targets)[0]
-
-    assert_close(jax.grad(loss)(sides), expected, 1e-12)
-    assert skipped[0] > 0.2
+    assert_close(gradients, expected, 1e-12)
+    assert 0 < backward < 0.8 * forward
 
 
 def test_the_fused_loss_holds_no_logits():
@@ -203,7 +211,7 @@ def test_the_fused_loss_in_bfloat16_is_near_float32():
     rounded = jax.tree.map(lambda leaf: leaf.astype(np.float32), halves)
     expected = with_gradient(lambda *sides: fused_rnnt_loss(*sides, labels), *rounded)
     assert losses.dtype == np.float32
-    assert {leaf.dtype for leaf in jax.tree.leaves(gradients)} == {jnp.dtype(jnp.bfloat16)}
+    chex.assert_type(jax.tree.leaves(gradients), jnp.bfloat16)
     assert_close(losses, expected[0], 2**-8)
     assert_close(gradients, expected[1], 2**-4)
 
@@ -323,7 +331,7 @@ def test_any_band_has_a_path_and_a_good_guide_loses_little():
         lambda simple: sum(pruned_rnnt_loss(*sides, simple, labels, frames, counts, width=3)[:2]),
         wild,
     )
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result))
+    chex.assert_tree_all_finite(result)
 
     # With these sides the ReLU is linear, so the joint is the simple joint.
     simple = 4 * noise(16, 64, 30, 6), noise(17, 64, 21, 6)

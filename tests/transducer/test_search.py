@@ -13,7 +13,6 @@ from nnkit.transducer import (
     StatelessPredictor,
     beam_search,
     best_first_search,
-    cache,
     greedy_search,
 )
 from nnkit.transducer.cache import extended
@@ -206,8 +205,17 @@ def test_max_tokens_bounds_a_hypothesis(name):
     assert result.tokens.shape[2] == result.lengths.max() == 2
 
 
-def test_a_cpu_predicts_once_for_a_hypothesis_that_stays_in_the_beam(monkeypatch):
-    monkeypatch.setattr(cache, "on_accelerator", lambda: False)
+def test_a_stream_keeps_the_token_axis_of_its_first_chunk_until_it_has_to_double():
+    search = partial(greedy_search, small_model(4, sharpness=6, blank_bias=-20), max_symbols=1)
+    chunk = noise(0, 1, 3, 5)
+    results = [search(chunk, max_tokens=10)]
+    for _ in range(4):
+        results.append(search(chunk, state=results[-1].state))
+    assert [int(each.lengths[0, 0]) for each in results] == [3, 6, 9, 12, 15]
+    assert [each.tokens.shape[2] for each in results] == [10, 10, 10, 20, 20]
+
+
+def test_a_cpu_predicts_once_for_a_hypothesis_that_stays_in_the_beam():
     calls = []
 
     class Counting(StatelessPredictor):
@@ -217,7 +225,8 @@ def test_a_cpu_predicts_once_for_a_hypothesis_that_stays_in_the_beam(monkeypatch
 
     model = small_model(4, blank_bias=4)
     model.predictor = Counting(4, 4, rngs=nnx.Rngs(0))
-    beam_search(model, np.tile(noise(0, 1, 1, 5), (1, 60, 1)), beam=3)
+    with jax.default_device(jax.devices("cpu")[0]):
+        beam_search(model, np.tile(noise(0, 1, 1, 5), (1, 60, 1)), beam=3)
     jax.effects_barrier()
     assert 1 < len(calls) < 15
 

@@ -1,8 +1,6 @@
 """The LSTM as pure functions: one step, one direction, both directions, a stack.
 
-All take `[batch, time, features]` with optional `lengths`, return zeros on padding, and return
-the state after each sequence's last valid step. `key=None` means inference: no dropout, and
-zoneout's average. They are jitted, so they are fast from Python too.
+They are jitted, so they are fast from Python too.
 """
 
 from collections.abc import Sequence
@@ -53,22 +51,38 @@ def stacked_lstm(
     options: LSTMOptions = DEFAULTS,
     watches: Sequence[CellWatch] | None = None,
 ) -> tuple[Float[Array, "batch time output"], LSTMState]:
-    """Runs layers of one or two directions.
+    """Runs a stack of LSTM layers, each of one or two directions, over a padded batch.
 
     Args:
         weights: By layer, then by direction, as `init_lstm` returns them.
-        x: Frames. What is on padding does not matter, even NaN.
-        lengths: Valid frames per sequence; all of them by default.
-        state: `[layers * directions, batch, width]`; zeros by default. A backward direction's
-            row is its state beyond each sequence's last frame.
-        merge: Whether to concatenate or sum a layer's directions.
+        x: Frames, `[batch, time, in_features]`. What is on padding does not matter, even NaN.
+        lengths: The number of valid frames in each sequence, `[batch]`; by default all of them.
+        state: The initial state, each part `[layers * directions, batch, width]`; zeros by default.
+            A backward direction's row is its state beyond each sequence's last frame.
+        merge: `"concat"` to put a layer's two directions side by side, or `"sum"` to add them.
         dropout: The chance of dropping each input of every layer but the first.
-        key: Turns on dropout and random zoneout.
+        key: Seeds dropout and random zoneout. `None` means inference.
         options: Clipping, zoneout, types and memory.
-        watches: One per cell, to take natural gradient's sums in the backward pass.
+        watches: Natural gradient's backward hooks, one for each direction of each layer, as
+            `nnkit.LSTM` makes them; by default none.
 
     Returns:
-        The last layer's outputs, and the final state.
+        The last layer's outputs, `[batch, time, out_features]` with zeros on padding, and the state
+        after each sequence's last valid step.
+
+    Raises:
+        ValueError: A shape does not fit the weights, or a length is outside the time axis.
+
+    Example:
+        >>> import jax
+        >>> from nnkit import functional as F
+        >>> weights = F.init_lstm(jax.random.key(0), F.LSTMSpec(4, 8, layers=2))
+        >>> x = jax.random.normal(jax.random.key(1), (2, 5, 4))
+        >>> y, state = F.stacked_lstm(weights, x, lengths=[5, 3])
+        >>> y.shape, state.h.shape
+        ((2, 5, 8), (2, 2, 8))
+        >>> bool((state.h[-1, 1] == y[1, 2]).all()), bool(y[1, 3:].any())
+        (True, False)
     """
     x = jnp.asarray(x)
     check_inputs(LSTMSpec.of(weights, merge), x, ("batch", "time"), state)
@@ -88,7 +102,23 @@ def bidirectional_lstm(
     key: PRNGKeyArray | None = None,
     options: LSTMOptions = DEFAULTS,
 ) -> tuple[Float[Array, "batch time output"], LSTMState]:
-    """Runs one layer in both directions. The state is `[2, batch, width]`. See `stacked_lstm`."""
+    """Runs one LSTM layer in both directions over a padded batch.
+
+    Args:
+        forward: The weights of the forward direction.
+        backward: Those of the backward direction, which starts at each sequence's last valid frame.
+        x: Frames, `[batch, time, in_features]`. What is on padding does not matter, even NaN.
+        lengths: The number of valid frames in each sequence, `[batch]`; by default all of them.
+        state: The initial state, each part `[2, batch, width]` with the forward direction first;
+            zeros by default.
+        merge: `"concat"` to put a layer's two directions side by side, or `"sum"` to add them.
+        key: Seeds random zoneout. `None` means inference.
+        options: Clipping, zoneout, types and memory.
+
+    Returns:
+        The merged outputs, `[batch, time, out_features]` with zeros on padding, and the final
+        state.
+    """
     stack = [[forward, backward]]
     return stacked_lstm(stack, x, lengths, state, merge=merge, key=key, options=options)
 
@@ -103,9 +133,20 @@ def lstm_scan(
     key: PRNGKeyArray | None = None,
     options: LSTMOptions = DEFAULTS,
 ) -> tuple[Float[Array, "batch time output"], LSTMState]:
-    """Runs one direction of one layer. The state is `[batch, width]`. See `stacked_lstm`.
+    """Runs one direction of one LSTM layer over a padded batch.
 
-    With `reverse`, each sequence starts at its own last valid frame; outputs stay in time order.
+    Args:
+        weights: The weights of one direction, such as `init_lstm(...)[0][0]`.
+        x: Frames, `[batch, time, in_features]`. What is on padding does not matter, even NaN.
+        lengths: The number of valid frames in each sequence, `[batch]`; by default all of them.
+        state: The initial state, each part `[batch, width]`; zeros by default.
+        reverse: Whether to start at each sequence's last valid frame. The outputs stay in time
+            order.
+        key: Seeds random zoneout. `None` means inference.
+        options: Clipping, zoneout, types and memory.
+
+    Returns:
+        The outputs, `[batch, time, out_features]` with zeros on padding, and the final state.
     """
     x = jnp.asarray(x)
     check_inputs(_spec_of_cell(weights), x, ("batch", "time"), state, stacked=False)
@@ -126,7 +167,24 @@ def stacked_lstm_step(
     options: LSTMOptions = DEFAULTS,
     watches: Sequence[CellWatch] | None = None,
 ) -> tuple[Float[Array, "batch output"], LSTMState]:
-    """Advances forward-only layers by one frame. See `stacked_lstm`."""
+    """Advances a stack of forward-only LSTM layers by one frame.
+
+    Args:
+        weights: By layer, then by direction, as `init_lstm` returns them.
+        x: One frame of each sequence, `[batch, in_features]`.
+        state: The state so far, each part `[layers, batch, width]`; zeros by default.
+        dropout: The chance of dropping each input of every layer but the first.
+        key: Seeds dropout and random zoneout. `None` means inference.
+        options: Clipping, zoneout, types and memory.
+        watches: Natural gradient's backward hooks, one for each direction of each layer, as
+            `nnkit.LSTM` makes them; by default none.
+
+    Returns:
+        The last layer's output, `[batch, out_features]`, and the new state.
+
+    Raises:
+        ValueError: The stack is bidirectional, or a shape does not fit it.
+    """
     spec = LSTMSpec.of(weights)
     if spec.bidirectional:
         raise ValueError("A bidirectional LSTM cannot take a single step: it needs later frames.")
@@ -155,7 +213,18 @@ def lstm_cell(
     key: PRNGKeyArray | None = None,
     options: LSTMOptions = DEFAULTS,
 ) -> tuple[Float[Array, "batch output"], LSTMState]:
-    """Advances one cell by one frame. The state is `[batch, width]`. See `stacked_lstm`."""
+    """Advances one direction of one LSTM layer by one frame.
+
+    Args:
+        weights: The weights of one direction, such as `init_lstm(...)[0][0]`.
+        x: One frame of each sequence, `[batch, in_features]`.
+        state: The state so far, each part `[batch, width]`; zeros by default.
+        key: Seeds random zoneout. `None` means inference.
+        options: Clipping, zoneout, types and memory.
+
+    Returns:
+        The output, `[batch, out_features]`, and the new state.
+    """
     check_inputs(_spec_of_cell(weights), x, ("batch",), state, stacked=False)
     stacked = jax.tree.map(lambda part: part[None], state)
     y, last = stacked_lstm_step([[weights]], x, stacked, key=key, options=options)
@@ -172,6 +241,9 @@ def carry_state(
         reset: `[batch]`, true or 1 for the streams that start a new sequence, from zeros.
         bidirectional: Also zero the backward directions. They ended on the previous chunk's first
             frame, which says nothing about what follows the next chunk.
+
+    Returns:
+        The state, with zeros for those streams and directions.
     """
     check_state_type(state)
     *rows, batch, _ = state.h.shape

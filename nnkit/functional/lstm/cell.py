@@ -25,20 +25,21 @@ LAYER_NORM_EPSILON = 1e-5
 
 
 class LSTMWeights(NamedTuple):
-    """One direction of one layer. A weight that is `None` turns its feature off.
+    """The weights of one direction of one LSTM layer.
 
-    Matrices are `[out, in]`. Gates are stacked as input, forget, candidate, output, and
-    peepholes as input, forget, output.
+    Matrices are `[out, in]`. Gates are stacked as input, forget, candidate, output, and peepholes
+    as input, forget, output. A weight that is `None` turns its feature off.
 
     Attributes:
-        input_kernel: From the frame to the gates.
-        recurrent_kernel: From the previous output to the gates.
-        bias: Added to the gates, after layer norm if there is any.
+        input_kernel: From the frame to the gates, `[4 * hidden_features, in_features]`.
+        recurrent_kernel: From the previous output to the gates, `[4 * hidden_features,
+            out_features]`.
+        bias: Added to the gates, after layer norm if there is any, `[4 * hidden_features]`.
         recurrent_bias: The second gate bias of PyTorch and cuDNN; it adds to `bias`.
-        peepholes: From the cell to the three sigmoid gates.
-        projection: From the gated cell to the output.
-        norm_scales: Layer norm's gains: one row per gate, then the cell's.
-        norm_offset: Layer norm's offset for the cell.
+        peepholes: From the cell to the three sigmoid gates, `[3, hidden_features]`.
+        projection: From the gated cell to the output, `[out_features, hidden_features]`.
+        norm_scales: Layer norm's gains, `[5, hidden_features]`: one row per gate, then the cell's.
+        norm_offset: Layer norm's offset for the cell, `[hidden_features]`.
     """
 
     input_kernel: Float[Array, "gates features"]
@@ -52,18 +53,22 @@ class LSTMWeights(NamedTuple):
 
     @property
     def in_features(self) -> int:
+        """The width of an input frame."""
         return self.input_kernel.shape[-1]
 
     @property
     def hidden_features(self) -> int:
+        """The width of the cell."""
         return self.input_kernel.shape[-2] // 4
 
     @property
     def out_features(self) -> int:
+        """The width of the output, which is the projection's if there is one."""
         return self.recurrent_kernel.shape[-1]
 
     @property
     def total_bias(self) -> Float[Array, " gates"] | None:
+        """The sum of the gates' two biases, or `None` if there is neither."""
         if self.bias is None or self.recurrent_bias is None:
             return self.recurrent_bias if self.bias is None else self.bias
         return self.bias + self.recurrent_bias
@@ -71,9 +76,14 @@ class LSTMWeights(NamedTuple):
 
 @indexable_paths
 class LSTMState(NamedTuple):
-    """The last output `h` and the cell `c`.
+    """What an LSTM carries from one frame to the next.
 
-    Each is `[batch, width]` for one direction and `[layers * directions, batch, width]` for more.
+    Each part is `[batch, width]` for one direction, and `[layers * directions, batch, width]` for a
+    stack, whose rows go by layer with the forward direction first.
+
+    Attributes:
+        h: The last output, after any projection.
+        c: The cell.
     """
 
     h: Float[Array, "*cells batch output"]
@@ -122,6 +132,15 @@ class LSTMOptions:
         return sum_dtype(jnp.float32 if self.dtype is None else self.dtype)
 
     def matmul(self, left: Array, right: Array) -> Array:
+        """Multiplies two matrices with these options' type and precision.
+
+        Args:
+            left: `[rows, inner]`.
+            right: `[inner, columns]`.
+
+        Returns:
+            Their product, in `sum_dtype`.
+        """
         return mixed_matmul(left, right, self.dtype, self.precision, self.sum_dtype)
 
 

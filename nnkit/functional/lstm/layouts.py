@@ -36,7 +36,18 @@ _FROM_KALDI_GATES = (1, 2, 0, 3)
 
 
 def from_torch(state_dict: Mapping[str, ArrayLike]) -> LSTMStack:
-    """Copies the weights out of a mapping with `torch.nn.LSTM`'s names, such as its state dict."""
+    """Copies an LSTM's weights out of PyTorch's layout.
+
+    Args:
+        state_dict: Tensors or arrays under `torch.nn.LSTM`'s names, with no prefix, such as its
+            `state_dict()`.
+
+    Returns:
+        The weights by layer, then by direction, with both of PyTorch's biases if it has them.
+
+    Raises:
+        ValueError: A weight is missing, unknown or of the wrong shape.
+    """
     if not isinstance(state_dict, Mapping):
         kind = type(state_dict).__name__
         raise ValueError(f"state_dict is a {kind}, expected a mapping such as lstm.state_dict().")
@@ -85,7 +96,17 @@ def from_torch(state_dict: Mapping[str, ArrayLike]) -> LSTMStack:
 
 
 def to_torch(stack: LSTMStack) -> dict[str, np.ndarray]:
-    """The inverse of `from_torch`. A stack with one bias gets zeros for the second."""
+    """Copies an LSTM's weights into PyTorch's layout.
+
+    Args:
+        stack: Weights by layer, then by direction.
+
+    Returns:
+        NumPy arrays under `torch.nn.LSTM`'s names. A stack with one bias gets zeros for the second.
+
+    Raises:
+        ValueError: The stack has something that PyTorch's LSTM lacks, such as peepholes.
+    """
     spec = _cudnn_spec(_spec_of(stack), "torch.nn.LSTM")
     if spec.state_features > spec.hidden_features:
         raise ValueError("torch.nn.LSTM has no projection wider than the cell.")
@@ -96,16 +117,36 @@ def to_torch(stack: LSTMStack) -> dict[str, np.ndarray]:
 
 
 def pack_cudnn(stack: LSTMStack) -> Float[Array, " size"]:
-    """Flattens a stack to cuDNN's buffer: all matrices by layer and direction, then all biases."""
+    """Flattens an LSTM's weights into cuDNN's buffer.
+
+    Args:
+        stack: Weights by layer, then by direction.
+
+    Returns:
+        One vector: all matrices by layer and direction, then all biases. A stack with one bias gets
+        zeros for the second.
+
+    Raises:
+        ValueError: The stack has something that cuDNN's LSTM lacks, such as peepholes.
+    """
     spec = _cudnn_spec(_spec_of(stack), "cuDNN's LSTM")
     slots = _slots(spec, *_CUDNN_GROUPS)
     return jnp.concatenate([_weight_or_zeros(stack, slot, shape).ravel() for slot, shape in slots])
 
 
 def unpack_cudnn(buffer: ArrayLike, spec: LSTMSpec) -> LSTMStack:
-    """The inverse of `pack_cudnn`, for a buffer of any shape. The result has both biases.
+    """Cuts cuDNN's buffer into an LSTM's weights; the inverse of `pack_cudnn`.
 
-    As in cuDNN, a projection as wide as the cell means none.
+    Args:
+        buffer: The values, in an array of any shape.
+        spec: The stack's sizes and features. As in cuDNN, a projection as wide as the cell means
+            none.
+
+    Returns:
+        The weights by layer, then by direction, with both biases if `spec` has either.
+
+    Raises:
+        ValueError: The number of values does not fit `spec`, or cuDNN has no such LSTM.
     """
     if spec.projection == spec.hidden_features:
         spec = dataclasses.replace(spec, projection=None)
@@ -114,9 +155,17 @@ def unpack_cudnn(buffer: ArrayLike, spec: LSTMSpec) -> LSTMStack:
 
 
 def pack_kaldi(stack: LSTMStack) -> Float[Array, " size"]:
-    """Flattens a stack to Kaldi's parameter vector.
+    """Flattens an LSTM's weights into the parameter vector of Kaldi's nnet1.
 
-    By layer, then direction: input and recurrent kernels, bias, peepholes, projection.
+    Args:
+        stack: Weights by layer, then by direction.
+
+    Returns:
+        One vector. By layer, then direction, it has the input and recurrent kernels, the bias, the
+        peepholes and the projection. Gates are in Kaldi's order: candidate, input, forget, output.
+
+    Raises:
+        ValueError: The stack has layer norm.
     """
     spec = _kaldi_spec(_spec_of(stack))
     parts = []
@@ -127,7 +176,18 @@ def pack_kaldi(stack: LSTMStack) -> Float[Array, " size"]:
 
 
 def unpack_kaldi(vector: ArrayLike, spec: LSTMSpec) -> LSTMStack:
-    """The inverse of `pack_kaldi`."""
+    """Cuts Kaldi's parameter vector into an LSTM's weights; the inverse of `pack_kaldi`.
+
+    Args:
+        vector: The values, in an array of any shape.
+        spec: The stack's sizes and features.
+
+    Returns:
+        The weights by layer, then by direction, with at most one bias.
+
+    Raises:
+        ValueError: The number of values does not fit `spec`, or it has layer norm.
+    """
     spec = _kaldi_spec(spec)
     parts = _cut(vector, "vector", spec, _KALDI_FIELDS).items()
     return _assemble(

@@ -30,11 +30,14 @@ ACTIVATIONS = (
 
 
 class LSTMStatistics(NamedTuple):
-    """Moments by name, such as `"0.forward.input_gate"`: layer, direction and quantity.
+    """Summaries of an LSTM's arrays, under names such as `"0.forward.input_gate"`.
+
+    A name has the layer, the direction and the quantity. Print the whole for a table.
 
     Attributes:
         weights: Of each weight.
-        activations: Of each of `ACTIVATIONS`, over the valid frames.
+        activations: Over the valid frames, of `input_gate`, `forget_gate`, `candidate`,
+            `output_gate`, `cell`, `cell_tanh`, `hidden` and `output`.
         derivatives: Of the loss's derivative there, taken before the sigmoid or tanh.
         gradients: Of the loss's gradient for each weight.
     """
@@ -63,9 +66,24 @@ def lstm_statistics(
     merge: Merge = "concat",
     options: LSTMOptions = DEFAULTS,
 ) -> LSTMStatistics:
-    """Summarises the weights; with `x`, the activations; with `loss` of the outputs, derivatives.
+    """Summarises an LSTM's weights, activations and derivatives, as Kaldi's nnet1 does in training.
 
-    The stack runs as at inference. The other arguments are those of `stacked_lstm`.
+    The stack runs as at inference.
+
+    Args:
+        weights: By layer, then by direction, as `init_lstm` returns them.
+        x: Frames, `[batch, time, in_features]`. Without them, only the weights are summarised.
+        lengths: The number of valid frames in each sequence, `[batch]`; by default all of them.
+        state: The initial state, as for `stacked_lstm`; zeros by default.
+        loss: From the outputs to a scalar. Without it, there are no derivatives or gradients.
+        merge: `"concat"` to put a layer's two directions side by side, or `"sum"` to add them.
+        options: Clipping, zoneout and types.
+
+    Returns:
+        The summaries. Those that were not asked for are empty.
+
+    Raises:
+        ValueError: `loss` is given without `x`.
     """
     spec = LSTMSpec.of(weights, merge)
     statistics = LSTMStatistics(_weight_moments(spec, weights), {}, {}, {})

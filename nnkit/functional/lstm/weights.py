@@ -26,7 +26,21 @@ _FIXED_STARTS = {"norm_scales": 1, "norm_offset": 0}
 
 @dataclass(frozen=True)
 class LSTMSpec:
-    """The sizes and features that fix which weights a stack has. See `nnkit.LSTM` for each."""
+    """The sizes and features that fix which weights a stack of LSTM layers has.
+
+    Attributes:
+        in_features: The width of an input frame.
+        hidden_features: The width of the cell.
+        layers: How many layers are stacked.
+        projection: The width that the output is projected to before it is fed back; by default
+            there is no projection.
+        bidirectional: Whether each layer has a backward direction too.
+        merge: `"concat"` to put a layer's two directions side by side, or `"sum"` to add them.
+        peepholes: Whether the three sigmoid gates see the cell.
+        bias: Whether the gates have a bias.
+        recurrent_bias: Whether they have PyTorch's and cuDNN's second bias.
+        layer_norm: Whether each gate is normalised before its bias, and the cell before its tanh.
+    """
 
     in_features: int
     hidden_features: int
@@ -49,7 +63,20 @@ class LSTMSpec:
 
     @classmethod
     def of(cls, stack: LSTMStack, merge: Merge = "concat", name: str = "weights") -> "LSTMSpec":
-        """Reads the spec off the first cell of `stack`, and checks every cell against it."""
+        """Works out the spec of existing weights.
+
+        Args:
+            stack: Weights by layer, then by direction.
+            merge: How the directions are merged, which the first layer's weights do not show.
+            name: What an error calls `stack`.
+
+        Returns:
+            The spec of the first layer's forward direction, which all the others are checked
+            against.
+
+        Raises:
+            ValueError: The weights are not nested like that, or their shapes disagree.
+        """
         _check_nesting(stack, name)
         first = stack[0][0]
         where = name if len(stack) * len(stack[0]) == 1 else f"{name}[0][0]"
@@ -75,10 +102,12 @@ class LSTMSpec:
 
     @property
     def directions(self) -> int:
+        """The number of directions in a layer: 1 or 2."""
         return 2 if self.bidirectional else 1
 
     @property
     def cells(self) -> int:
+        """The number of directions in all layers, and so of rows in the stack's state."""
         return self.layers * self.directions
 
     @property
@@ -88,15 +117,24 @@ class LSTMSpec:
 
     @property
     def out_features(self) -> int:
+        """The width of a layer's output, after its directions are merged."""
         return self.state_features * (self.directions if self.merge == "concat" else 1)
 
     @property
     def parameter_count(self) -> int:
+        """The number of values in all the stack's weights."""
         shapes = (shape for layer in range(self.layers) for shape in self.shapes(layer).values())
         return self.directions * sum(map(math.prod, shapes))
 
     def shapes(self, layer: int) -> Shapes:
-        """The shape of each weight that a direction of `layer` has."""
+        """Lists the weights that one direction of a layer has.
+
+        Args:
+            layer: The layer's index, from 0.
+
+        Returns:
+            Each weight's shape, under the name of its field of `LSTMWeights`.
+        """
         hidden, gates = self.hidden_features, 4 * self.hidden_features
         candidates = {
             "input_kernel": (True, (gates, self.out_features if layer else self.in_features)),
@@ -111,7 +149,15 @@ class LSTMSpec:
         return {name: shape for name, (present, shape) in candidates.items() if present}
 
     def check(self, stack: LSTMStack, name: str) -> None:
-        """Raises a `ValueError` that names the first weight whose shape is not this spec's."""
+        """Checks that each weight of a stack has the shape that this spec gives it.
+
+        Args:
+            stack: Weights by layer, then by direction.
+            name: What an error calls `stack`.
+
+        Raises:
+            ValueError: One has not. The message names the first.
+        """
         for layer, directions in enumerate(stack):
             expected = self.shapes(layer)
             for direction, weights in enumerate(directions):
@@ -129,13 +175,17 @@ class LSTMSpec:
 def init_lstm(
     key: PRNGKeyArray, spec: LSTMSpec, *, scale: float | None = None, dtype: DTypeLike = jnp.float32
 ) -> LSTMStack:
-    """Draws a stack's weights uniformly from `[-scale, scale]`; layer norm starts as the identity.
+    """Draws random weights for a stack of LSTM layers.
 
     Args:
         key: Seeds the weights.
         spec: The stack's sizes and features.
-        scale: By default PyTorch's `hidden_features ** -0.5`. The 2015 Kaldi BLSTM's is 0.02.
+        scale: Weights are uniform in `[-scale, scale]`, but layer norm starts as the identity. The
+            default is PyTorch's, `hidden_features ** -0.5`. The 2015 Kaldi BLSTM's is 0.02.
         dtype: The weights' type.
+
+    Returns:
+        A list for each layer, with an `LSTMWeights` for each direction, the forward one first.
     """
     bound = 1 / math.sqrt(spec.hidden_features) if scale is None else scale
     check_range("The initial scale", bound, 0)
