@@ -1,3 +1,5 @@
+from dataclasses import dataclass
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -148,7 +150,7 @@ def test_fast_emit_scales_the_gradient_of_label_edges_alone():
 
 @pytest.mark.parametrize("options", [{}, {"rank": 3, "activation": "relu"}], ids=str)
 def test_the_fused_loss_is_the_loss_of_the_logits(options):
-    """With several tiles along each axis, several steps on a CPU, and tiles too unlikely to visit."""
+    """With several tiles on each axis, several steps on a CPU, and tiles too unlikely to visit."""
     frames, counts = np.array([70, 33, 2, 1, 0]), np.array([40, 0, 40, 17, 0])
     joint, encoded, predicted = random_sides(6, 5, 70, 40, 600, **options)
     targets, settings = (random_labels(6, 5, 40, 600, 3), frames, counts), {"blank": 3}
