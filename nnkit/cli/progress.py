@@ -1,6 +1,7 @@
 """Training progress: a bar on a terminal, and a line per epoch everywhere."""
 
 import time
+from collections.abc import Mapping
 from typing import Self
 
 import jax
@@ -8,7 +9,15 @@ from flax import nnx
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from nnkit.training import Evaluation, FrameScore, Monitor
+from nnkit.training import Monitor
+
+# Any other metric is shown by its name, to four decimals.
+_FORMATS = {
+    "accuracy": "accuracy {:.2%}",
+    "valid_accuracy": "accuracy {:.2%}",
+    "valid_wer": "WER {:.2%}",
+    "valid_risk": "risk {:.5f}",
+}
 
 
 class ProgressBar(Monitor):
@@ -50,25 +59,15 @@ class ProgressBar(Monitor):
     def revert(self, rate_factor: float) -> None:
         self._bar.console.print(f"back to the best model, at {rate_factor:g} times the rate")
 
-    def baseline(self, validation: Evaluation) -> None:
-        self._bar.console.print(f"before training  {_scores(validation)}")
-        self._begin_epoch(1)
-
     def step(self, loss: float, frames: int) -> None:
         self._frames += frames
         self._frames_per_second = self._frames / (time.perf_counter() - self._started)
         self._bar.update(self._task, advance=1, description=self._describe(loss))
 
-    def epoch(self, epoch: int, loss: float, validation: Evaluation | None) -> None:
-        line = self._describe(loss)
-        self._bar.console.print(line if validation is None else f"{line}  {_scores(validation)}")
-        self._begin_epoch(epoch + 1)
-
-    def hybrid_epoch(self, epoch: int, training: FrameScore, validation: FrameScore | None) -> None:
-        line = f"{self._describe(training.loss)}  accuracy {training.accuracy:.2%}"
-        if validation is not None:
-            line += f"  valid loss {validation.loss:.4f}  accuracy {validation.accuracy:.2%}"
-        self._bar.console.print(line)
+    def epoch_metrics(self, epoch: int, metrics: Mapping[str, float]) -> None:
+        scores = [_shown(name, value) for name, value in metrics.items() if name != "loss"]
+        start = self._describe(metrics["loss"]) if epoch else "before training"
+        self._bar.console.print("  ".join([start, *scores]))
         self._begin_epoch(epoch + 1)
 
     def _begin_epoch(self, epoch: int) -> None:
@@ -80,6 +79,5 @@ class ProgressBar(Monitor):
         return f"{epoch}  loss {loss:.4f}  {self._frames_per_second:,.0f} frames/s"
 
 
-def _scores(validation: Evaluation) -> str:
-    risk = "" if validation.risk is None else f"  risk {validation.risk:.5f}"
-    return f"valid loss {validation.loss:.4f}  WER {validation.errors.rate:.2%}{risk}"
+def _shown(name: str, value: float) -> str:
+    return _FORMATS.get(name, name.replace("_", " ") + " {:.4f}").format(value)

@@ -1,14 +1,14 @@
 """The commands that train. What is slow to import waits until one of them runs."""
 
 import importlib.util
-from contextlib import ExitStack
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from nnkit._core.errors import InputError
-from nnkit.cli.app import AllowCommands, app, naming, report
+from nnkit.cli.app import AllowCommands, app, report
 from nnkit.cli.stopping import ending_at_once
 
 if TYPE_CHECKING:
@@ -68,12 +68,12 @@ def train(
     else:
         team = training.Team(devices)
     with training.Run(out, settings, team) as run:
-        with team.failing_together():
+        with team.sharing_errors():
             if synthesised and team.leads and not synthesised.exists():
                 synthesise(synthesised)
         options = {"allow_commands": allow_commands, "cache": cache or run.features, "team": team}
         try:
-            _train(run, settings, (train_data, valid), initial, options)
+            _train(run, settings, initial, options)
         except training.Interrupted as stop:
             _tell(run, f"nnkit: {stop}; run the same command to resume.")
             raise typer.Exit(128 + stop.number) from None
@@ -96,35 +96,16 @@ def synthesise(
     report(f"wrote a synthetic corpus to {directory}")
 
 
-def _train(
-    run: "Run",
-    settings: Any,
-    data: tuple[Path, Path | None],
-    initial: Path | None,
-    options: dict[str, Any],
-) -> None:
+def _train(run: "Run", settings: Any, initial: Path | None, options: dict[str, Any]) -> None:
     from nnkit import training
     from nnkit.cli.progress import ProgressBar
-    from nnkit.formats.models import read_trainable
+    from nnkit.training.tasks import task_for
 
-    start = vocabulary = network = None
-    with run.team.failing_together():
-        if settings.task == "hybrid":
-            network, *corpora = training.hybrid.prepare(settings, *data, initial, **options)
-        else:
-            if initial is not None:
-                start = read_trainable(initial)
-                with naming(initial):
-                    settings, vocabulary = training.config_for(settings, start)
-            corpora = training.load_corpora(settings, *data, vocabulary, **options)
-    sets: Any = corpora
-    _tell(run, f"train: {sets[0]}" + ("" if sets[1] is None else f"; valid: {sets[1]}"))
-    with ExitStack() as stack:
-        bar = stack.enter_context(ProgressBar(settings.training.epochs)) if run.team.leads else None
-        if network is None:
-            training.train(settings, sets[0], sets[1], bar, start, run=run)
-        else:
-            training.hybrid.train(settings, network, sets[0], sets[1], bar, run=run)
+    with run.team.sharing_errors():
+        config, corpus, valid, start = task_for(settings).prepare(settings, initial, **options)
+    _tell(run, f"train: {corpus}" + ("" if valid is None else f"; valid: {valid}"))
+    with ProgressBar(config.training.epochs) if run.team.leads else nullcontext() as bar:
+        training.train(config, corpus, valid, bar, start, run=run)
 
 
 def _tell(run: "Run", line: str) -> None:

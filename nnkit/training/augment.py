@@ -2,29 +2,60 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
+import pydantic
 from jaxtyping import Float
 
+from nnkit._core.settings import Settings
+from nnkit.data import FeatureConfig
 from nnkit.data.features import Features
-from nnkit.graph.edit.precomputing import Accumulator
-from nnkit.training.config import RecogniserConfig
-from nnkit.training.loop_config import MaskConfig
-from nnkit.training.sampling import sample_of
 
 Mean = Float[np.ndarray, " features"]
+
+
+class MaskConfig(Settings):
+    """SpecAugment's masks (Park et al., 2019), drawn anew every epoch.
+
+    Attributes:
+        masks: How many bands of features, and spans of frames, are set to the mean.
+        mask_features: The widest band, as a share of the features.
+        mask_frames: The longest span, as a share of the utterance.
+    """
+
+    masks: int = pydantic.Field(default=0, ge=0, le=16)
+    mask_features: float = pydantic.Field(default=0.15, ge=0, le=1)
+    mask_frames: float = pydantic.Field(default=0.1, ge=0, le=1)
+
+
+class AugmentConfig(MaskConfig):
+    """Random changes to each training utterance, drawn anew every epoch. All are off by default.
+
+    Attributes:
+        stretch: Changes the duration by up to this share.
+        trim_frames: Cuts up to this many frames, and at most a quarter, off each end.
+        warp_frames: SpecAugment's time warp: moves a point inside by up to this many frames.
+        gain_db: The standard deviation of a change in loudness.
+    """
+
+    stretch: float = pydantic.Field(default=0.0, ge=0, le=0.5)
+    trim_frames: int = pydantic.Field(default=0, ge=0, le=1000)
+    warp_frames: int = pydantic.Field(default=0, ge=0, le=1000)
+    gain_db: float = pydantic.Field(default=0.0, ge=0, le=60)
+
+
+class _Config(Protocol):
+    seed: int
+    features: FeatureConfig
+    augment: AugmentConfig
+
+    def has_room(self, frames: int, labels: Sequence[int]) -> bool: ...
 
 
 def utterance_rng(seed: int, epoch: int, index: int) -> np.random.Generator:
     """Each utterance has its own, so that it is changed alike by whichever process reads it."""
     return np.random.default_rng((seed, epoch, index + 1))
-
-
-def mask_value(settings: MaskConfig, features: Sequence[Features]) -> Mean:
-    """The features are not read if there are no masks."""
-    if not settings.masks:
-        return np.zeros(0, np.float32)
-    return Accumulator.of(sample_of(features)).mean.astype(np.float32)
 
 
 def masked(
@@ -49,7 +80,7 @@ def masked(
 class Augmenter:
     """Applies `config.augment`, as a `Batcher`'s `change`."""
 
-    config: RecogniserConfig
+    config: _Config
     mean: Mean
     labels: Sequence[Sequence[int]]
     epoch: int

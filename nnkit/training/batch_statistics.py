@@ -1,21 +1,19 @@
 """Batch norm's statistics of the data, in place of those of the last few minibatches."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, PRNGKeyArray
 
 from nnkit._core.modules import modules_of_type
 from nnkit.functional.batch_norm import BatchStatistics
 from nnkit.layers import BatchNorm
-from nnkit.training.job import Job
 from nnkit.training.prefetch import Prefetched
-from nnkit.training.step import Outcome, Trainer, TrainState
+from nnkit.training.step import Loss, StepResult, Trainer, TrainState
+from nnkit.training.tasks import Task
 
 MOST_FRAMES = 1 << 20
 """About three hours, beyond which the statistics no longer change."""
@@ -26,36 +24,38 @@ _Gathered = dict[str, BatchStatistics]
 class BatchStatisticsPass:
     """Runs training batches through fixed weights, with no augmentation and no dropout."""
 
-    def __init__(
-        self,
-        job: Job,
-        trainer: Trainer,
-        loss: Callable[[Any, Any, PRNGKeyArray], tuple[Array, Any]],
-    ):
-        self._job, self._trainer, self._loss = job, trainer, loss
-        self._needed = bool(_gathering(job.model))
+    def __init__(self, task: Task, trainer: Trainer, loss: Loss):
+        self._task, self._trainer, self._loss = task, trainer, loss
+        self._needed = bool(_gathering(task.model))
         self._gather = jax.jit(self._add_batch, out_shardings=trainer.team.replicated)
         self._store = jax.jit(self._stored, out_shardings=trainer.team.replicated)
 
-    def run(self, epoch: int, progress: float, batches: int | None = None) -> None:
-        """Replaces the trainer's statistics with those of the epoch's first `batches`, or all."""
+    def run(self, epoch: int, progress: float, batches: int | None = None) -> bool:
+        """Replaces the trainer's statistics with those of the epoch's first `batches`, or all.
+
+        Returns whether a pass with no such limit would have read the same batches.
+        """
         if not self._needed:
-            return
-        job, trainer, team = self._job, self._trainer, self._trainer.team
-        empty = {path: norm.statistics.scaled(0) for path, norm in _gathering(job.model).items()}
-        gathered, carry = team.replicate(empty), job.carry
-        for batch in team.agreed(_limited(job.batches(epoch, augmented=False)[:batches])):
-            inputs = job.inputs(trainer, batch, progress)
+            return True
+        task, trainer, team = self._task, self._trainer, self._trainer.team
+        empty = {path: norm.statistics.scaled(0) for path, norm in _gathering(task.model).items()}
+        gathered, carry = team.replicate(empty), task.carry
+        makers, frames = task.batches(epoch, augmented=False), 0
+        for batch in team.in_lockstep(Prefetched(makers[:batches])):
+            inputs = task.inputs(trainer, batch, progress)
             with team.context():
-                gathered, outcome = self._gather(trainer.state, gathered, inputs)
-            job.finish_step(batch, outcome)
-        job.carry = carry
+                gathered, result = self._gather(trainer.state, gathered, inputs)
+            task.finish_step(batch, result)
+            if (frames := frames + int(batch.lengths.sum())) >= MOST_FRAMES:
+                break
+        task.carry = carry
         with team.context():
             trainer.state = trainer.state._replace(rest=self._store(trainer.state, gathered))
+        return frames >= MOST_FRAMES or len(makers[:batches]) == len(makers)
 
     def _add_batch(
         self, state: TrainState, gathered: _Gathered, inputs: Any
-    ) -> tuple[_Gathered, Outcome]:
+    ) -> tuple[_Gathered, StepResult]:
         norms = _gathering(model := self._trainer.model(state))
         model.eval()
         for path, norm in norms.items():
@@ -63,8 +63,8 @@ class BatchStatisticsPass:
             norm.set_time_constants(math.inf, 0)
             norm.set_statistics(gathered[path])
         loss, aux = self._loss(model, inputs, jax.random.key(0))
-        outcome = Outcome(loss, aux, jnp.zeros(0), jnp.isfinite(loss))
-        return {path: norm.statistics for path, norm in norms.items()}, outcome
+        result = StepResult(loss, aux, jnp.zeros(0), jnp.isfinite(loss))
+        return {path: norm.statistics for path, norm in norms.items()}, result
 
     def _stored(self, state: TrainState, gathered: _Gathered) -> nnx.State:
         for path, norm in _gathering(model := self._trainer.model(state)).items():
@@ -77,11 +77,3 @@ class BatchStatisticsPass:
 def _gathering(model: nnx.Module) -> dict[str, BatchNorm]:
     norms = modules_of_type(model, BatchNorm)
     return {path: norm for path, norm in norms.items() if norm.gathers_statistics}
-
-
-def _limited(makers: Iterable[Callable[[], Any]]) -> Iterator[Any]:
-    frames = 0
-    for batch in Prefetched(makers):
-        yield batch
-        if (frames := frames + int(batch.lengths.sum())) >= MOST_FRAMES:
-            return

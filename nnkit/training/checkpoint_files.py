@@ -6,8 +6,7 @@ import json
 import logging
 import os
 import shutil
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -108,21 +107,8 @@ def _checkpointer(process: int) -> Iterator[ocp.Checkpointer]:
     # Orbax's threads log a traceback for each error that they then raise here.
     library = logging.getLogger("absl")
     was_disabled, library.disabled = library.disabled, True
-    # It stays after a failure, since the other arrays' reads or writes end only later.
-    hook, sys.unraisablehook = sys.unraisablehook, _ignoring_late_transfers(sys.unraisablehook)
     try:
         with closing(ocp.Checkpointer(handler, multiprocessing_options=alone)) as checkpointer:
             yield checkpointer
-        sys.unraisablehook = hook
     finally:
         library.disabled = was_disabled
-
-
-def _ignoring_late_transfers(hook: Callable[..., Any]) -> Callable[..., None]:
-    """Orbax closes its event loop at the first failed transfer, and each later one complains."""
-
-    def filtered(report: Any) -> None:
-        if str(report.exc_value) != "Event loop is closed":
-            hook(report)
-
-    return filtered

@@ -6,21 +6,15 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from nnkit._core.errors import InputError, raise_problems
-from nnkit.training.checkpoint_files import (
-    Content,
-    read_checkpoint,
-    restore_files,
-    write_checkpoint,
-)
-from nnkit.training.run import results_beside
-from nnkit.training.team import Team, is_key, map_as_numbers
+from nnkit.training.checkpoint_files import read_checkpoint, restore_files, write_checkpoint
+from nnkit.training.devices import is_key, map_as_numbers
+from nnkit.training.run import Run
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +26,11 @@ class Checkpoints:
     The run's best model and metrics are stored too, so that they go back with the weights.
     """
 
-    def __init__(self, folder: Path, team: Team):
-        self._folder, self._team, self._results = folder, team, results_beside(folder)
-        self._draft = folder / ".partial"
+    def __init__(self, run: Run):
+        folder, team = run.checkpoints, run.team
+        self._folder, self._team, self._results = folder, team, (run.best, run.metrics)
         self._last: int | None = None
-        with team.failing_together(), self._naming("cannot hold checkpoints"):
+        with team.sharing_errors(), self._naming("cannot hold checkpoints"):
             if team.leads:
                 folder.mkdir(parents=True, exist_ok=True)
                 # What a killed write left.
@@ -44,14 +38,18 @@ class Checkpoints:
                     shutil.rmtree(leftover, ignore_errors=True)
 
     def save(self, step: int, arrays: Any, position: dict[str, Any]) -> None:
-        with self._team.failing_together(), self._naming("a new checkpoint cannot be written"):
+        with self._team.sharing_errors(), self._naming("a new checkpoint cannot be written"):
             if self._team.leads:
                 stored = {name: np.asarray(leaf) for name, leaf in _by_path(arrays).items()}
-                write_checkpoint(self._draft, (stored, position), self._results, self._team.process)
-                # Those that were found damaged stay until now, in case the fault was a passing one.
-                for old in set(self._steps()) - {self._last}:
-                    shutil.rmtree(self._folder / str(old))
-                self._draft.rename(self._folder / str(step))
+                draft = self._folder / ".partial"
+                try:
+                    write_checkpoint(draft, (stored, position), self._results, self._team.process)
+                    # Any found damaged stay until now, in case the fault was a passing one.
+                    for old in set(self._steps()) - {self._last}:
+                        shutil.rmtree(self._folder / str(old))
+                    draft.rename(self._folder / str(step))
+                finally:
+                    shutil.rmtree(draft, ignore_errors=True)
         self._last = step
 
     def restore(self, like: Any, padded: str) -> tuple[Any, dict[str, Any]] | None:
@@ -84,17 +82,13 @@ class Checkpoints:
 
         return self._team.replicate(map_as_numbers(filled, like)), position
 
-    def close(self) -> None:
-        if self._team.leads:
-            shutil.rmtree(self._draft, ignore_errors=True)
-
-    def _newest_sound(self) -> Content | None:
+    def _newest_sound(self) -> tuple[dict[str, np.ndarray], dict[str, Any]] | None:
         """The leader says which there are, and each process has to be able to read the one."""
         team, content, damaged = self._team, None, []
-        with team.failing_together(), self._naming("the checkpoints cannot be read"):
+        with team.sharing_errors(), self._naming("the checkpoints cannot be read"):
             steps = self._steps() if team.leads else []
         while (step := team.largest(steps.pop() if steps else -1)[0]) >= 0:
-            with team.failing_together(), self._naming("the checkpoint cannot be read"):
+            with team.sharing_errors(), self._naming("the checkpoint cannot be read"):
                 content = read_checkpoint(self._folder / str(step), team.process)
             if not team.largest(content is None)[0]:
                 self._last = step
@@ -110,7 +104,7 @@ class Checkpoints:
         return content
 
     def _rewind_results(self) -> None:
-        with self._team.failing_together():
+        with self._team.sharing_errors():
             if self._team.leads and self._last is not None:
                 restore_files(self._folder / str(self._last), self._results)
             elif self._team.leads:

@@ -10,27 +10,17 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import filelock
+import jax
+import numpy as np
+from flax import nnx
 
 from nnkit._core.errors import InputError
 from nnkit._core.files import check_output, write_atomically, writing
 from nnkit._core.settings import Settings
-from nnkit.training.sampling import same_signature
-from nnkit.training.team import Team
+from nnkit.training.config import TaskConfig
+from nnkit.training.devices import Team
 
 RECORD_VERSION = 1
-# They cannot change a result, or what they lead to is compared instead: the data and the model.
-_FREE_SETTINGS = {
-    "data.alignments",
-    "data.train",
-    "data.valid",
-    "model.definition",
-    "model.init",
-    "model.feature_transform",
-    "model.pdfs",
-    "model.transition_model",
-    "training.checkpoint_minutes",
-    "training.log_steps",
-}
 
 
 class _Record(Settings):
@@ -38,7 +28,7 @@ class _Record(Settings):
 
     Attributes:
         data: The digest of each data set.
-        start: The `signature_of` the starting weights, unless the seed alone gave them.
+        start: The `_checksum` of the starting weights, unless the seed alone gave them.
         status: A run that `failed` with nothing to keep gives way to any other.
     """
 
@@ -50,32 +40,46 @@ class _Record(Settings):
 
 
 class Run:
-    """Pass it to `train`, inside a `with` block. Training then resumes from its checkpoint.
+    """The directory of a training run, which has its checkpoints, metrics and models.
+
+    Pass it to `train`, inside a `with` block, which locks it. Training then resumes from its last
+    checkpoint, if it has one.
+
+    Args:
+        directory: The folder, which is made if it does not exist.
+        config: The run's settings. They are recorded, or compared with the record.
+        team: The devices and processes that train; by default one device.
 
     Attributes:
+        model: The path of the final model.
+        best: The path of the model with the best validation score.
+        metrics: The path of the metrics, which have a JSON object on each line.
+        curves: The path where `nnkit train` draws them.
+        checkpoints: The folder of checkpoints, which goes when the run finishes.
+        features: A folder for the feature cache, which goes then too.
         was_finished: Whether `train` found the model already there.
 
     Raises:
-        InputError: Another process has the directory, or it has a run with other settings.
+        InputError: On entering, another process has the directory, or it has a run with other
+            settings.
     """
 
-    def __init__(self, directory: str | Path, config: Settings, team: Team | None = None):
+    def __init__(self, directory: str | Path, config: TaskConfig, team: Team | None = None):
         self.directory, self.team = Path(directory), team or Team()
-        self.model, self.curves = (
-            self.directory / "model.safetensors",
-            self.directory / "curves.png",
-        )
+        self.model = self.directory / "model.safetensors"
+        self.best = self.directory / "best.safetensors"
+        self.metrics = self.directory / "metrics.jsonl"
+        self.curves = self.directory / "curves.png"
         self._record = self.directory / "run.json"
         self._resume = self.directory / "nnkit-resume"
         self.checkpoints, self.features = self._resume / "checkpoints", self._resume / "features"
-        self.best, self.metrics = results_beside(self.checkpoints)
         self._outputs = self.model, self.best, self.metrics, self.curves, self._record
         self._config, self.was_finished = config, False
         self._exit: ExitStack | None = None
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            with self.team.failing_together():
+            with self.team.sharing_errors():
                 if self.team.leads:
                     stack.enter_context(self._locked())
                     self._check()
@@ -87,28 +91,37 @@ class Run:
         self._exit.close()
         self._exit = None
 
-    def begin(self, data: Mapping[str, str], start: tuple[float, float] | None) -> None:
-        """Records the run, or checks that its data and starting model are what they were."""
+    def begin(self, data: Mapping[str, str], start: nnx.Module | None) -> None:
+        """Records the run, or checks that its data and starting model are what they were.
+
+        Args:
+            data: The fingerprint of each data set, under the name that an error gives it.
+            start: The model that training starts from, or None if the seed alone gives it.
+
+        Raises:
+            InputError: The directory has a run with other data or another starting model.
+        """
         if self._exit is None:
             raise ValueError("A Run has to be used inside its `with` block, which locks it.")
-        with self.team.failing_together():
+        with self.team.sharing_errors():
             self.was_finished = self.model.exists()
             if not self.team.leads:
                 return
             for path in () if self.was_finished else self._outputs:
                 check_output(path)
+            checksum = None if start is None else _checksum(start)
             if (stored := self._stored()) and stored.status != "failed":
                 self._compare(stored.data, data, values=False)
-                if not same_signature(stored.start, start):
+                if not _checksums_match(stored.start, checksum):
                     raise self._other("starting model was another")
                 return
             config = self._config.model_dump(mode="json")
-            fields = {"config": config, "data": dict(data), "start": start, "status": "started"}
+            fields = {"config": config, "data": dict(data), "start": checksum, "status": "started"}
             self._write(_Record(version=RECORD_VERSION, **fields))
 
     def finish(self) -> None:
-        """Call it once the model is written. It removes what only resuming needs."""
-        with self.team.failing_together():
+        """Marks the run as finished, once its model is written, and removes its checkpoints."""
+        with self.team.sharing_errors():
             if self.team.leads:
                 self._set_status("finished")
                 for folder in self.checkpoints, self.features:
@@ -126,12 +139,23 @@ class Run:
                 self._set_status("failed")
 
     def rewind_metrics(self, size: int) -> None:
-        """Drops the lines of the steps that will be taken again."""
+        """Drops the lines of the steps that will be taken again.
+
+        Args:
+            size: The bytes of the metrics file to keep.
+        """
         if self.team.leads and self.metrics.exists() and self.metrics.stat().st_size > size:
             os.truncate(self.metrics, size)
 
     def log(self, line: Mapping[str, Any]) -> int:
-        """Appends to the metrics, and returns their size in bytes."""
+        """Appends a line to the metrics file.
+
+        Args:
+            line: JSON values by name. A number that is not finite is written as null.
+
+        Returns:
+            The file's size in bytes; 0 in any process but the first, which alone writes.
+        """
         if not self.team.leads:
             return 0
         line = {
@@ -171,7 +195,7 @@ class Run:
         elif stored.status == "finished" and not self.model.exists():
             raise self._other(f"{self.model.name} was finished, but has gone")
         elif stored.status != "failed" or self._has_results():
-            self._compare({"task": stored.config.get("task")}, {"task": dict(self._config)["task"]})
+            self._compare({"task": stored.config.get("task")}, {"task": self._config.task})
             configs = type(self._config).parse(stored.config, self._record), self._config
             old, new = (_flat(each.model_dump(mode="json")) for each in configs)
             self._compare(old, new)
@@ -180,7 +204,7 @@ class Run:
         return self.model.exists() or self.best.exists() or any(self.checkpoints.glob("*"))
 
     def _compare(self, old: Mapping[str, Any], new: Mapping[str, Any], values: bool = True) -> None:
-        for key in sorted((old.keys() | new.keys()) - _FREE_SETTINGS):
+        for key in sorted((old.keys() | new.keys()) - self._config.may_change):
             if old.get(key) != new.get(key):
                 change = f"was {old.get(key)!r}, not {new.get(key)!r}" if values else "was another"
                 raise self._other(f"{key} {change}")
@@ -211,10 +235,20 @@ class Run:
         return _Record.parse(values, self._record)
 
 
-def results_beside(checkpoints: Path) -> tuple[Path, Path]:
-    """The best model and the metrics of the run that has this folder of checkpoints."""
-    directory = checkpoints.parent.parent
-    return directory / "best.safetensors", directory / "metrics.jsonl"
+def _checksum(model: nnx.Module) -> tuple[float, float]:
+    """The weights' norm and one projection. Unlike a digest, it survives rounding."""
+    squares = projection = 0.0
+    for leaf in jax.tree.leaves(nnx.state(model, nnx.Param)):
+        weights = np.nan_to_num(np.asarray(leaf, np.float64).ravel(), posinf=0, neginf=0)
+        squares += weights @ weights
+        projection += weights @ np.cos(np.arange(len(weights)))
+    return float(np.sqrt(squares)), float(projection)
+
+
+def _checksums_match(one: tuple[float, float] | None, other: tuple[float, float] | None) -> bool:
+    if one is None or other is None:
+        return one == other
+    return np.allclose(one, other, rtol=0, atol=1e-5 * one[0])
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -6,7 +6,11 @@ from typing import Any, Self
 
 
 class Interrupted(KeyboardInterrupt):
-    """Training stopped for a signal, after writing a checkpoint."""
+    """Training stopped for a signal, after writing a checkpoint.
+
+    Args:
+        number: The signal's number, which is kept as `number`.
+    """
 
     def __init__(self, number: int):
         super().__init__(f"stopped by {signal.Signals(number).name}, with a checkpoint")

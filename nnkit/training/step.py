@@ -13,8 +13,10 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from nnkit._core.modules import copy_of
 from nnkit.layers.gradients import value_and_grad
-from nnkit.training.team import Team
+from nnkit.training.devices import Team
 
+Loss = Callable[[Any, Any, PRNGKeyArray], tuple[Array, Any]]
+"""From `(model, batch, key)` to the loss, and anything else that is wanted of a step."""
 Optimiser = Callable[[optax.Schedule], optax.GradientTransformation]
 """Builds the optimiser around a schedule, which gives whatever rate the step was called with."""
 
@@ -28,7 +30,7 @@ class TrainState(NamedTuple):
     pending: tuple[nnx.State, Array] | None
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     """A step that is not `finite` has changed nothing.
 
     Attributes:
@@ -46,14 +48,13 @@ class Trainer:
     """Holds a model's structure, so that all that changes is one `TrainState`.
 
     Args:
-        loss: From `(model, batch, key)` to the loss, and anything else that is wanted of a step.
         accumulates: Whether some steps only add to the gradient.
     """
 
     def __init__(
         self,
         model: nnx.Module,
-        loss: Callable[[Any, Any, PRNGKeyArray], tuple[Array, Any]],
+        loss: Loss,
         optimiser: Optimiser,
         seed: int,
         team: Team | None = None,
@@ -72,12 +73,12 @@ class Trainer:
 
     def step(
         self, batch: Any, number: int, rate: float, sequences: int, update: bool = True
-    ) -> Outcome:
+    ) -> StepResult:
         """Does not wait for the result. With the seed, `number` fixes the step's random draws."""
         scalars = np.int32(number), np.float32(rate), np.float32(sequences), np.bool_(update)
         with self.team.context():
-            self.state, outcome = self._step(self.state, batch, *scalars)
-        return outcome
+            self.state, result = self._step(self.state, batch, *scalars)
+        return result
 
     def infer(self, function: Callable[..., Any], *batches: Any, shared: Any = None) -> Any:
         """`function(model, *batches)`, then any `shared`, in inference mode, as NumPy arrays."""
@@ -87,9 +88,8 @@ class Trainer:
 
     def model(self, state: TrainState | None = None) -> Any:
         """It may share its buffers with the state, so the next step spoils it."""
-        state = state or self.team.local(self.state)
-        assert state is not None
-        return nnx.merge(self._graph, state.params, state.rest, copy=True)
+        params, rest, *_ = state or self.team.local(self.state)
+        return nnx.merge(self._graph, params, rest, copy=True)
 
     def _run_inference(self, function: Callable, state: TrainState, *arrays: Any) -> Any:
         model = self.model(state)
@@ -98,7 +98,7 @@ class Trainer:
 
     def _take_step(
         self, old: TrainState, batch: Any, number: Array, rate: Array, sequences: Array, due: Array
-    ) -> tuple[TrainState, Outcome]:
+    ) -> tuple[TrainState, StepResult]:
         model, key = self.model(old), jax.random.fold_in(jax.random.key(self._seed), number)
         (loss, aux), gradients, _ = self._differentiate(model, batch, key)
         new = old._replace(rest=nnx.state(model, nnx.Not(nnx.Param)))
@@ -110,7 +110,7 @@ class Trainer:
         squares = jnp.array([jnp.sum(jnp.square(leaf)) for leaf in jax.tree.leaves(gradients)])
         finite = jnp.isfinite(loss + squares.sum() + optax.tree.norm(new.params))
         kept = jax.tree.map(lambda new, old: jnp.where(finite, new, old), new, old)
-        return kept, Outcome(loss, aux, squares, finite)
+        return kept, StepResult(loss, aux, squares, finite)
 
     def _update(self, state: TrainState, rate: Array, gradients: Any, sequences: Array) -> Any:
         optimiser = optax.with_extra_args_support(self._optimiser(lambda _: rate))

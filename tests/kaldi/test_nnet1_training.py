@@ -16,7 +16,7 @@ from tests.helpers import assert_close, kaldi_arrays, noise
 from tests.kaldi.helpers import assert_kaldi_agrees, features, write_archive
 from tests.kaldi.test_nnet1 import layout, records, run, run_kaldi, utterances, written
 from tests.lstm import reference
-from tests.training.test_hybrid import Scores, configure, write_data
+from tests.training.helpers import Scores, configure, write_data
 
 LSTM = "<LstmProjected> <InputDim> 4 <OutputDim> 4 <CellDim> 5 <ParamRange> 1 <GradClip> 0"
 AFFINE = "<AffineTransform> <InputDim> 4 <OutputDim> 4 <ParamStddev> 1"

@@ -5,7 +5,9 @@ import os
 import subprocess
 import sys
 
+import chex
 import numpy as np
+import pytest
 import safetensors.numpy
 import yaml
 from flax import nnx
@@ -15,7 +17,7 @@ from nnkit import layers, training
 from nnkit.optim import UpdateOptions
 from nnkit.training import hybrid
 from tests.helpers import noise
-from tests.training.test_hybrid import write_data
+from tests.training.helpers import feedforward_network, write_data
 
 SETTINGS = {"epochs": 3, "batch_size": 4, "learning_rate": 0.01, "momentum": 0.5, "log_steps": 2}
 
@@ -86,3 +88,44 @@ def metrics(out, kind=None):
     """Without the speeds."""
     lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
     return [line | {"frames_per_second": 0} for line in lines if kind in (None, line["kind"])]
+
+
+class Crash(training.Monitor):
+    def __init__(self, after):
+        self.after, self.resumed = after, 0
+
+    def resume(self, epoch, steps):
+        self.resumed = steps
+
+    def step(self, loss, frames):
+        self.after -= 1
+        if not self.after:
+            raise ZeroDivisionError
+
+
+def assert_same_runs(found, expected):
+    for name in "model.safetensors", "best.safetensors":
+        chex.assert_trees_all_equal(tensors(found / name), tensors(expected / name))
+    assert metrics(found) == metrics(expected)
+    assert sorted(p.name for p in found.iterdir()) == sorted(p.name for p in expected.iterdir())
+
+
+def stored_task(folder):
+    network = feedforward_network().with_metadata(kaldi={})
+    return make_task(folder, network, checkpoint_minutes=0, average=2, accumulate=2, revert=0.5)
+
+
+def damaged_run(folder):
+    """A run whose last checkpoint, of step 6, is damaged. An unbroken one is in `whole`."""
+    config, out = stored_task(folder), folder / "out"
+    fit(config, folder / "whole")
+    with pytest.raises(ZeroDivisionError):
+        fit(config, out, Crash(7))
+    flip(out / "nnkit-resume/checkpoints/6/position/metadata")
+    return config, out
+
+
+def flip(path):
+    content = bytearray(path.read_bytes() or b"\0")
+    content[len(content) // 2] ^= 0x10
+    path.write_bytes(content)

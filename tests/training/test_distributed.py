@@ -13,8 +13,7 @@ from nnkit import InputError, training, transducer
 from nnkit.data import Batcher
 from nnkit.data.batching import Share
 from tests.helpers import assert_close, noise, run
-from tests.training.runs import finish, launch, make_task, metrics, tensors
-from tests.training.test_resuming import damaged_run
+from tests.training.runs import damaged_run, finish, launch, make_task, metrics, tensors
 
 
 def launch_pair(*arguments):

@@ -16,13 +16,12 @@ from nnkit.training import hybrid
 from tests.conftest import ROOT
 from tests.helpers import assert_close, noise, run
 from tests.kaldi.helpers import archive, write_archive
-from tests.training.test_hybrid import (
+from tests.training.helpers import (
     FEATURES,
     LABELS,
     change,
     configure,
     fit,
-    folder,  # noqa: F401
     rows,
     weights,
     write_data,
@@ -112,7 +111,7 @@ def test_a_feature_transform_beside_a_model_is_not_overlooked(tmp_path):
     assert_close(shifted(X[None]).outputs, plain(np.add(X, [1, 2, 3])[None]).outputs)
 
 
-def read(folder):  # noqa: F811
+def read(folder):
     return training.read_config(folder / "c.yaml")
 
 

@@ -2,79 +2,32 @@
 
 import re
 
-import jax
 import numpy as np
 import pytest
-import yaml
 from flax import nnx
 from scipy.special import log_softmax
 
 import nnkit
 from nnkit import InputError, formats, layers, tables, training
-from nnkit.optim import UpdateOptions
 from nnkit.training import hybrid
-from nnkit.training.hybrid import loop
-from nnkit.training.hybrid.dropout import parse_schedules
-from nnkit.training.hybrid.optimisers import learning_rates
+from nnkit.training.tasks import TASKS
+from nnkit.training.tasks.kaldi.dropout import parse_schedules
 from tests.conftest import ROOT
 from tests.helpers import assert_close, noise, run
-
-LENGTHS = {"a": 11, "b": 4, "c": 7, "d": 9}
-FEATURES = {key: 3 + 2 * noise(n, n, 3) for key, n in LENGTHS.items()}
-LABELS = {key: np.random.default_rng(n).integers(4, size=n) for key, n in LENGTHS.items()}
-IVECTORS = {key: noise(n + 50, 2) for key, n in LENGTHS.items()}
-SOFTMAX = """
-<AffineTransform> <InputDim> 3 <OutputDim> 5 <ParamStddev> 0.5 <BiasLearnRateCoef> 0.1
-<Softmax> <InputDim> 5 <OutputDim> 5
-"""
-
-
-def write_data(directory, features=FEATURES, labels=LABELS, ivectors=IVECTORS):
-    for specifier, kind, values in (
-        (f"ark,scp:{directory}/feats.ark,{directory}/feats.scp", "matrix", features),
-        (f"ark:{directory}/ali.ark", "integers", labels),
-        (f"ark:{directory}/ivectors.ark", "vector", ivectors),
-    ):
-        with tables.open_table(specifier, kind) as table:
-            for key, value in values.items():
-                table.write(key, value)
-
-
-@pytest.fixture
-def folder(tmp_path):
-    write_data(tmp_path)
-    (tmp_path / "net.proto").write_text(SOFTMAX)
-    return tmp_path
-
-
-def configure(folder, **sections):
-    (folder / "c.yaml").write_text(yaml.safe_dump({"task": "hybrid", **sections}))
-    return training.read_config(folder / "c.yaml")
-
-
-class Scores(training.Monitor):
-    def hybrid_epoch(self, epoch, training, validation):
-        self.training, self.validation = training, validation
-
-
-def fit(folder, network=None, valid=None, model=None, **settings):
-    """The network before and after one epoch, and its scores."""
-    model = model or {}
-    if network is not None:
-        nnkit.save(network, folder / "start.safetensors")
-        model["init"] = str(folder / "start.safetensors")
-    config = configure(folder, model=model, training={"epochs": 1} | settings)
-    start, corpus, validation = hybrid.prepare(config, folder, valid)
-    scores = Scores()
-    return start, hybrid.train(config, start, corpus, validation, scores), scores
-
-
-def weights(network):
-    return {name: np.asarray(each[...]) for name, each in network.parameters_of().items()}
-
-
-def change(before, after):
-    return jax.tree.map(np.subtract, weights(after), weights(before))
+from tests.training.helpers import (
+    FEATURES,
+    IVECTORS,
+    LABELS,
+    LENGTHS,
+    SOFTMAX,
+    change,
+    configure,
+    feedforward_network,
+    fit,
+    rows,
+    weights,
+    write_data,
+)
 
 
 def recurrent_network():
@@ -86,17 +39,6 @@ def recurrent_network():
     logits = g.layer(layers.Affine, "h", out_features=4)
     g.offset(g.layer(layers.LogSoftmax, logits), 2, name="output", tags="output")
     return g.build()
-
-
-def feedforward_network():
-    g = nnkit.Builder(rngs=nnx.Rngs(0))
-    update = UpdateOptions(l2=0.1, orthonormal_constraint=1.0)
-    h = g.layer(layers.Affine, g.input("input", 3), out_features=6, update=update, name="hidden")
-    h = g.layer(layers.BatchNorm, h, name="norm")
-    h = g.layer(layers.Dropout, h, proportion=0.0, name="dropout")
-    h = g.layer(layers.Affine, h, out_features=7, name="logits")
-    g.layer(layers.LogSoftmax, h, name="output", tags="output")
-    return g.build(metadata={"kaldi": {"transition_model": "of 7 pdfs", "other": 1}})
 
 
 def test_the_command_takes_nnet1s_steps_on_normalised_features(folder, capsys):
@@ -186,13 +128,19 @@ def test_an_output_layer_of_the_same_size_keeps_the_transition_model(folder):
 
 
 def test_a_dropout_schedule_takes_effect_without_recompiling(folder, monkeypatch):
-    traces, traced = [], loop.cross_entropy
-    monkeypatch.setattr(loop, "cross_entropy", lambda *call: traces.append(1) or traced(*call))
+    traces = []
+
+    class Counted(TASKS["hybrid"]):
+        def loss(self, *arguments):
+            traces.append(1)
+            return super().loss(*arguments)
+
+    monkeypatch.setitem(TASKS, "hybrid", Counted)
     settings = {"epochs": 3, "learning_rate": 1e-12}
     *_, plain = fit(folder, feedforward_network(), **settings)
     unscheduled = len(traces)
     _, trained, dropped = fit(folder, feedforward_network(), dropout="drop*=0,0.9,0.25", **settings)
-    assert len(traces) == 2 * unscheduled
+    assert len(traces) == 2 * unscheduled > 0
     assert abs(dropped.training.loss - plain.training.loss) > 0.01
     nnkit.save(trained, folder / "end.safetensors")
     assert nnkit.load(folder / "end.safetensors").layer("dropout").proportion == 0.25
@@ -204,7 +152,7 @@ def test_schedules(folder):
     assert [*map(first, (0.1, 0.35, 0.5, 0.9))] == pytest.approx([0, 0.25, 0.5, 0.1])
     assert [*map(second, (0, 0.25, 1))] == pytest.approx([0.1, 0.2, 0])
     config = configure(folder, training={"learning_rate": 8, "final_learning_rate": 1})
-    assert learning_rates(config.training, [1, 3]) == pytest.approx([8, 4, 2, 1])
+    assert config.training.rates([1, 3]) == pytest.approx([8, 4, 2, 1])
 
 
 @pytest.mark.parametrize(
@@ -240,6 +188,22 @@ def test_faulty_settings_are_named(folder, settings, message):
     (folder / "net.proto").write_text(blstm)
     with pytest.raises(InputError, match=message):
         fit(folder, **{"model": {"definition": "net.proto"}} | settings)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "message"),
+    [
+        (["x"], ["a", "b"], "expected one, or one named 'output'"),
+        (["x", "y"], ["a"], "one of frames"),
+    ],
+)
+def test_a_network_with_no_clear_input_or_output_is_refused(folder, inputs, outputs, message):
+    g = nnkit.Builder(rngs=nnx.Rngs(0))
+    x = g.append(*(g.input(name, 3) for name in inputs))
+    for name in outputs:
+        g.layer(layers.Affine, x, out_features=4, name=name, tags="output")
+    with pytest.raises(InputError, match=message):
+        fit(folder, g.build())
 
 
 def test_too_many_updates_are_refused(folder):
@@ -308,7 +272,3 @@ def test_kaldi_decodes_the_recipes_models(tmp_path, kaldi, shared, recipe, kaldi
     decoded = {key: [words[each] for each in ids] for key, *ids in rows(tmp_path / "hyp.int")}
     pairs = [(reference, decoded[key]) for key, *reference in rows(data / "test/text")]
     assert training.word_errors(*zip(*pairs, strict=True)).rate <= 0.01
-
-
-def rows(path):
-    return [line.split() for line in path.read_text().splitlines()]

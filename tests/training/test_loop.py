@@ -11,11 +11,11 @@ from flax import nnx
 import nnkit
 from nnkit import InputError, layers, training
 from nnkit.optim import UpdateOptions
-from nnkit.training.config import TrainingConfig
 from nnkit.training.prefetch import AHEAD, Prefetched
+from nnkit.training.tasks.recogniser.config import TrainingConfig
 from tests.helpers import assert_close, noise
+from tests.training.helpers import change, weights, write_data
 from tests.training.runs import fit, make_task, metrics, tensors
-from tests.training.test_hybrid import change, weights, write_data
 
 
 def plain_network():

@@ -14,30 +14,22 @@ from nnkit import InputError, training
 from nnkit.training.checkpoints import Checkpoints
 from nnkit.training.signals import HeldSignals
 from tests.helpers import assert_close, noise, run
-from tests.training.runs import finish, fit, launch, make_task, metrics, tensors
-from tests.training.test_hybrid import feedforward_network, weights, write_data
+from tests.training.helpers import weights, write_data
+from tests.training.runs import (
+    Crash,
+    assert_same_runs,
+    damaged_run,
+    finish,
+    fit,
+    flip,
+    launch,
+    make_task,
+    metrics,
+    stored_task,
+    tensors,
+)
 
 STORED = Path(__file__).parent / "stored/run_version_1"
-
-
-class Crash(training.Monitor):
-    def __init__(self, after):
-        self.after, self.resumed = after, 0
-
-    def resume(self, epoch, steps):
-        self.resumed = steps
-
-    def step(self, loss, frames):
-        self.after -= 1
-        if not self.after:
-            raise ZeroDivisionError
-
-
-def assert_same_runs(found, expected):
-    for name in "model.safetensors", "best.safetensors":
-        assert_close(tensors(found / name), tensors(expected / name), 0)
-    assert metrics(found) == metrics(expected)
-    assert sorted(p.name for p in found.iterdir()) == sorted(p.name for p in expected.iterdir())
 
 
 @pytest.mark.slow
@@ -101,11 +93,6 @@ def test_the_command_survives_signals_and_a_full_disk(tmp_path):
     assert "is already trained" in finish(launch(*arguments, "--out", out))
 
 
-def stored_task(folder):
-    network = feedforward_network().with_metadata(kaldi={})
-    return make_task(folder, network, checkpoint_minutes=0, average=2, accumulate=2, revert=0.5)
-
-
 def test_a_version_1_checkpoint_resumes_to_the_weights_that_it_always_gave(tmp_path):
     out, crash = shutil.copytree(STORED / "run", tmp_path / "out"), Crash(-1)
     fit(stored_task(tmp_path), out, crash)
@@ -159,7 +146,17 @@ def test_a_finished_run_gives_its_model_and_is_never_trained_over(stopped):
         fit(config, out)
 
 
-@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_the_command_reads_a_damaged_version_1_checkpoint_quietly(stopped):
+    """Orbax's other reads fail later, in the background, and each would print a traceback."""
+    config, out = stopped
+    for path in out.rglob("manifest.ocdbt"):
+        path.write_bytes(b"cut")
+    report = finish(launch(config, "--out", out))
+    assert "step 4 is damaged; going back to the start." in report
+    assert "Event loop is closed" not in report
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_damaged_version_1_checkpoint_gives_way_to_the_start(stopped, caplog):
     config, out = stopped
     for path in out.rglob("manifest.ocdbt"):
@@ -172,28 +169,12 @@ def test_a_damaged_version_1_checkpoint_gives_way_to_the_start(stopped, caplog):
     assert not metrics(out)
 
 
-def damaged_run(folder):
-    """A run whose last checkpoint, of step 6, is damaged. An unbroken one is in `whole`."""
-    config, out = stored_task(folder), folder / "out"
-    fit(config, folder / "whole")
-    with pytest.raises(ZeroDivisionError):
-        fit(config, out, Crash(7))
-    flip(out / "nnkit-resume/checkpoints/6/position/metadata")
-    return config, out
-
-
 def test_a_run_whose_last_checkpoint_is_damaged_ends_as_an_unbroken_one(tmp_path):
     config, out = damaged_run(tmp_path)
     (out / "metrics.jsonl").write_text('{"kind": "st')
     fit(config, out, crash := Crash(-1))
     assert crash.resumed == 5
     assert_same_runs(out, tmp_path / "whole")
-
-
-def flip(path):
-    content = bytearray(path.read_bytes() or b"\0")
-    content[len(content) // 2] ^= 0x10
-    path.write_bytes(content)
 
 
 def cut(path):
@@ -204,7 +185,7 @@ def cut(path):
 def saved(tmp_path):
     """A run with the checkpoints of steps 1 to 3. Only the last two had a best model."""
     run = training.Run(tmp_path / "out", training.Config())
-    checkpoints = Checkpoints(run.checkpoints, run.team)
+    checkpoints = Checkpoints(run)
     for step in 1, 2, 3:
         run.log({"kind": "step", "step": step})
         if step > 1:
@@ -214,7 +195,7 @@ def saved(tmp_path):
 
 
 def restored_step(run, checkpoints=None):
-    checkpoints = checkpoints or Checkpoints(run.checkpoints, run.team)
+    checkpoints = checkpoints or Checkpoints(run)
     arrays, position = checkpoints.restore({"w": noise(0, 9)}, padded="carry")
     assert_close(arrays["w"], noise(step := position["step"], 9), 0)
     assert run.best.read_text() == f"best {step}"
@@ -241,7 +222,7 @@ def test_damage_to_any_file_of_a_checkpoint_is_found(saved, caplog, damage):
 
 def test_the_next_checkpoint_replaces_the_damaged_one_and_not_the_sound(saved):
     flip(saved.checkpoints / "3/digests.json")
-    checkpoints = Checkpoints(saved.checkpoints, saved.team)
+    checkpoints = Checkpoints(saved)
     assert restored_step(saved, checkpoints) == 2
     checkpoints.save(4, {"w": noise(4, 9)}, {})
     assert sorted(each.name for each in saved.checkpoints.iterdir()) == ["2", "4"]
@@ -250,7 +231,7 @@ def test_the_next_checkpoint_replaces_the_damaged_one_and_not_the_sound(saved):
 def test_with_both_damaged_a_run_starts_again(saved, caplog):
     for step in 2, 3:
         cut(saved.checkpoints / f"{step}/position/metadata")
-    assert Checkpoints(saved.checkpoints, saved.team).restore({}, padded="carry") is None
+    assert Checkpoints(saved).restore({}, padded="carry") is None
     assert caplog.messages[0].endswith("the one before it are damaged; going back to the start.")
     assert not saved.best.exists()
 

@@ -1,6 +1,5 @@
 """Cross-entropy against the alignments, summed over a batch's frames."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -8,12 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from nnkit._core.scoring import FrameScore
 from nnkit.graph import Network
 from nnkit.graph.run.streams import NetworkState
-from nnkit.training.hybrid.batches import FrameBatch
-from nnkit.training.hybrid.dropout import set_proportions
-from nnkit.training.hybrid.ports import Ports
+from nnkit.training.tasks.hybrid.batches import FrameBatch
+from nnkit.training.tasks.kaldi import dropout
 
 
 class Carry(NamedTuple):
@@ -28,7 +25,7 @@ class Carry(NamedTuple):
     scored: Int[Array, " batch"]
 
 
-class Step(NamedTuple):
+class LossInputs(NamedTuple):
     """`offsets` are added to the outputs; see `priors.prior_offsets`."""
 
     batch: FrameBatch
@@ -37,27 +34,22 @@ class Step(NamedTuple):
     carry: Carry | None = None
 
 
-class Totals(NamedTuple):
-    loss: Float[Array, ""]
-    correct: Int[Array, ""]
-    frames: Int[Array, ""]
-
-
 def first_carry(network: Network, batch: FrameBatch) -> Carry:
-    state = network.initial_state(batch.inputs, outputs=Ports.of(network).output)
+    state = network.initial_state(batch.inputs, outputs=network.signature().output)
     return Carry(state, jnp.zeros(len(batch.lengths), jnp.int32))
 
 
 def cross_entropy(
-    network: Network, step: Step, key: PRNGKeyArray | None
-) -> tuple[Array, tuple[Totals, Carry | None]]:
-    """`network` is a step's own copy, and gives logits or log-probabilities."""
-    (batch, dropout, offsets, carry), output = step, Ports.of(network).output
-    own_dropout = set_proportions(network, dropout)
+    network: Network, inputs: LossInputs, key: PRNGKeyArray | None
+) -> tuple[Array, tuple[tuple, Carry | None]]:
+    """The loss; and it again with the counts of frames and of correct ones, and the next carry.
+
+    `network` is a step's own copy, and gives logits or log-probabilities.
+    """
+    (batch, proportions, offsets, carry), output = inputs, network.signature().output
     state = None if carry is None else carry.state
-    result = network(batch.inputs, batch.lengths, output, state, final=batch.final, key=key)
-    # Or the gradient would carry the traced ones back to the model, as it does batch statistics.
-    set_proportions(network, own_dropout)
+    with dropout.applied(network, proportions):
+        result = network(batch.inputs, batch.lengths, output, state, final=batch.final, key=key)
     log_probs = jax.nn.log_softmax(result.outputs[output].astype(jnp.float32) + offsets[None, None])
     times = jnp.broadcast_to(jnp.arange(log_probs.shape[1]), log_probs.shape[:2])
     valid = times < result.lengths[:, None]
@@ -72,7 +64,7 @@ def cross_entropy(
     chosen = jnp.take_along_axis(log_probs, labels[..., None], axis=2)[..., 0]
     loss = -jnp.sum(chosen, where=valid)
     correct = jnp.sum(log_probs.argmax(axis=2) == labels, where=valid)
-    return loss, (Totals(loss, correct, valid.sum()), carry)
+    return loss, ((loss, valid.sum(), correct), carry)
 
 
 def without_nan(carry: Carry) -> Carry:
@@ -83,8 +75,3 @@ def without_nan(carry: Carry) -> Carry:
         return jnp.where(jnp.isfinite(leaf), leaf, 0) if floating else leaf
 
     return jax.tree.map(cleared, carry)
-
-
-def score(batches: Iterable[Totals]) -> FrameScore:
-    loss, correct, frames = np.array(list(batches), np.float64).sum(axis=0)
-    return FrameScore(float(loss / frames), float(correct / frames))

@@ -1,35 +1,36 @@
-"""The YAML config of frame-level training."""
+"""The settings that the tasks which follow Kaldi share."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
+import numpy as np
 import pydantic
+from jaxtyping import Float
 
 from nnkit._core.settings import Settings
 from nnkit.data import CmvnConfig
 from nnkit.formats.recipe_files import MOST_SUBSAMPLING
-from nnkit.training.config import DataConfig
-from nnkit.training.hybrid.dropout import parse_schedules
-from nnkit.training.loop_config import LoopConfig, MaskConfig
+from nnkit.training.augment import MaskConfig
+from nnkit.training.config import DataConfig, LoopConfig, Seed, TaskConfig
+from nnkit.training.tasks.kaldi.dropout import parse_schedules
 
 MOST_PDFS = 1 << 20
 
 
-class HybridDataConfig(DataConfig):
-    """Directories with features and alignments.
+class KaldiDataConfig(DataConfig):
+    """Data directories with stored features.
 
     Attributes:
         hold_out: The share of the training utterances to validate on, if there is no `valid`.
         cmvn: How the features are normalised; by default as the starting model's were.
-        alignments: Whether they hold pdf ids or transition ids, if their files do not show it.
     """
 
     hold_out: float = pydantic.Field(default=0.0, ge=0, le=0.5)
     cmvn: CmvnConfig = CmvnConfig()
-    alignments: Literal["pdfs", "transitions"] | None = None
 
 
-class HybridModelConfig(Settings):
+class KaldiModelConfig(Settings):
     """Where the network comes from, and how it is changed before training.
 
     Attributes:
@@ -68,15 +69,17 @@ class HybridModelConfig(Settings):
         return self
 
 
-class HybridTrainingConfig(LoopConfig):
+class KaldiTrainingConfig(LoopConfig):
     """Kaldi's SGD, on a loss that is summed over frames.
 
     Attributes:
+        epochs: How many times training goes through the data.
         batch_size: Utterances, or streams.
         chunk_frames: Trains on streams, with gradients that stop at each chunk of this length.
         optimiser: Whose rules: `nnkit.optim.kaldi_sgd` or `nnkit.optim.clipped_momentum`.
         learning_rate: One rate, or one for each epoch.
         final_learning_rate: What one rate decays to, geometrically.
+        momentum: The share of each step that carries over to the next.
         max_change: The longest step of the whole model; 0 means any. By default it is 2 for nnet3,
             and for nnet1 only the steps of recurrent weights are limited.
         dropout: A schedule in Kaldi's syntax.
@@ -119,17 +122,39 @@ class HybridTrainingConfig(LoopConfig):
             raise ValueError("final_learning_rate goes with one learning_rate, not with a list.")
         return self
 
+    def rates(self, epoch_updates: Sequence[int]) -> Float[np.ndarray, " updates"]:
+        """Lists the learning rate of each update, given how many each epoch has."""
+        if len(self.learning_rate) != 1:
+            return np.repeat(self.learning_rate, epoch_updates)
+        first = self.learning_rate[0]
+        return np.geomspace(first, self.final_learning_rate or first, sum(epoch_updates))
 
-class HybridConfig(Settings):
-    task: Literal["hybrid"] = "hybrid"
-    seed: int = pydantic.Field(default=0, ge=0, lt=1 << 31)
-    data: HybridDataConfig = HybridDataConfig()
-    model: HybridModelConfig = HybridModelConfig()
+
+class KaldiConfig(TaskConfig):
+    """The settings that the tasks which follow Kaldi share.
+
+    Attributes:
+        task: The task's name, which a subclass fixes.
+        seed: Fixes a definition's first weights, the batches, the masks and dropout.
+        data: The data directories, and their normalisation.
+        model: Where the network comes from, and how it is changed before training.
+        augment: SpecAugment's masks.
+        training: The epochs, the batches, the optimiser and the dropout schedule.
+    """
+
+    may_change: ClassVar[frozenset[str]] = TaskConfig.may_change | {
+        f"model.{name}"
+        for name in ("definition", "init", "feature_transform", "pdfs", "transition_model")
+    }
+
+    task: Any
+    seed: Seed = 0
+    data: KaldiDataConfig = KaldiDataConfig()
+    model: KaldiModelConfig = KaldiModelConfig()
     augment: MaskConfig = MaskConfig()
-    training: HybridTrainingConfig = HybridTrainingConfig()
+    training: KaldiTrainingConfig = KaldiTrainingConfig()
 
     def located_in(self, folder: Path) -> Self:
-        """With the definition's path taken from the config's folder."""
         if self.model.definition is None:
             return self
         model = self.model.model_copy(update={"definition": folder / self.model.definition})

@@ -7,28 +7,22 @@ the log priors to the outputs, and the likelihoods start as they were.
 """
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from flax import nnx
 from jaxtyping import Float
 
 from nnkit._core.errors import InputError
-from nnkit.formats.recipe_files import counts_beside
 from nnkit.graph import Network
 from nnkit.tables import open_output
-from nnkit.training.hybrid.corpus import AlignedCorpus
-from nnkit.training.hybrid.output_layer import final_softmax, output_bias
-from nnkit.training.hybrid.ports import Ports
+from nnkit.training.tasks.hybrid.corpus import AlignedCorpus
+from nnkit.training.tasks.kaldi.output_layer import final_softmax, output_layer
+from nnkit.training.tasks.kaldi.start import with_kaldi
 
 # As in Kaldi's analyze-counts, so that a pdf that was never seen has a finite log prior.
 ADDED_COUNT = 0.5
 
 ByPdf = Float[np.ndarray, " pdfs"]
-
-
-def gives_likelihoods(network: Network) -> bool:
-    """Whether a decoder takes its outputs as they are, as it does a chain model's."""
-    return _stored(network) == [] and final_softmax(network) is None
 
 
 def prior_offsets(network: Network, corpus: AlignedCorpus) -> ByPdf:
@@ -42,24 +36,11 @@ def prior_offsets(network: Network, corpus: AlignedCorpus) -> ByPdf:
 def with_priors(trained: Network, corpus: AlignedCorpus) -> Network:
     """With the priors of `corpus`, unless it has to have none, or has no bias to suit them."""
     counts = _counts(trained, corpus)
-    if _stored(trained) and (bias := output_bias(trained)) is not None:
+    if trained.kaldi.priors and (bias := _output_bias(trained)) is not None:
         bias.set_value((bias[...] + prior_offsets(trained, corpus)).astype(bias.dtype))
     elif _own_priors(trained, len(counts)) is not None:
         return trained
-    return with_kaldi_metadata(trained, priors=counts / counts.sum())
-
-
-def with_priors_beside(network: Network, model: Path) -> Network:
-    """An nnet1 or a raw model gives posteriors, but its file has no place for their priors."""
-    if _stored(network) is not None or final_softmax(network) is None:
-        return network
-    counts = counts_beside(model)
-    # Counts of another length are those of another model in the folder.
-    if counts is None or len(counts) != network.width(Ports.of(network).output):
-        return network
-    # A count of zero rules a pdf out, and the nearest to that is a large prior.
-    counts = np.where(counts > 0, counts, counts.max())
-    return with_kaldi_metadata(network, priors=counts / counts.sum())
+    return with_kaldi(trained, priors=counts / counts.sum())
 
 
 def write_counts(network: Network, corpus: AlignedCorpus, path: Path) -> None:
@@ -78,18 +59,19 @@ def write_counts(network: Network, corpus: AlignedCorpus, path: Path) -> None:
         writer.vector(counts, double=True)
 
 
-def with_kaldi_metadata(network: Network, **values: Any) -> Network:
-    return network.with_metadata(kaldi=network.metadata.get("kaldi", {}) | values)
-
-
-def _stored(network: Network) -> list[float] | None:
-    return network.metadata.get("kaldi", {}).get("priors")
+def _output_bias(network: Network) -> nnx.Param | None:
+    try:
+        return network.components[output_layer(network)].bias
+    except InputError:
+        return None
 
 
 def _own_priors(network: Network, pdfs: int) -> ByPdf | None:
-    if gives_likelihoods(network):
+    stored = network.kaldi.priors
+    # A decoder takes such outputs as they are, as it does a chain model's.
+    if stored == [] and final_softmax(network) is None:
         return np.full(pdfs, 1 / pdfs)
-    if not (stored := _stored(network)):
+    if not stored:
         return None
     if len(stored) != pdfs or not min(stored) > 0:
         raise InputError(
@@ -100,7 +82,7 @@ def _own_priors(network: Network, pdfs: int) -> ByPdf | None:
 
 
 def _counts(network: Network, corpus: AlignedCorpus) -> ByPdf:
-    counts = np.full(network.width(Ports.of(network).output), ADDED_COUNT)
+    counts = np.full(network.width(network.signature().output), ADDED_COUNT)
     for example in corpus.examples:
         np.add.at(counts, example.labels, 1)
     return counts

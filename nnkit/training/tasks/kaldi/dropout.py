@@ -1,6 +1,7 @@
 """Kaldi's dropout schedules, such as `0,0@0.2,0.5@0.5,0` or `lstm*=0,0.3,0 tdnn*=0.1,0`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,8 +43,16 @@ def schedules_by_component(text: str, network: Network) -> dict[str, Schedule]:
     return schedules
 
 
-def proportions_at(schedules: Mapping[str, Schedule], progress: float) -> dict[str, float]:
-    return {name: schedule(progress) for name, schedule in schedules.items()}
+@contextmanager
+def applied(network: Network, proportions: Mapping[str, Any]) -> Iterator[None]:
+    """Sets the proportions for a call inside a step.
+
+    They are put back, or the gradient would carry the traced ones to the model, as it does batch
+    statistics.
+    """
+    own = set_proportions(network, proportions)
+    yield
+    set_proportions(network, own)
 
 
 def set_proportions(network: Network, proportions: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,10 +61,8 @@ def set_proportions(network: Network, proportions: Mapping[str, Any]) -> dict[st
     for name, proportion in proportions.items():
         layer = network.components[name]
         attribute = "rate" if isinstance(layer, layers.InvertedDropout) else "proportion"
-        old[name], wrap = (
-            getattr(layer, attribute),
-            nnx.data if is_traced(proportion) else nnx.static,
-        )
+        old[name] = getattr(layer, attribute)
+        wrap = nnx.data if is_traced(proportion) else nnx.static
         setattr(layer, attribute, wrap(proportion))
     return old
 

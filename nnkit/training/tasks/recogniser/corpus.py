@@ -1,7 +1,7 @@
 """Loads and checks all the data, so that no fault in it appears after training has started."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -12,19 +12,26 @@ from nnkit._core.errors import InputError, raise_problems
 from nnkit.data import Utterance, Vocabulary, cache_features, read_data_directory
 from nnkit.data.batching import lengths_of
 from nnkit.data.features import Features
-from nnkit.training.config import RecogniserConfig
-from nnkit.training.sampling import fingerprint_of
-from nnkit.training.team import Team
+from nnkit.training.dataset import Dataset, cache_options
+from nnkit.training.devices import Team
+from nnkit.training.tasks.recogniser.config import RecogniserConfig
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Corpus:
-    """A data directory, whose features are read from a cache as they are needed.
+class Corpus(Dataset):
+    """A transcribed data directory, whose features are read from a cache as they are needed.
 
     Attributes:
-        labels: Token ids; empty where a transcript has a token that the vocabulary lacks.
+        utterances: Each one's key, recording and transcript.
+        features: Each utterance's matrix, `[frames, features]`, not normalised.
+        labels: Each utterance's token ids; empty where its transcript has a token that the
+            vocabulary lacks.
+        vocabulary: The tokens that those ids stand for.
+
+    Raises:
+        InputError: A label is the blank, or beyond the vocabulary.
     """
 
     utterances: list[Utterance]
@@ -43,21 +50,36 @@ class Corpus:
         )
 
     @property
-    def fingerprint(self) -> str:
+    def keys(self) -> list[str]:
+        return [each.key for each in self.utterances]
+
+    def _targets(self) -> Iterable[Any]:
         transcripts = (each.words for each in self.utterances)
-        return fingerprint_of(
-            self.features, chain([self.vocabulary.tokens], self.labels, transcripts)
-        )
+        return chain([self.vocabulary.tokens], self.labels, transcripts)
 
     def has_loss(self, indices: Iterable[int]) -> list[bool]:
-        """For a batch's rows, whether the labels are the transcript's, even if it is empty."""
+        """Says which of a batch's rows count in the validation loss.
+
+        Args:
+            indices: Each row's utterance, or -1 for a row that only fills the batch.
+
+        Returns:
+            For each row, whether its labels are its transcript's, even if that is empty.
+        """
         return [
             index >= 0 and bool(self.labels[index] or not self.utterances[index].words)
             for index in indices
         ]
 
     def references(self, indices: Iterable[int]) -> list[tuple[str, ...]]:
-        """The words of a batch's utterances; none for a row that only fills it."""
+        """Gives the words that a batch's hypotheses are scored against.
+
+        Args:
+            indices: Each row's utterance, or -1 for a row that only fills the batch.
+
+        Returns:
+            Each row's words; none for such a row.
+        """
         transcripts = (self.utterances[index].words if index >= 0 else () for index in indices)
         return [self.vocabulary.words(transcript or ()) for transcript in transcripts]
 
@@ -79,13 +101,20 @@ def load_corpora(
     cache: str | Path | None = None,
     team: Team | None = None,
 ) -> tuple[Corpus, Corpus | None]:
-    """Reads the training and validation directories. The tokens are the training transcripts'.
+    """Reads and checks the data directories of CTC or transducer training, and caches features.
 
     Args:
-        vocabulary: The tokens of a model that is to be trained further.
-        allow_commands: Run the entries of wav.scp or feats.scp that are commands.
+        config: The run's settings, which say what the features and the tokens are.
+        train: The Kaldi data directory to train on.
+        valid: The one to validate on, if any.
+        vocabulary: The tokens of a model that is to be trained further. By default they are
+            collected from the training transcripts.
+        allow_commands: Whether to run the entries of wav.scp or feats.scp that are commands.
         cache: A folder that keeps the features for later runs; by default a temporary one.
-        team: Its processes each compute a share of them.
+        team: With `cache`, its processes each compute a share of the features.
+
+    Returns:
+        The training set, and the validation set or None.
 
     Raises:
         InputError: Names each table line, recording or utterance that cannot be used.
@@ -96,7 +125,7 @@ def load_corpora(
     read = partial(
         read_data_directory, transcribed=True, stored_features=stored, allow_commands=allow_commands
     )
-    training, validation = read(train), None if valid is None else read(valid)
+    training, validation = read(train), [] if valid is None else read(valid)
     transcripts = [each.words or () for each in training]
     if not any(transcripts):
         raise InputError(
@@ -106,32 +135,28 @@ def load_corpora(
         vocabulary = Vocabulary.build(transcripts, config.tokens)
     elif unknown := sorted(set().union(*map(vocabulary.unknown, transcripts))):
         raise InputError(f"{Path(train) / 'text'}: has tokens that the model lacks: {unknown[:5]}.")
-    load = partial(
-        cache_features, config=config.features, **cache_options(cache, team, allow_commands)
-    )
+    options = cache_options(cache, team, allow_commands)
+
+    def load(directory: str | Path, utterances: list[Utterance]) -> Corpus:
+        labels = _labels(Path(directory) / "text", utterances, vocabulary)
+        features = cache_features(utterances, config.features, **options)
+        raise_problems(
+            [
+                f"{Path(directory)}: {each.key} has {count} frames, too few for its {len(ids)} "
+                f"tokens at {config.model.stack_frames} frames a step. "
+                "Remove it, or lower model.stack_frames."
+                for each, count, ids in zip(utterances, lengths_of(features), labels, strict=True)
+                if not config.has_room(count, ids)
+            ]
+        )
+        return Corpus(utterances, features, labels, vocabulary)
+
     # The smaller set goes first, so that a fault in it is not reported last.
-    valid_corpus = None
-    if valid is not None and validation is not None:
-        valid_corpus = _load(Path(valid), validation, vocabulary, config, load)
-    return _load(Path(train), training, vocabulary, config, load), valid_corpus
+    valid_corpus = None if valid is None else load(valid, validation)
+    return load(train, training), valid_corpus
 
 
-def cache_options(
-    cache: str | Path | None, team: Team | None, allow_commands: bool
-) -> dict[str, Any]:
-    options = {"folder": None if cache is None else Path(cache), "allow_commands": allow_commands}
-    if team is None or cache is None:
-        return options
-    return options | {"share": (team.process, team.processes), "barrier": team.barrier}
-
-
-def _load(
-    directory: Path,
-    utterances: list[Utterance],
-    vocabulary: Vocabulary,
-    config: RecogniserConfig,
-    load: Callable[[list[Utterance]], Sequence[Features]],
-) -> Corpus:
+def _labels(text: Path, utterances: list[Utterance], vocabulary: Vocabulary) -> list[list[int]]:
     transcripts = [utterance.words or () for utterance in utterances]
     labels = [
         [] if vocabulary.unknown(words) else vocabulary.encode(words) for words in transcripts
@@ -140,19 +165,9 @@ def _load(
         cause = f"have tokens that no training transcript has, such as {unknown[:5]}"
         count = sum(bool(words and not ids) for words, ids in zip(transcripts, labels, strict=True))
         if not any(labels):
-            raise InputError(f"{directory / 'text'}: all transcripts {cause}.")
+            raise InputError(f"{text}: all transcripts {cause}.")
         logger.warning(
-            f"{directory / 'text'}: {count} transcripts {cause}. "
+            f"{text}: {count} transcripts {cause}. "
             "They count in the word error but not in the loss."
         )
-    features = load(utterances)
-    raise_problems(
-        [
-            f"{directory}: {utterance.key} has {count} frames, too few for its {len(ids)} "
-            f"tokens at {config.model.stack_frames} frames a step. "
-            "Remove it, or lower model.stack_frames."
-            for utterance, count, ids in zip(utterances, lengths_of(features), labels, strict=True)
-            if not config.has_room(count, ids)
-        ]
-    )
-    return Corpus(utterances, features, labels, vocabulary)
+    return labels

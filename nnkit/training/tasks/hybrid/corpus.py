@@ -11,13 +11,13 @@ from jaxtyping import Float, Int
 
 from nnkit._core.errors import InputError, raise_problems
 from nnkit._core.sizes import ceil_div
-from nnkit.data import CmvnConfig, FeatureStore, cache_feature_table, read_alignments
+from nnkit.data import FeatureStore, cache_feature_table, read_alignments
+from nnkit.data.cmvn import NO_CMVN, cmvn_of
 from nnkit.data.stored import aligner_archives, read_originals
 from nnkit.formats.recipe_files import MOST_SUBSAMPLING
 from nnkit.graph import Network
 from nnkit.tables import read_table
-from nnkit.training.hybrid.ports import Ports
-from nnkit.training.sampling import fingerprint_of
+from nnkit.training.dataset import Dataset
 
 logger = logging.getLogger(__name__)
 
@@ -33,10 +33,13 @@ class Example(NamedTuple):
 
 
 @dataclass(frozen=True)
-class AlignedCorpus:
-    """A data directory, or a part of one. Each example's features are read as they are needed.
+class AlignedCorpus(Dataset):
+    """A data directory with alignments, or a part of one. Features are read as they are needed.
 
     Attributes:
+        directory: Where it was read from.
+        examples: Each utterance's `key`, `labels` (an id for each output frame) and `ivector`.
+        features: Each utterance's matrix, `[frames, features]`, after any CMVN.
         from_aligner: Whether the ids are from the ali.*.gz files of Kaldi's aligners.
     """
 
@@ -49,26 +52,53 @@ class AlignedCorpus:
         return f"{len(self.examples):,} utterances, {self.features.lengths.sum():,} frames"
 
     @property
-    def fingerprint(self) -> str:
-        return fingerprint_of(self.features, (part for each in self.examples for part in each[1:]))
+    def keys(self) -> list[str]:
+        return [each.key for each in self.examples]
+
+    def _targets(self) -> Iterable[np.ndarray]:
+        return (part for each in self.examples for part in (each.labels, each.ivector))
 
     @property
     def largest_id(self) -> int:
+        """The largest id in any alignment."""
         return max(int(each.labels.max()) for each in self.examples)
 
     def relabelled(self, labels: Iterable[np.ndarray]) -> "AlignedCorpus":
+        """Replaces the alignments.
+
+        Args:
+            labels: Each utterance's new ids, in the order of `examples`.
+
+        Returns:
+            A corpus with those labels and the same features.
+        """
         pairs = zip(self.examples, labels, strict=True)
         return replace(self, examples=[each._replace(labels=new) for each, new in pairs])
 
     def label_step(self) -> int | None:
-        """How many frames there are for each label, if one number fits every utterance."""
+        """Finds the subsampling factor of the alignments.
+
+        Returns:
+            How many frames there are for each label, or None unless exactly one number fits every
+            utterance.
+        """
         labels = np.array([len(each.labels) for each in self.examples])
         steps = range(1, MOST_SUBSAMPLING + 1)
         fitting = [n for n in steps if (ceil_div(self.features.lengths, n) == labels).all()]
         return fitting[0] if len(fitting) == 1 else None
 
     def subsampled(self, step: int) -> "AlignedCorpus":
-        """With a label for every `step`th frame, from alignments at that rate or the features'."""
+        """Brings the alignments to the frame rate of a network's output.
+
+        Args:
+            step: Input frames for each output frame.
+
+        Returns:
+            A corpus with a label for every `step`th frame.
+
+        Raises:
+            InputError: An alignment is neither at that rate nor at the features'.
+        """
         pairs = [*zip(self.examples, self.features.lengths.tolist(), strict=True)]
         raise_problems(
             [
@@ -84,9 +114,18 @@ class AlignedCorpus:
         )
 
     def split(self, share: float) -> tuple["AlignedCorpus", "AlignedCorpus"]:
-        """The rest, and a random `share`, which no seed changes so that runs can be compared.
+        """Holds out random utterances, which no seed changes so that runs can be compared.
 
         The perturbed copies of an utterance, which utt2uniq lists, stay together.
+
+        Args:
+            share: The part to hold out, between 0 and 1. At least one utterance is.
+
+        Returns:
+            The rest, and the part that is held out.
+
+        Raises:
+            InputError: There is only one utterance.
         """
         originals, numbers = read_originals(self.directory), dict[str, int]()
         groups = [
@@ -106,9 +145,7 @@ class AlignedCorpus:
         return rest, held
 
 
-def load_corpus(
-    directory: Path, network: Network, cmvn: CmvnConfig, options: Mapping[str, Any]
-) -> AlignedCorpus:
+def load_corpus(directory: Path, network: Network, options: Mapping[str, Any]) -> AlignedCorpus:
     """Like Kaldi, it leaves out the utterances that the aligner failed on.
 
     The labels are still the ids that the alignments have, at their frame rate.
@@ -116,8 +153,8 @@ def load_corpus(
     Args:
         options: Of `cache_feature_table`.
     """
-    ports, allow_commands = Ports.of(network), options["allow_commands"]
-    listed, store = cache_feature_table(directory, cmvn, **options)
+    signature, allow_commands = network.signature(), options["allow_commands"]
+    listed, store = cache_feature_table(directory, cmvn_of(network.metadata) or NO_CMVN, **options)
     lengths = dict(zip(listed, store.lengths.tolist(), strict=True))
     alignments = read_alignments(directory, allow_commands=allow_commands)
     kept = [
@@ -131,14 +168,14 @@ def load_corpus(
             f"{directory}: left out {len(unused)} utterances that have no alignment or no frames, "
             f"such as {unused[0]}."
         )
-    width, expected = store.dimension, network.width(ports.features)
+    width, expected = store.dimension, network.width(signature.input)
     if width != expected:
         raise InputError(
             f"{directory}: {keys[0]} has {width} features; the model takes {expected}."
         )
     ivectors = dict.fromkeys(keys, np.zeros(0, np.float32))
-    if ports.ivector:
-        ivectors = _read_ivectors(directory, keys, network.width(ports.ivector), allow_commands)
+    if signature.ivector:
+        ivectors = _read_ivectors(directory, keys, network.width(signature.ivector), allow_commands)
 
     examples = [Example(key, alignments[key], ivectors[key]) for key in keys]
     return AlignedCorpus(directory, examples, store.select(kept), bool(aligner_archives(directory)))

@@ -9,7 +9,7 @@ from nnkit._core.errors import InputError, raise_problems
 from nnkit.data.stored import aligner_archives
 from nnkit.formats.nnet3.transition_ids import TransitionIds
 from nnkit.formats.nnet3.transitions import read_transition_model
-from nnkit.training.hybrid.corpus import AlignedCorpus
+from nnkit.training.tasks.hybrid.corpus import AlignedCorpus
 
 Kind = Literal["pdfs", "transitions"]
 
@@ -96,9 +96,8 @@ def _misfit(corpus: AlignedCorpus, transitions: TransitionIds, trusted: bool) ->
 def _has_transitions(corpus: AlignedCorpus, transitions: TransitionIds | None, pdfs: int) -> bool:
     if corpus.from_aligner or transitions is None:
         return corpus.from_aligner
-    if 2 * sum(transitions.is_path(each.labels) for each in corpus.examples) <= len(
-        corpus.examples
-    ):
+    paths = sum(transitions.is_path(each.labels) for each in corpus.examples)
+    if 2 * paths <= len(corpus.examples):
         return False
     if corpus.largest_id < pdfs:
         raise InputError(

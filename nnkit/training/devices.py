@@ -26,10 +26,20 @@ class _SharedError(InputError):
 
 
 class Team:
-    """Splits each batch's rows over the devices, and keeps a copy of the model on each.
+    """The devices and processes of data-parallel training.
+
+    Each batch's rows are split over a mesh of the devices, and each has a copy of the model.
 
     Args:
         devices: How many of this process's to use. Under `jax.distributed`, all are used.
+
+    Attributes:
+        process: This process's index, from 0.
+        processes: How many processes there are.
+        share: Which rows of a batch this process reads, as `data.Batcher` takes it.
+
+    Raises:
+        InputError: JAX has fewer devices, or the processes have different numbers of them.
     """
 
     def __init__(self, devices: int = 1):
@@ -51,7 +61,21 @@ class Team:
         processes: int | None = None,
         process: int | None = None,
     ) -> Self:
-        """Joins the other processes. JAX finds what is not given from Slurm, MPI or a cloud."""
+        """Joins the other processes through `jax.distributed`. Call it before any JAX operation.
+
+        JAX finds what is not given from Slurm, MPI or a cloud's settings.
+
+        Args:
+            coordinator: The `HOST:PORT` at which process 0 listens.
+            processes: How many processes there are.
+            process: This one's index, from 0.
+
+        Returns:
+            A team of every device of every process.
+
+        Raises:
+            InputError: The address is malformed, or the processes could not be joined.
+        """
         if coordinator is not None and not re.fullmatch(r".+:\d{1,5}", coordinator):
             raise InputError(f"The coordinator is {coordinator!r}, expected HOST:PORT.")
         # That service would swallow SIGTERM.
@@ -72,32 +96,74 @@ class Team:
 
     @property
     def replicated(self) -> NamedSharding | None:
+        """The sharding that puts a whole array on each device, or None if there is only one."""
         return self._mesh and NamedSharding(self._mesh, PartitionSpec())
 
     def context(self) -> AbstractContextManager:
+        """Makes the team's mesh the current one, as `jax.set_mesh` does.
+
+        Returns:
+            A context manager, which does nothing if there is only one device.
+        """
         return nullcontext() if self._mesh is None else jax.set_mesh(self._mesh)
 
     def split(self, batch: Any) -> Any:
-        """Reads only this process's rows of each array."""
+        """Shards a batch's rows over the devices. Only this process's rows are read.
+
+        Args:
+            batch: A tree of arrays, whose first axis is a multiple of the number of devices.
+
+        Returns:
+            The sharded arrays, or `batch` itself if there is only one device.
+        """
         return self._place(batch, PartitionSpec(BATCH_AXIS))
 
     def replicate(self, tree: Any) -> Any:
+        """Puts a copy of some arrays on each device.
+
+        Args:
+            tree: Arrays that are the same in every process.
+
+        Returns:
+            The replicated arrays, or `tree` itself if there is only one device.
+        """
         return self._place(tree, PartitionSpec())
 
     def local(self, tree: Any) -> Any:
-        """Replicated arrays, as ordinary ones on one device."""
+        """Turns replicated arrays into ordinary ones.
+
+        Args:
+            tree: Arrays that each device has whole.
+
+        Returns:
+            Copies on this process's default device, or `tree` itself if there is only one.
+        """
         if self._mesh is None:
             return tree
         return map_as_numbers(lambda leaf: jax.device_put(np.array(leaf)), tree)
 
     def largest(self, *numbers: int) -> list[int]:
-        """Each one's maximum over the processes."""
+        """Takes the maximum of some numbers over the processes, which must all call it.
+
+        Args:
+            *numbers: This process's values, which fit in 32 bits.
+
+        Returns:
+            The largest value that any process gave in each place.
+        """
         if self.processes == 1:
             return list(numbers)
         return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(axis=0).tolist()
 
     def barrier(self, fault: str = "") -> None:
-        """Waits for the others, and raises the first one's fault, if any has one."""
+        """Waits until every process has called it.
+
+        Args:
+            fault: The message of an error that this process has met, if any.
+
+        Raises:
+            InputError: There are several processes, and one gave a fault. It has the first's.
+        """
         if self.processes > 1:
             own = np.frombuffer(fault.encode()[:MESSAGE_BYTES].ljust(MESSAGE_BYTES), np.uint8)
             faults = (bytes(row).strip() for row in multihost_utils.process_allgather(own))
@@ -105,8 +171,14 @@ class Team:
                 raise _SharedError(first.decode(errors="replace"))
 
     @contextmanager
-    def failing_together(self) -> Iterator[None]:
-        """A fault on one process is raised on all, which would otherwise wait for it."""
+    def sharing_errors(self) -> Iterator[None]:
+        """Makes a block whose `InputError` or `OSError` in one process is raised in all.
+
+        The others would otherwise wait for that process for ever. All must enter the block.
+
+        Yields:
+            Nothing. The block ends with a barrier.
+        """
         try:
             yield
         except (InputError, OSError) as error:
@@ -115,10 +187,17 @@ class Team:
             raise
         self.barrier()
 
-    def agreed(self, items: Iterator[Item]) -> Iterator[Item]:
-        """`items`, of which every process has as many, `failing_together`."""
+    def in_lockstep(self, items: Iterator[Item]) -> Iterator[Item]:
+        """Iterates in lockstep with the other processes, sharing any error in making an item.
+
+        Args:
+            items: An iterator that is as long in every process.
+
+        Yields:
+            Each item, once every process has its own.
+        """
         while True:
-            with self.failing_together():
+            with self.sharing_errors():
                 taken = list(islice(items, 1))
             if not taken:
                 return

@@ -1,21 +1,19 @@
-"""The learning rates, and nnet3's or nnet1's update."""
+"""Stochastic gradient descent with the update rules of nnet3 or of nnet1."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
-import numpy as np
 import optax
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from nnkit import layers
 from nnkit._core.modules import modules_of_type
 from nnkit.algebra import count, update_options
-from nnkit.formats.nnet1.editing import BIASES_ALONE, kept_settings
+from nnkit.formats.nnet1.editing import BIASES_ALONE
 from nnkit.graph import Network
 from nnkit.optim import UpdateOptions, clipped_momentum, kaldi_sgd, with_update_options
-from nnkit.training.hybrid.config import HybridTrainingConfig
+from nnkit.training.tasks.kaldi.config import KaldiTrainingConfig
 
 NNET3_MAX_CHANGE = 2.0
 RECURRENT_MAX_CHANGE, RECURRENT_MAX_RMS_CHANGE = 0.125, 5e-4
@@ -28,17 +26,8 @@ them does not undo that, and whether it happens depends on the order of the batc
 _NNET1_BIASES = "bias", "peepholes"
 
 
-def learning_rates(
-    settings: HybridTrainingConfig, epoch_steps: Sequence[int]
-) -> Float[np.ndarray, " steps"]:
-    if len(settings.learning_rate) != 1:
-        return np.repeat(settings.learning_rate, epoch_steps)
-    first = settings.learning_rate[0]
-    return np.geomspace(first, settings.final_learning_rate or first, sum(epoch_steps))
-
-
 def optimiser_for(
-    network: Network, settings: HybridTrainingConfig, rate: optax.Schedule, seed: int
+    network: Network, settings: KaldiTrainingConfig, rate: optax.Schedule, seed: int
 ) -> optax.GradientTransformation:
     """Its `update` needs `sequences=`."""
     components, limit = update_options(network), settings.max_change
@@ -49,12 +38,12 @@ def optimiser_for(
     return kaldi_sgd(rate, components, momentum=settings.momentum, max_change=limit, seed=seed)
 
 
-def prepare_for_nnet1(trainee: Network, settings: HybridTrainingConfig) -> None:
+def prepare_for_nnet1(network: Network, settings: KaldiTrainingConfig) -> None:
     """Changes, in place, the update options that nnet1's descent needs otherwise."""
-    kept = kept_settings(trainee)
-    looped = {trainee.node(name).component for loop in trainee.loops() for name in loop.names}
-    lstms = {trainee.node(name).component for name in trainee.find(kind=layers.LSTM)}
-    for name, component in trainee.components.items():
+    kept = network.kaldi.components
+    looped = {network.node(name).component for loop in network.loops() for name in loop.names}
+    lstms = {network.node(name).component for name in network.find(kind=layers.LSTM)}
+    for name, component in network.components.items():
         recurrent = name in looped or name in lstms
         for module in modules_of_type(component, nnx.Module).values():
             if not isinstance(update := getattr(module, "update", None), UpdateOptions):
@@ -71,7 +60,7 @@ def _nnet1_descent(
     network: Network, rate: optax.Schedule, momentum: float
 ) -> optax.GradientTransformation:
     """Momentum with each component's `<GradClip>` and `<BiasLearnRateCoef>`."""
-    kept, rules = kept_settings(network), {}
+    kept, rules = network.kaldi.components, {}
 
     def label(path: tuple, leaf: Array) -> str:
         _, component, *_, attribute = (each.key for each in path if hasattr(each, "key"))

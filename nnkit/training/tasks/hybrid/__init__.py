@@ -1,0 +1,1 @@
+"""Cross-entropy training on pdf alignments. `nnkit.training.hybrid` has its public names."""

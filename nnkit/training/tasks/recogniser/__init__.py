@@ -1,0 +1,1 @@
+"""What CTC and transducer training share: transcribed data, AdamW and word errors."""
