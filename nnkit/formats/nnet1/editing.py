@@ -1,6 +1,5 @@
 """The changes that nnet-forward makes to a model before it runs it."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from nnkit._core.errors import InputError
@@ -104,8 +103,3 @@ def make_output(draft: Draft, old: str, new: str) -> None:
     node = draft.nodes.pop(old)
     draft.add(new, node.op, node.inputs, node.tags | {"output"})
     draft.redirect({old: new})
-
-
-def kept_settings(network: Network) -> Mapping[str, Mapping[str, float]]:
-    """By component, the settings of its file that no layer holds."""
-    return network.kaldi.components
