@@ -110,16 +110,14 @@ def compute(
             output=output_node or None,
             allow_commands=allow_commands,
         )
-        utterances = stack.enter_context(
-            inference.open_utterances(
-                rspecifier,
-                ivectors=ivectors or online_ivectors,
-                ivector_period=online_ivector_period if online_ivectors else None,
-                utt2spk=utt2spk,
-                allow_commands=allow_commands,
-            )
+        opened = inference.open_utterances(
+            rspecifier,
+            ivectors=ivectors or online_ivectors,
+            ivector_period=online_ivector_period if online_ivectors else None,
+            utt2spk=utt2spk,
+            allow_commands=allow_commands,
         )
-        priors = None
+        utterances, priors = stack.enter_context(opened), None
         if class_frame_counts:
             priors = inference.log_priors_from_counts(
                 class_frame_counts, prior_floor, allow_commands=allow_commands

@@ -173,11 +173,11 @@ class Batcher:
     def _pad(
         self, bucket: _Bucket, members: Int[np.ndarray, " members"], change: Change | None
     ) -> Batch:
-        rows = bucket.rows
+        _, _, rows, time, most_labels = bucket
         batch = Batch(
-            features=np.zeros((rows, bucket.time, self._width), np.float32),
+            features=np.zeros((rows, time, self._width), np.float32),
             lengths=np.zeros(rows, np.int32),
-            labels=np.zeros((rows, bucket.labels), np.int32),
+            labels=np.zeros((rows, most_labels), np.int32),
             label_lengths=np.zeros(rows, np.int32),
             indices=np.full(rows, -1, np.int32),
         )
@@ -187,7 +187,7 @@ class Batcher:
             batch.indices[row], batch.lengths[row] = index, self._lengths[index]
             if row in self._share.own(rows):
                 frames = self._features[index]
-                frames = frames if change is None else change(index, frames, bucket.time)
+                frames = frames if change is None else change(index, frames, time)
                 batch.features[row, : len(frames)], batch.lengths[row] = frames, len(frames)
         return batch
 
@@ -204,6 +204,5 @@ def decoding_batches(
                 f"features[{index}] has shape {np.shape(frames)}, expected "
                 f"(frames, {dimension}): one matrix per utterance."
             )
-    return Batcher(
-        features, batch_size=batch_size, shortest_bucket=DECODING_BUCKET, round_shapes=True
-    ).epoch()
+    options = {"batch_size": batch_size, "shortest_bucket": DECODING_BUCKET, "round_shapes": True}
+    return Batcher(features, **options).epoch()

@@ -189,8 +189,7 @@ class _Writer:
             more = f", as are {len(damaged) - 1} more shards" if damaged[1:] else ""
             logger.warning(f"{damaged[0]}: is damaged{more}; the features are made again.")
         try:
-            if not all(shard.inputs_found for shard in missing):
-                self._raise_faults([shard for shard in missing if not shard.inputs_found])
+            self._raise_faults(shard for shard in missing if not shard.inputs_found)
             with _folder_kept_if_used(self.folder):
                 self._write_all(missing)
         except _AbandonedError as error:
@@ -204,12 +203,9 @@ class _Writer:
             if partial.name[1:].rsplit(".", 2)[0] in names:
                 with suppress(OSError):
                     partial.unlink()
-        found = []
-        for shard in shards:
-            if (intact := self._read(shard)) is None:
-                raise InputError(f"{shard.path}: was changed while features were being cached.")
-            found.append(intact)
-        return found
+        if missing := [shard.path for shard in shards if self._read(shard) is None]:
+            raise InputError(f"{missing[0]}: was changed while features were being cached.")
+        return [self._checked[shard.path] for shard in shards]
 
     def _read(self, shard: _PlannedShard) -> Shard | None:
         """An intact one is read through only once."""
@@ -223,7 +219,7 @@ class _Writer:
     def _missing(self, shards: Sequence[_PlannedShard]) -> list[_PlannedShard]:
         return [shard for shard in shards if not shard.inputs_found or self._read(shard) is None]
 
-    def _raise_faults(self, shards: Sequence[_PlannedShard]) -> None:
+    def _raise_faults(self, shards: Iterable[_PlannedShard]) -> None:
         raise_problems(self.reader.problems(each for shard in shards for each in shard.members))
 
     def _write_all(self, shards: Sequence[_PlannedShard]) -> None:
@@ -231,8 +227,7 @@ class _Writer:
         threads = 1 if self.reader.config.kind == "table" else os.cpu_count() or 1
         with ThreadPoolExecutor(min(threads, MOST_THREADS)) as pool:
             try:
-                for _ in pool.map(lambda shard: self._write(shard, stop), shards):
-                    pass
+                list(pool.map(lambda shard: self._write(shard, stop), shards))
             finally:
                 stop.set()
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pydantic
-from jaxtyping import Float
 
 from nnkit._core.errors import InputError
 from nnkit._core.settings import Settings
@@ -74,27 +73,18 @@ class CmvnTable(NamedTuple):
         return self.statistics[owner]
 
     def normalise(self, key: str, frames: np.ndarray) -> np.ndarray:
-        statistics = self.statistics_for(key)
-        try:
-            return _apply_cmvn(frames, statistics, self.config.variances)
-        except ValueError as error:
-            raise InputError(f"{self.name}: the statistics for {key} {error}") from error
-
-
-def _apply_cmvn(
-    frames: Float[np.ndarray, "frames features"],
-    statistics: Float[np.ndarray, "moments columns"],
-    variances: bool,
-) -> Float[np.ndarray, "frames features"]:
-    """`statistics` has a row of sums that ends with the count, then a row of sums of squares."""
-    columns = frames.shape[1] + 1
-    if statistics.shape != (2, columns) and (variances or statistics.shape != (1, columns)):
-        raise ValueError(f"have shape {statistics.shape}, expected {(2, columns)}.")
-    count = statistics[0, -1]
-    if not np.isfinite(statistics).all() or count < 1:
-        raise ValueError(f"must be finite and count at least one frame; the count is {count:g}.")
-    moments = statistics[:, :-1].astype(np.float64) / count
-    centred = frames - moments[0]
-    if variances:
-        centred /= np.sqrt(np.maximum(moments[1] - moments[0] ** 2, VARIANCE_FLOOR))
-    return centred.astype(np.float32)
+        """Statistics are a row of sums that ends with the count, then a row of sums of squares."""
+        statistics, variances = self.statistics_for(key), self.config.variances
+        whose, columns = f"{self.name}: the statistics for {key}", frames.shape[1] + 1
+        if statistics.shape != (2, columns) and (variances or statistics.shape != (1, columns)):
+            raise InputError(f"{whose} have shape {statistics.shape}, expected {(2, columns)}.")
+        count = statistics[0, -1]
+        if not np.isfinite(statistics).all() or count < 1:
+            raise InputError(
+                f"{whose} must be finite and count at least one frame; the count is {count:g}."
+            )
+        moments = statistics[:, :-1].astype(np.float64) / count
+        centred = frames - moments[0]
+        if variances:
+            centred /= np.sqrt(np.maximum(moments[1] - moments[0] ** 2, VARIANCE_FLOOR))
+        return centred.astype(np.float32)

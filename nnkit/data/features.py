@@ -190,11 +190,7 @@ def _extractor(config: FeatureConfig) -> Any:
 
     if config.kind == "table":
         raise ValueError("The features are of kind table, so they cannot be computed from audio.")
-    if config.kind == "mfcc":
-        options = knf.MfccOptions()
-        options.num_ceps = config.cepstra
-    else:
-        options = knf.FbankOptions()
+    options = knf.MfccOptions() if config.kind == "mfcc" else knf.FbankOptions()
     options.use_energy = config.has_energy
     options.frame_opts.samp_freq = config.sample_rate
     options.frame_opts.frame_length_ms = config.frame_length_ms
@@ -204,8 +200,10 @@ def _extractor(config: FeatureConfig) -> Any:
     options.mel_opts.num_bins = config.mel_bins
     options.mel_opts.low_freq = config.low_frequency
     options.mel_opts.high_freq = config.high_frequency
-    is_mfcc = isinstance(options, knf.MfccOptions)
-    return knf.OnlineMfcc(options) if is_mfcc else knf.OnlineFbank(options)
+    if isinstance(options, knf.FbankOptions):
+        return knf.OnlineFbank(options)
+    options.num_ceps = config.cepstra
+    return knf.OnlineMfcc(options)
 
 
 def _key(setting: str) -> str:

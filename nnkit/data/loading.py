@@ -65,7 +65,7 @@ class FeatureReader:
             table.check_shared()
             if table.dimension != self.config.dimension:
                 raise InputError(
-                    f"{utterance.path}: {table.first_key} has dimension {table.dimension}, but "
+                    f"{utterance.path}: {table.first[0]} has dimension {table.dimension}, but "
                     f"features.dimension is {self.config.dimension}."
                 )
             self._tables[utterance.path] = table

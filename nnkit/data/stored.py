@@ -31,12 +31,8 @@ class FeatureTable:
         self._loader = EntryLoader("matrix", False, allow_commands, self.search)
 
     @property
-    def first_key(self) -> str:
-        return self._first[0]
-
-    @property
     def dimension(self) -> int:
-        return self._first[1]
+        return self.first[1]
 
     def read(self, key: str) -> np.ndarray:
         return self.normalise(key, self.read_raw(key))
@@ -44,7 +40,7 @@ class FeatureTable:
     def read_raw(self, key: str) -> np.ndarray:
         if key not in self.entries:
             raise InputError(f"{self.path}: has no entry for {key}.")
-        frames, (first, dimension) = self._loader.load(self.entries[key]), self._first
+        frames, (first, dimension) = self._loader.load(self.entries[key]), self.first
         if frames.size and frames.shape[1] != dimension:
             raise InputError(
                 f"{self.path}: {key} has dimension {frames.shape[1]}, but {first} has {dimension}."
@@ -60,7 +56,7 @@ class FeatureTable:
 
     def check_shared(self) -> None:
         """Raises a fault that every utterance would otherwise report as its own."""
-        _ = self._first, self.statistics
+        _ = self.first, self.statistics
 
     @cached_property
     def statistics(self) -> CmvnTable | None:
@@ -70,7 +66,7 @@ class FeatureTable:
         return read_cmvn(self.path.parent, self.cmvn, self._allow_commands)
 
     @cached_property
-    def _first(self) -> tuple[str, int]:
+    def first(self) -> tuple[str, int]:
         """The first utterance with frames, and their dimension."""
         faults = []
         for key, entry in self.entries.items():

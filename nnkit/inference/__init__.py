@@ -4,8 +4,7 @@ from nnkit.inference.chunks import Chunking
 from nnkit.inference.compute import compute, compute_blocks, compute_xvectors
 from nnkit.inference.models import load_model
 from nnkit.inference.normalisation import stored_cmvn
-from nnkit.inference.priors import log_priors_from_counts, stored_log_priors
-from nnkit.inference.scores import Scores
+from nnkit.inference.scores import Scores, log_priors_from_counts, stored_log_priors
 from nnkit.inference.utterances import Utterance, open_utterances
 
 __all__ = [

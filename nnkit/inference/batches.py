@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,10 +13,10 @@ import numpy as np
 
 from nnkit._core.sizes import ceil_div
 from nnkit.graph import Network
+from nnkit.graph.run.flattening import Structure, flatten
 from nnkit.graph.run.running import run_packed
 from nnkit.graph.schedule.schedule import Schedule
 from nnkit.inference.chunks import Chunk, Context
-from nnkit.inference.frozen import FrozenNetwork, full_precision
 from nnkit.inference.planners import Plan, Planner, PlannerChoice
 
 logger = logging.getLogger(__name__)
@@ -28,13 +29,13 @@ AT_ONCE = 2
 
 
 class BatchQueue:
-    """Runs one series of chunks through a network that has one output."""
+    """Runs one series of chunks through a network that has one output, as it is now."""
 
-    def __init__(self, network: Network, frozen: FrozenNetwork, schedule: Schedule):
-        self._frozen, self._subsampling = frozen, schedule.subsampling
-        self._signature = signature = network.signature()
-        widths = network.width(signature.input), network.width(signature.output)
-        frame_bytes = 4 * (widths[0] + widths[1] // schedule.subsampling)
+    def __init__(self, network: Network, schedule: Schedule):
+        self.structure, self.weights = flatten({"network": network})
+        self._input, self._ivector, (output,) = network.signature()
+        self._subsampling = step = schedule.subsampling
+        frame_bytes = 4 * (network.width(self._input) + network.width(output) // step)
         self._affordable = min(READ_AHEAD_BYTES // frame_bytes, MOST_READ_AHEAD_FRAMES)
         self._choice = PlannerChoice(network, schedule, self._affordable // AT_ONCE)
         self._planners, self._programs = dict[Context, Planner](), dict[Any, Callable]()
@@ -50,9 +51,8 @@ class BatchQueue:
                 while not ended and max(held, len(queue)) < most:
                     if not (ended := (tagged := next(unread, None)) is None):
                         queue.append(tagged)
-                        new.append(tagged[1])
-                        held += len(tagged[1].frames)
-                new = [chunk for chunk in new if chunk.output is None]
+                        held += len((chunk := tagged[1]).frames)
+                        new += [chunk] if chunk.output is None else []
                 self._note(new, ended)
                 waiting |= dict.fromkeys(new)
                 while waiting and len(running) < AT_ONCE:
@@ -88,18 +88,17 @@ class BatchQueue:
 
     def _prepare(self, plan: Plan, context: Context) -> Callable[[], None]:
         """It is compiled in the caller's thread, whose JAX settings the others do not have."""
-        arguments = self._frozen, *self._arrays(plan, context)
+        arguments = self.weights, *self._arrays(plan, context)
         if (program := self._programs.get((plan.shape, context))) is None:
             time, rows, packed = plan.shape
             logger.debug(f"New {'packed' if packed else 'padded'} shape: {rows} x {time} frames.")
             with full_precision():
-                program = _output.lower(self._subsampling, context, *arguments).compile()
-            self._programs[plan.shape, context] = program
+                lowered = _output.lower(self.structure, self._subsampling, context, *arguments)
+                program = self._programs[plan.shape, context] = lowered.compile()
 
         def compute() -> None:
-            for frames, row in zip(
-                np.asarray(program(*arguments), np.float32), plan.rows, strict=False
-            ):
+            outputs = np.asarray(program(*arguments), np.float32)
+            for frames, row in zip(outputs, plan.rows, strict=False):
                 for chunk in row:
                     own, frames = np.split(frames, [ceil_div(chunk.length, self._subsampling)])
                     chunk.output = [own[chunk.used].copy()]
@@ -122,13 +121,25 @@ class BatchQueue:
                 ivectors[row, index] = 0 if chunk.ivector is None else chunk.ivector
         if not shape.sequences:
             lengths, ivectors = lengths[:, 0], ivectors[:, 0]
-        name, ivector, _ = self._signature
-        return {name: frames} | ({ivector: ivectors} if ivector else {}), lengths
+        return {self._input: frames} | ({self._ivector: ivectors} if self._ivector else {}), lengths
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+def full_precision() -> AbstractContextManager:
+    """Kaldi's products are float32, where a GPU's default is TF32."""
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
+
+
+def in_inference_mode(structure: Structure, weights: list) -> Network:
+    """A copy of the network that a `BatchQueue` flattened."""
+    network = structure.filled(weights)["network"]
+    network.eval()
+    return network
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
 def _output(
-    subsampling: int, context: Context, frozen: FrozenNetwork, inputs: dict, lengths: Any
+    structure: Structure, step: int, context: Context, weights: list, inputs: dict, lengths: Any
 ) -> Any:
-    (output,) = run_packed(frozen.thawed(), inputs, lengths, subsampling, context).outputs.values()
+    network = in_inference_mode(structure, weights)
+    (output,) = run_packed(network, inputs, lengths, step, context).outputs.values()
     return output

@@ -77,10 +77,9 @@ def compute(
         a (7, 4)
         b (2, 4)
     """
-    runner = Runner(network, utterances, output, subsampling, scores, cmvn, dtype)
-    return (
-        (key, _joined(blocks)) for key, blocks in _in_blocks(runner, utterances, chunking, scores)
-    )
+    options = {"output": output, "subsampling": subsampling, "cmvn": cmvn, "dtype": dtype}
+    outputs = compute_blocks(network, utterances, chunking=chunking, scores=scores, **options)
+    return ((key, _joined(blocks)) for key, blocks in outputs)
 
 
 def compute_blocks(
@@ -117,12 +116,6 @@ def compute_blocks(
         InputError: Names an utterance that does not suit the network, or gives NaN or infinity.
     """
     runner = Runner(network, utterances, output, subsampling, scores, cmvn, dtype)
-    return _in_blocks(runner, utterances, chunking, scores)
-
-
-def _in_blocks(
-    runner: Runner, utterances: Utterances, chunking: Chunking, scores: Scores
-) -> Iterator[tuple[str, Blocks]]:
     done = runner.batches.run(
         ((each.key, len(each.frames)), chunk)
         for each in map(runner.prepared, utterances)
@@ -138,11 +131,14 @@ def _in_blocks(
                 return
             _, chunk = next(done)
 
-    for (key, frames), first in done:
-        length = ceil_div(frames, runner.timing.subsampling)
-        yield key, Blocks((length, runner.width), unread := rows(key, length, first))
-        # Or what a caller leaves would be taken for the next utterance.
-        deque(unread, maxlen=0)
+    def outputs() -> Iterator[tuple[str, Blocks]]:
+        for (key, frames), first in done:
+            length = ceil_div(frames, runner.timing.subsampling)
+            yield key, Blocks((length, runner.width), unread := rows(key, length, first))
+            # Or what a caller leaves would be taken for the next utterance.
+            deque(unread, maxlen=0)
+
+    return outputs()
 
 
 def _joined(blocks: Blocks) -> Frames:

@@ -17,7 +17,6 @@ from nnkit.graph.schedule.schedule import MAX_MODULUS, schedule_for
 from nnkit.graph.topology import Topology, below
 from nnkit.inference.batches import BatchQueue
 from nnkit.inference.chunks import WHOLE, Chunk, Chunking, Timing, cut_chunks
-from nnkit.inference.frozen import FrozenNetwork
 from nnkit.inference.normalisation import Cmvn, normaliser
 from nnkit.inference.scores import Scores
 from nnkit.inference.streaming import streamed
@@ -48,9 +47,8 @@ class Runner:
         self.width, self._input_width = network.width(output), network.width(name)
         self._ivector_width = network.width(ivector) if ivector else 0
         # The model may take one, but not for this output.
-        self._drops_ivectors = not ivector and bool(
-            network.find(where=lambda node: getattr(node.op, "per_sequence", False))
-        )
+        vector_inputs = network.find(where=lambda node: getattr(node.op, "per_sequence", False))
+        self._drops_ivectors = bool(vector_inputs) and not ivector
         self._normalise = normaliser(network, cmvn, utterances)
         if scores.log_priors is not None and len(scores.log_priors) != self.width:
             raise ValueError(
@@ -68,12 +66,11 @@ class Runner:
         inside = any(edge.read.inside for node in schedule.nodes.values() for edge in edges(node))
         look_ahead = network.look_ahead(subsampling=step)
         self.timing = Timing((schedule.left, schedule.right), look_ahead, step, modulus, inside)
-        self._frozen = FrozenNetwork.of(network)
-        self.batches = BatchQueue(network, self._frozen, schedule)
+        self.batches = BatchQueue(network, schedule)
 
     def chunks(self, utterance: Utterance, chunking: Chunking) -> Iterator[Chunk]:
         """At least one. Those that need no batch come with their output."""
-        _, frames, ivectors, _ = utterance
+        (_, frames, ivectors, _), step = utterance, self.timing.subsampling
         if not len(frames):
             yield Chunk(frames, 0, None, output=[np.zeros((0, self.width), np.float32)])
             return
@@ -83,9 +80,7 @@ class Runner:
             chunks = cut_chunks(utterance, chunking, self.timing)
         for chunk in chunks:
             if self._streams(chunk, len(frames)):
-                chunk.output = streamed(
-                    self._frozen, frames, chunk.ivector, self.timing.subsampling
-                )
+                chunk.output = streamed(self.batches, frames, chunk.ivector, step)
             yield chunk
 
     def prepared(self, given: Utterance | tuple[str, Frames]) -> Utterance:

@@ -10,9 +10,17 @@ import numpy as np
 from jaxtyping import Float
 
 from nnkit import tables
+from nnkit._core.errors import InputError
+from nnkit.data.cmvn import CmvnConfig, CmvnTable
+from nnkit.data.stored import read_cmvn
 from nnkit.tables.specifiers import parse_specifier
 
 Frames = Float[np.ndarray, "frames features"]
+_CMVN_ADVICE = (
+    "The model was trained on features normalised with CMVN. Pass --cmvn=DIRECTORY for their data "
+    "directory, --cmvn=scp:cmvn.scp with --utt2spk=ark:utt2spk, or --cmvn=applied if they are "
+    "normalised already."
+)
 
 
 class Utterance(NamedTuple):
@@ -39,18 +47,10 @@ Utterances = Iterable[Utterance | tuple[str, Frames]]
 
 @dataclass
 class TableUtterances:
-    """Utterances that know their tables, so that their CMVN statistics can be found too.
-
-    Attributes:
-        directory: The data directory, if the features are its feats.scp.
-        open_lookup: Opens another table, for as long as the utterances are open.
-    """
+    """Utterances that know their tables, and so can find the statistics that `cmvn` names."""
 
     utterances: Iterator[Utterance]
-    directory: Path | None
-    speakers: tables.Lookup | None
-    open_lookup: Callable[[str, tables.Kind], tables.Lookup]
-    allow_commands: bool
+    find_cmvn: Callable[[CmvnConfig, str | Path | None], CmvnTable]
 
     def __iter__(self) -> Iterator[Utterance]:
         return self.utterances
@@ -98,10 +98,18 @@ def open_utterances(
         def ivectors_of(key: str) -> Any:
             return vectors and vectors[speakers[key] if speakers and not online else key]
 
-        utterances = (
-            Utterance(key, frames, ivectors_of(key), period)
-            for key, frames in tables.read_table(rspecifier, allow_commands=allow_commands)
-        )
-        script = Path(parse_specifier(rspecifier).script or "")
-        directory = script.parent if script.name == "feats.scp" else None
-        yield TableUtterances(utterances, directory, speakers, lookup, allow_commands)
+        def find_cmvn(config: CmvnConfig, cmvn: str | Path | None) -> CmvnTable:
+            if isinstance(cmvn, str) and not Path(cmvn).is_dir():
+                return CmvnTable(config, lookup(cmvn, "matrix"), cmvn, speakers, utt2spk or "")
+            if cmvn is not None:
+                return read_cmvn(Path(cmvn), config, allow_commands)
+            if (script := Path(parse_specifier(rspecifier).script or "")).name != "feats.scp":
+                raise ValueError(_CMVN_ADVICE)
+            try:
+                return read_cmvn(script.parent, config, allow_commands)
+            except InputError as error:
+                raise ValueError(f"{_CMVN_ADVICE}\n{error}") from error
+
+        features = tables.read_table(rspecifier, allow_commands=allow_commands)
+        utterances = (Utterance(key, frames, ivectors_of(key), period) for key, frames in features)
+        yield TableUtterances(utterances, find_cmvn)

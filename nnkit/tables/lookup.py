@@ -1,29 +1,30 @@
 """Reading a table by key."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from nnkit._core.errors import InputError
-from nnkit.tables.scripts import EntryLoader, ScriptEntry, index_script, note_targets
+from nnkit.tables.scripts import EntryLoader, index_script, note_targets
 from nnkit.tables.sequential import Entries, read_table
 from nnkit.tables.specifiers import parse_specifier
 from nnkit.tables.values import Kind
 
 
-class Lookup(ABC):
+class Lookup:
     """A table that is read by key, with `key in table` and `table[key]`. `open_lookup` makes one.
 
     Each look-up gives a new copy of the value. A missing key raises an `InputError`.
 
     Args:
         name: The table's specifier, for errors.
+        find: Gives a key's value, or `None`.
     """
 
-    def __init__(self, name: str):
-        self.name = name
+    def __init__(self, name: str, find: Callable[[str], Any]):
+        self.name, self._find = name, find
 
     def __contains__(self, key: str) -> bool:
         return self._find(key) is not None
@@ -35,33 +36,16 @@ class Lookup(ABC):
         # The value may be asked for again, so the caller must not be able to change it.
         return value if isinstance(value, str) else value.copy()
 
-    @abstractmethod
-    def _find(self, key: str) -> Any:
-        """The key's value, or `None`."""
 
-
-class _ScriptLookup(Lookup):
-    def __init__(self, name: str, entries: dict[str, ScriptEntry], loader: EntryLoader):
-        super().__init__(name)
-        self._entries, self._loader = entries, loader
-        self._last: tuple[str | None, Any] = None, None
-
-    def _find(self, key: str) -> Any:
-        if key != self._last[0] and key in self._entries:
-            self._last = key, self._loader.load(self._entries[key])
-        return self._last[1] if key == self._last[0] else None
-
-
-class _ArchiveLookup(Lookup):
+class _ArchiveReader:
     """Reads no further than it has to, and keeps what may still be asked for."""
 
     def __init__(self, name: str, entries: Entries, options: frozenset[str]):
-        super().__init__(name)
-        self._entries, self._kept = entries, dict[str, Any]()
+        self.name, self._entries, self._kept = name, entries, dict[str, Any]()
         self._sorted, self._called_sorted = "s" in options, "cs" in options
         self._last_read = self._last_asked = ""
 
-    def _find(self, key: str) -> Any:
+    def find(self, key: str) -> Any:
         if self._called_sorted and key != self._last_asked:
             if key < self._last_asked:
                 raise InputError(
@@ -120,10 +104,12 @@ def open_lookup(
         loader = EntryLoader(kind, "p" in options, allow_commands, search)
         index = index_script(script, allow_commands)
         note_targets(index.values(), search)
-        yield _ScriptLookup(rspecifier, index, loader)
+        # `key in table` and then `table[key]` read the value once.
+        find = lru_cache(1)(lambda key: loader.load(index[key]) if key in index else None)
+        yield Lookup(rspecifier, find)
         return
     with closing(read_table(rspecifier, kind, allow_commands=allow_commands)) as entries:
-        yield _ArchiveLookup(rspecifier, entries, options)
+        yield Lookup(rspecifier, _ArchiveReader(rspecifier, entries, options).find)
         # An exit status and a checksum come only at the end.
         if str(archive).endswith(("|", ".gz")):
             for _ in entries:

@@ -100,13 +100,14 @@ def open_script(name: str, allow_commands: bool, search: Sequence[Path]) -> Iter
     except InputError as error:
         fault = error
     note_targets(read, search)
+    return _then_raising(read, fault)
 
-    def replayed() -> Iterator[ScriptEntry]:
-        yield from read
-        if fault is not None:
-            raise fault
 
-    return replayed()
+def _then_raising(entries: list[ScriptEntry], fault: InputError | None) -> Iterator[ScriptEntry]:
+    """Whoever reads the values gets those before a fault."""
+    yield from entries
+    if fault is not None:
+        raise fault
 
 
 def note_table(name: str, search: Sequence[Path] = ()) -> None:

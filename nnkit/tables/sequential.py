@@ -74,15 +74,12 @@ def _archive_entries(name: str, kind: Kind, permissive: bool, allow_commands: bo
         try:
             while key := reader.token("a key", optional=True):
                 key = key.removeprefix("\ufeff")
-                yield key, _value_of(key, reader, kind)
+                try:
+                    value = read_value(reader, kind)
+                except InputError as error:
+                    raise InputError(f"{error} The key is {key}.") from error
+                yield key, value
         except InputError as error:
             if not permissive:
                 raise
             logger.warning(f"{error} The rest of the archive is left out.")
-
-
-def _value_of(key: str, reader: TokenReader, kind: Kind) -> Any:
-    try:
-        return read_value(reader, kind)
-    except InputError as error:
-        raise InputError(f"{error} The key is {key}.") from error

@@ -1,8 +1,7 @@
 """Writing a table, one entry at a time."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from os.path import realpath
 from pathlib import Path
@@ -14,22 +13,19 @@ from nnkit.tables.compression import Form
 from nnkit.tables.scripts import ScriptEntry, file_of, index_script
 from nnkit.tables.specifiers import parse_specifier
 from nnkit.tables.values import Kind, write_value
-from nnkit.tables.writer import TokenWriter, is_file_name, open_writer
-
-_Open = Callable[[str], AbstractContextManager[TokenWriter]]
-_Store = Callable[[TokenWriter, Any], None]
+from nnkit.tables.writer import is_file_name, open_writer
 
 
-class TableWriter(ABC):
+class TableWriter:
     """Writes the entries of an archive or a script. `open_table` makes one.
 
     Args:
         name: The table's specifier, for errors.
-        store: Writes one value to a file.
+        write: Stores a key and its value.
     """
 
-    def __init__(self, name: str, store: _Store):
-        self.name, self._store = name, store
+    def __init__(self, name: str, write: Callable[[str, Any], None]):
+        self.name, self._write = name, write
 
     def write(self, key: str, value: Any) -> None:
         """Adds an entry to the table.
@@ -49,49 +45,6 @@ class TableWriter(ABC):
             raise
         except ValueError as error:
             raise InputError(f"{self.name}: cannot hold {key}: {error}") from error
-
-    @abstractmethod
-    def _write(self, key: str, value: Any) -> None: ...
-
-
-class _ArchiveWriter(TableWriter):
-    def __init__(
-        self,
-        name: str,
-        store: _Store,
-        archive: TokenWriter,
-        script: TokenWriter | None,
-        flush: bool,
-    ):
-        super().__init__(name, store)
-        self._archive, self._script, self._flush = archive, script, flush
-
-    def _write(self, key: str, value: Any) -> None:
-        self._archive.token(key)
-        offset = self._archive.offset
-        self._store(self._archive, value)
-        if self._script is not None:
-            self._script.text(f"{key} {self._archive.name}:{offset}\n")
-        if self._flush:
-            for writer in filter(None, (self._archive, self._script)):
-                writer.flush()
-
-
-class _ScriptWriter(TableWriter):
-    """Writes each value to the file that an existing script gives for its key."""
-
-    def __init__(
-        self, name: str, store: _Store, entries: dict[str, ScriptEntry], open: _Open, skip: bool
-    ):
-        super().__init__(name, store)
-        self._entries, self._open, self._skip_unlisted = entries, open, skip
-
-    def _write(self, key: str, value: Any) -> None:
-        if key in self._entries:
-            with self._open(self._entries[key].location) as writer:
-                self._store(writer, value)
-        elif not self._skip_unlisted:
-            raise InputError(f"{self.name}: does not say where to write {key}.")
 
 
 @contextmanager
@@ -128,29 +81,41 @@ def open_table(
     """
     archive, script, options = parse_specifier(wspecifier, write=True)
     open_file = partial(open_writer, binary="t" not in options, allow_commands=allow_commands)
+    store = partial(write_value, kind=kind, compress=compress)
 
-    def store(writer: TokenWriter, value: Any) -> None:
-        write_value(writer, kind, value, compress)
+    def write_where_listed(key: str, value: Any) -> None:
+        if key in entries:
+            with open_file(entries[key].location) as writer:
+                store(writer, value)
+        elif "p" not in options:
+            raise InputError(f"{wspecifier}: does not say where to write {key}.")
 
-    if archive is None:
-        assert script is not None
-        entries = index_script(script, allow_commands)
-        with ExitStack() as stack:
+    def append(key: str, value: Any) -> None:
+        content.token(key)
+        offset = content.offset
+        store(content, value)
+        if index is not None:
+            index.text(f"{key} {content.name}:{offset}\n")
+        for writer in filter(None, (content, index)) if "f" in options else ():
+            writer.flush()
+
+    with ExitStack() as stack:
+        if archive is None:
+            entries = index_script(script or "", allow_commands)
             # All are claimed first, since each is replaced as soon as its value is there.
             for entry in entries.values():
                 if is_file_name(entry.location):
                     stack.enter_context(replacing(_destination(entry)))
-            yield _ScriptWriter(wspecifier, store, entries, open_file, skip="p" in options)
-        return
-    if script is not None and (not is_file_name(archive) or archive.endswith(".gz")):
-        raise InputError(f"{wspecifier}: a script can point only into an uncompressed file.")
-    if script is not None and realpath(script) == realpath(archive):
-        raise InputError(f"{wspecifier}: the archive and the script are the same file.")
-    with ExitStack() as stack:
+            yield TableWriter(wspecifier, write_where_listed)
+            return
+        if script is not None and (not is_file_name(archive) or archive.endswith(".gz")):
+            raise InputError(f"{wspecifier}: a script can point only into an uncompressed file.")
+        if script is not None and realpath(script) == realpath(archive):
+            raise InputError(f"{wspecifier}: the archive and the script are the same file.")
         # The script is finished last, so that it never points into an archive that is not there.
         index = None if script is None else stack.enter_context(open_file(script))
         content = stack.enter_context(open_file(archive))
-        yield _ArchiveWriter(wspecifier, store, content, index, flush="f" in options)
+        yield TableWriter(wspecifier, append)
 
 
 def _destination(entry: ScriptEntry) -> Path:

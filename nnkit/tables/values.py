@@ -18,7 +18,7 @@ def read_value(reader: TokenReader, kind: Kind) -> Any:
     return _READERS[kind](reader)
 
 
-def write_value(writer: TokenWriter, kind: Kind, value: Any, compress: bool | Form) -> None:
+def write_value(writer: TokenWriter, value: Any, kind: Kind, compress: bool | Form) -> None:
     """Float64 arrays are stored as doubles, and all others as floats."""
     if kind == "token":
         writer.token(value)
