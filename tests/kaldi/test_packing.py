@@ -18,10 +18,10 @@ from tests.kaldi.helpers import (
     assert_tables_close,
     chain,
     compute,
+    every_recipe,
     features,
     write_archive,
 )
-from tests.kaldi.test_recipes import every_recipe
 
 LENGTHS = 31, 2, 150, 1, 40, 17, 3, 52, 9, 26, 5, 44
 
