@@ -14,7 +14,7 @@ from nnkit.functional import pack_kaldi
 from nnkit.training import hybrid
 from tests.helpers import assert_close, kaldi_arrays, noise
 from tests.kaldi.helpers import assert_kaldi_agrees, features, write_archive
-from tests.kaldi.test_nnet1 import layout, records, run, run_kaldi, utterances, written
+from tests.kaldi.nnet1_helpers import layout, records, run, run_kaldi, utterances, written
 from tests.lstm import reference
 from tests.training.helpers import Scores, configure, write_data
 
