@@ -28,12 +28,17 @@ Widths = Sequence[Any]
 
 
 class Site(NamedTuple):
-    """Where an op runs: on `[batch, time, features]`, or on a loop step's `[features, batch]`.
+    """What an op is given besides its inputs, when it is applied.
 
     Attributes:
-        axis: That of the features.
-        mask: The frames that count. Like `defined` and `place`, it lacks that axis.
+        axis: That of the features: -1 on `[batch, time, features]`, and 0 on a loop step's
+            `[features, batch]`.
+        mask: The frames that count, or `None` for all. Like `defined` and `place`, it lacks the
+            feature axis.
         defined: For each input that is not required, where it is defined.
+        place: Each frame's time and row.
+        component: The module that the op names, if any.
+        key: For this node's random draws, if the call makes any.
     """
 
     axis: int = -1
@@ -44,23 +49,41 @@ class Site(NamedTuple):
     key: PRNGKeyArray | None = None
 
     def where(self, condition: Any, if_true: Array, if_false: Array | float) -> Array:
+        """Chooses between two values, frame by frame.
+
+        Args:
+            condition: A mask of frames, or `None` for all.
+            if_true: The frames where it holds.
+            if_false: The frames, or the number, elsewhere.
+
+        Returns:
+            The chosen frames.
+        """
         if condition is None:
             return if_true
         return jnp.where(jnp.expand_dims(condition, self.axis), if_true, if_false)
 
     def flip(self, array: Array) -> Array:
-        """Moves the features to the last axis, or back."""
+        """Moves the features to the last axis, or back.
+
+        Args:
+            array: Frames with their features on `axis`, or last.
+
+        Returns:
+            The array, transposed if this is a loop's step.
+        """
         return array if self.axis == -1 else array.T
 
 
 @dataclass(frozen=True)
 class Op:
-    """By default a map of one input, frame by frame, that keeps its width.
+    """The base of all ops: by default a map of one input, frame by frame, that keeps its width.
 
     Attributes:
         arity: The fewest and the most inputs.
         timeless: The value is the same vector at all times, and reads no input.
         only_moves: It does no arithmetic, so is cheap to repeat.
+        per_sequence: It is an input with one vector for each sequence, such as an i-vector.
     """
 
     arity: ClassVar[tuple[int, float]] = (1, 1)
@@ -87,24 +110,57 @@ class Op:
         return isinstance(self, Input) and not self.per_sequence
 
     def read(self, index: int) -> Window:
+        """Says which frames of an input each output frame reads.
+
+        Args:
+            index: The input's position among the node's inputs.
+
+        Returns:
+            The window of frames. Context, subsampling and streaming all follow from it.
+        """
         return Window()
 
     def width(self, inputs: Widths, component: Any) -> int | None:
-        """The output's width, or `None` if it needs one that is unknown. Raises on a mismatch."""
+        """Infers the width of the output.
+
+        Args:
+            inputs: The width of each input, or `None` where it is not known yet.
+            component: The module that the op names, if any.
+
+        Returns:
+            The width, or `None` if it needs one that is not known yet.
+
+        Raises:
+            ValueError: The widths do not suit the op.
+        """
         return inputs[0]
 
     def apply(self, inputs: list[Array], site: Site) -> Array:
+        """Computes the node's frames.
+
+        Args:
+            inputs: Each input's frames, already moved in time as `read` says.
+            site: Their layout and mask, and the node's component and key.
+
+        Returns:
+            The frames, laid out as the inputs are. A timeless op gives one vector.
+        """
         return inputs[0]
 
 
 @dataclass(frozen=True)
 class Identity(Op):
-    """Another name for its input."""
+    """Gives its input another name."""
 
 
 @dataclass(frozen=True)
 class Input(Op):
-    """Frames that the caller gives or, if `per_sequence`, one vector for each sequence."""
+    """Takes an array from the caller.
+
+    Attributes:
+        features: Its width, or the number of classes if it is given as integer ids.
+        per_sequence: It has one vector for each sequence, like an i-vector, and not frames.
+    """
 
     arity = (0, 0)
     features: int
@@ -116,7 +172,12 @@ class Input(Op):
 
 @dataclass(frozen=True)
 class Constant(Op):
-    """`features` copies of a number."""
+    """Gives the same number in every feature, at all times.
+
+    Attributes:
+        value: The number.
+        features: The width.
+    """
 
     arity, timeless = (0, 0), True
     value: float
@@ -131,10 +192,12 @@ class Constant(Op):
 
 @dataclass(frozen=True)
 class ComponentOp(Op):
-    """Applies a component.
+    """The base of the ops that apply a component.
 
     Attributes:
-        pools_padding: In training mode, the user's module counts padding in its statistics.
+        component: The component's name in the network.
+        pools_padding: In training mode, the user's module counts padding in its statistics. The
+            builder finds this out.
     """
 
     component: str
@@ -143,7 +206,7 @@ class ComponentOp(Op):
 
 @dataclass(frozen=True)
 class Parameter(ComponentOp):
-    """A `layers.Vector`, trained or not."""
+    """Gives the values of a `layers.Vector`, trained or not, at all times."""
 
     arity, timeless = (0, 0), True
 
@@ -156,7 +219,11 @@ class Parameter(ComponentOp):
 
 @dataclass(frozen=True)
 class Precomputed(Parameter):
-    """A statistic of its input over a data set, which `Network.precompute` makes `ready`."""
+    """The base of the ops that give a statistic of their input over a data set.
+
+    Attributes:
+        ready: `Network.precompute` has set it. Until then the node cannot run.
+    """
 
     arity = (1, 1)
     ready: bool = False
@@ -168,17 +235,17 @@ class Precomputed(Parameter):
 
 @dataclass(frozen=True)
 class Mean(Precomputed):
-    pass
+    """Gives the mean of its input over a data set."""
 
 
 @dataclass(frozen=True)
 class InverseDeviation(Precomputed):
-    pass
+    """Gives one over the standard deviation of its input over a data set."""
 
 
 @dataclass(frozen=True)
 class Layer(ComponentOp):
-    """An nnkit component. A GMM may take its three parameters as more inputs."""
+    """Applies an nnkit component to each frame. A GMM may take its parameters as more inputs."""
 
     arity = (1, 4)
 
@@ -210,7 +277,11 @@ _GMM_PARAMETERS = "prior_logits", "means", "log_stddevs"
 
 @dataclass(frozen=True)
 class Windowed(ComponentOp):
-    """An nnkit component that reads several frames. The builder copies its `window`."""
+    """Applies an nnkit component that reads several frames, such as a `Tdnn`.
+
+    Attributes:
+        window: The frames that it reads. The builder copies this from the component.
+    """
 
     window: Window = field(default=Window((0, 1)), metadata={"derived": True})
 
@@ -227,13 +298,17 @@ class Windowed(ComponentOp):
         return component.out_features
 
     def apply(self, inputs: list[Any], site: Site) -> Array:
-        """Its one input is a `Frames`."""
+        # Its one input is a `Frames`.
         return masked(site.component.on_frames(inputs[0], site.mask), site.mask)
 
 
 @dataclass(frozen=True)
 class Custom(ComponentOp):
-    """A user's module or function of frames."""
+    """Applies a user's module or function to each frame.
+
+    Attributes:
+        out_features: Its width, for a loop in which that cannot be inferred.
+    """
 
     arity = (1, math.inf)
     out_features: int | None = None
@@ -241,13 +316,11 @@ class Custom(ComponentOp):
     def width(self, inputs: Widths, component: Any) -> int | None:
         if None in inputs:
             return self.out_features or getattr(component, "out_features", None)
-        site = Site(mask=jnp.ones((2, 3), bool))
-        return traced_width(
-            lambda module, *xs: self.apply(list(xs), site._replace(component=module)),
-            component,
-            inputs,
-            self.out_features,
-        )
+
+        def call(module: Any, *xs: Array) -> Array:
+            return self.apply(list(xs), Site(mask=jnp.ones((2, 3), bool), component=module))
+
+        return traced_width(call, component, inputs, self.out_features)
 
     def apply(self, inputs: list[Array], site: Site) -> Array:
         y = call_on_frames(site.component, [*map(site.flip, inputs)], site.mask)
@@ -260,12 +333,13 @@ class Custom(ComponentOp):
 
 @dataclass(frozen=True)
 class Recurrent(ComponentOp):
-    """An `nnkit.LSTM`, or a user's `module(x, lengths)`, over every `stride`th frame.
+    """Applies an `nnkit.LSTM`, or a user's `module(x, lengths)`, to whole sequences.
 
-    It sees whole sequences and nothing outside them, where it is zero.
+    It sees nothing outside a sequence, and is zero there.
 
     Attributes:
-        causal: It is a forward-only LSTM, whose state can be carried.
+        stride: Frames this far apart form the sequences that the module sees.
+        causal: It is a forward-only LSTM, whose state can be carried. The builder sets this.
         by_name: The module was found to mix frames, so it gets only the arguments that it names.
     """
 
@@ -291,7 +365,7 @@ class Recurrent(ComponentOp):
 
 @dataclass(frozen=True)
 class Elementwise(Op):
-    """Combines inputs of one width. An input of width 1 stands for a whole row."""
+    """The base of the ops that combine inputs of one width. A width of 1 stands for a whole row."""
 
     arity = (1, math.inf)
 
@@ -304,18 +378,28 @@ class Elementwise(Op):
 
 @dataclass(frozen=True)
 class Sum(Elementwise):
+    """Adds up its inputs, element by element."""
+
     def apply(self, inputs: list[Array], site: Site) -> Array:
         return functools.reduce(operator.add, inputs)
 
 
 @dataclass(frozen=True)
 class Product(Elementwise):
+    """Multiplies its inputs, element by element."""
+
     def apply(self, inputs: list[Array], site: Site) -> Array:
         return functools.reduce(operator.mul, inputs)
 
 
 @dataclass(frozen=True)
 class Scale(Op):
+    """Multiplies its input by a fixed number.
+
+    Attributes:
+        factor: The number.
+    """
+
     factor: float
 
     def apply(self, inputs: list[Array], site: Site) -> Array:
@@ -324,6 +408,8 @@ class Scale(Op):
 
 @dataclass(frozen=True)
 class Append(Op):
+    """Joins the features of its inputs, frame by frame."""
+
     arity = (1, math.inf)
 
     def width(self, inputs: Widths, component: Any) -> int | None:
@@ -335,7 +421,12 @@ class Append(Op):
 
 @dataclass(frozen=True)
 class Slice(Op):
-    """Features `start` up to `stop`, counted as in Python."""
+    """Takes a range of its input's features, counted as in Python.
+
+    Attributes:
+        start: The first feature.
+        stop: One past the last, or `None` for the end.
+    """
 
     only_moves = True
     start: int = 0
@@ -356,7 +447,13 @@ class Slice(Op):
 
 @dataclass(frozen=True)
 class Delay(Op):
-    """CNTK's past and future values: frame `t + shift`, or `fill` outside the sequence."""
+    """Gives CNTK's past or future value, which sees only the sequence's own frames.
+
+    Attributes:
+        shift: At time `t` it gives frame `t + shift`.
+        fill: The value of every feature where that frame is outside the sequence.
+        out_features: The input's width, for a loop in which it cannot be inferred.
+    """
 
     shift: int
     fill: float = 0.0
@@ -374,18 +471,42 @@ class Delay(Op):
 
 
 def past(delay: int = 1, fill: float = 0.0, out_features: int | None = None) -> Delay:
+    """Makes the op of CNTK's past value.
+
+    Args:
+        delay: How many frames earlier it reads, at least 1.
+        fill: The value of every feature outside the sequence.
+        out_features: The input's width, for a loop in which it cannot be inferred.
+
+    Returns:
+        The op.
+    """
     check_size("delay", delay)
     return Delay(-delay, fill, out_features)
 
 
 def future(delay: int = 1, fill: float = 0.0, out_features: int | None = None) -> Delay:
+    """Makes the op of CNTK's future value.
+
+    Args:
+        delay: How many frames later it reads, at least 1.
+        fill: The value of every feature outside the sequence.
+        out_features: The input's width, for a loop in which it cannot be inferred.
+
+    Returns:
+        The op.
+    """
     check_size("delay", delay)
     return Delay(delay, fill, out_features)
 
 
 @dataclass(frozen=True)
 class Offset(Op):
-    """Kaldi's: frame `t + shift`. The network's inputs repeat their edge frames to provide it."""
+    """Gives Kaldi's `Offset`, for which the network's inputs repeat their edge frames.
+
+    Attributes:
+        shift: At time `t` it gives frame `t + shift`.
+    """
 
     only_moves = True
     shift: int
@@ -396,7 +517,7 @@ class Offset(Op):
 
 @dataclass(frozen=True)
 class IfDefined(Op):
-    """Its input where that can be computed without more padding, and zero elsewhere."""
+    """Gives its input where that can be computed without more padding, and zero elsewhere."""
 
     def read(self, index: int) -> Window:
         return Window(required=None)
@@ -407,7 +528,7 @@ class IfDefined(Op):
 
 @dataclass(frozen=True)
 class Choice(Op):
-    """Takes each frame from one of its inputs."""
+    """The base of the ops that take each frame from one of their inputs."""
 
     arity = (1, math.inf)
 
@@ -420,7 +541,7 @@ class Choice(Op):
 
 @dataclass(frozen=True)
 class Failover(Choice):
-    """Its first input where that can be computed, and its second elsewhere."""
+    """Gives its first input where that can be computed, and its second elsewhere."""
 
     arity = (2, 2)
 
@@ -433,7 +554,7 @@ class Failover(Choice):
 
 @dataclass(frozen=True)
 class Switch(Choice):
-    """Input number `t % len(inputs)`."""
+    """Gives input number `t % len(inputs)` at time `t`."""
 
     def apply(self, inputs: list[Array], site: Site) -> Array:
         result = inputs[0]
@@ -444,7 +565,11 @@ class Switch(Choice):
 
 @dataclass(frozen=True)
 class Round(Op):
-    """The frame at `t` rounded down to a multiple of `period`."""
+    """Gives the frame whose time is `t` rounded down, as Kaldi's `Round` does.
+
+    Attributes:
+        period: Times are rounded to a multiple of this many frames.
+    """
 
     period: int
 
@@ -454,7 +579,11 @@ class Round(Op):
 
 @dataclass(frozen=True)
 class At(Op):
-    """The frame at one `time`, at all times; zero for a sequence that has no such frame."""
+    """Gives one frame at all times, or zero for a sequence that has no such frame.
+
+    Attributes:
+        time: The frame's time, from the start of the sequence.
+    """
 
     time: int = 0
 
@@ -464,7 +593,7 @@ class At(Op):
 
 @dataclass(frozen=True)
 class Criterion(Op):
-    """A loss for each frame, from labels and a prediction."""
+    """The base of the ops that give a loss for each frame, from labels and a prediction."""
 
     arity = (2, 2)
 
@@ -479,12 +608,21 @@ class Criterion(Op):
         return site.flip(self.loss(labels, prediction)[..., None])
 
     def loss(self, labels: Array, prediction: Array) -> Array:
+        """Computes each frame's loss.
+
+        Args:
+            labels: `[..., features]`, at least float32, and zero on padding.
+            prediction: Of the same shape and type.
+
+        Returns:
+            The losses, without the feature axis.
+        """
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class CrossEntropy(Criterion):
-    """With a softmax, so the prediction is logits or log-probabilities."""
+    """Gives the cross-entropy after a softmax, so the prediction is logits or log-probabilities."""
 
     def loss(self, labels: Array, prediction: Array) -> Array:
         log_probs = jax.nn.log_softmax(prediction)
@@ -494,13 +632,15 @@ class CrossEntropy(Criterion):
 
 @dataclass(frozen=True)
 class SquaredError(Criterion):
+    """Gives the sum of squared differences between the labels and the prediction."""
+
     def loss(self, labels: Array, prediction: Array) -> Array:
         return jnp.square(labels - prediction).sum(axis=-1)
 
 
 @dataclass(frozen=True)
 class ClassificationError(Criterion):
-    """1 where the largest prediction is not at the largest label, or either has a NaN."""
+    """Gives 1 where the largest prediction is not at the largest label, or either has a NaN."""
 
     def loss(self, labels: Array, prediction: Array) -> Array:
         wrong = labels.argmax(axis=-1) != prediction.argmax(axis=-1)

@@ -22,6 +22,9 @@ LENGTH_PARAMETERS = "lengths", "seq_lengths"
 _NEVER_LENGTHS = "mask", "inputs_k", "out_sharding", "use_running_average"
 _TRIAL_ROWS = 2, 3
 
+# From a mask of frames and the frames themselves, to the mask that a module takes.
+MaskShape = Callable[[Array, Array], Array]
+
 
 class Function(nnx.Module):
     """A user's function, as a component."""
@@ -33,9 +36,38 @@ class Function(nnx.Module):
         return self.function(*inputs, **options)
 
 
+def parameters_of(module: Any) -> dict[str, inspect.Parameter]:
+    """Those after its first input."""
+    try:
+        signature = inspect.signature(module.function if isinstance(module, Function) else module)
+    except ValueError:
+        return {}
+    return dict([*signature.parameters.items()][1:])
+
+
+def column_mask(mask: Array, x: Array) -> Array:
+    """A mask of frames as `nnx.BatchNorm` takes it, or to multiply frames by."""
+    return mask[..., None]
+
+
+def attention_mask(mask: Array, x: Array) -> Array:
+    return mask[..., None, None, :]
+
+
+def feature_mask(mask: Array, x: Array) -> Array:
+    return jnp.broadcast_to(jnp.expand_dims(mask, range(mask.ndim, x.ndim)), x.shape)
+
+
+def flax_mask_shape(module: Any) -> MaskShape | None:
+    """For those of Flax's layers that have their own kind of mask."""
+    if isinstance(module, nnx.MultiHeadAttention):
+        return attention_mask
+    return feature_mask if isinstance(module, FEATURE_NORMS) else None
+
+
 def call_on_frames(module: Any, inputs: list[Array], mask: Mask) -> Any:
     """Padding becomes copies of a real frame, since zeros can give a NaN gradient."""
-    parameter = None if isinstance(module, FEATURE_NORMS) else _parameters(module).get("mask")
+    parameter = None if isinstance(module, FEATURE_NORMS) else parameters_of(module).get("mask")
     if mask is None and (parameter is None or parameter.default is not parameter.empty):
         return module(*inputs)
     mask = jnp.ones(inputs[0].shape[:-1], bool) if mask is None else mask
@@ -48,7 +80,7 @@ def call_on_frames(module: Any, inputs: list[Array], mask: Mask) -> Any:
     statistics = [
         (each, each.get_value()) for each in modules_of_type(module, nnx.BatchStat).values()
     ]
-    options = {} if parameter is None else {"mask": _fitted(mask | ~any_valid, module, inputs)}
+    options = {} if parameter is None else {"mask": _shaped_mask(mask | ~any_valid, module, inputs)}
     y = module(*map(filled, inputs), **options)
     for variable, old in statistics:
         if variable.get_value() is not old:
@@ -62,17 +94,17 @@ def call_on_sequences(module: Any, x: Array, lengths: Array, by_name: bool) -> A
     Args:
         by_name: Otherwise a second positional parameter gets the lengths, unless it is `mask`.
     """
-    parameters, options = _parameters(module), {}
-    second = next(iter([*parameters.values()][1:]), None)
+    parameters, options = parameters_of(module), {}
+    second = next(iter(parameters.values()), None)
     positional = second is not None and second.kind < second.KEYWORD_ONLY and not by_name
-    positional = positional and [*parameters][1] not in _NEVER_LENGTHS
+    positional = positional and next(iter(parameters)) not in _NEVER_LENGTHS
     if not positional:
         options = {name: lengths for name in LENGTH_PARAMETERS if name in parameters}
     if "mask" in parameters and not isinstance(module, nnx.LayerNorm | nnx.RMSNorm):
         # Where each sequence has its own means, one of no frames would be NaN.
         per_sequence = not modules_of_type(module, nnx.BatchStat)
         mask = frame_mask(jnp.maximum(lengths, per_sequence | ~lengths.any()), x.shape[1])
-        options["mask"] = _fitted(mask, module, [x], positional, list(options))
+        options["mask"] = _shaped_mask(mask, module, [x], positional, list(options))
     return _first_result(module(x, *[lengths] * positional, **options))
 
 
@@ -93,14 +125,7 @@ def _first_result(result: Any) -> Array:
     return result[0] if isinstance(result, tuple) else result
 
 
-def _parameters(module: Any) -> dict[str, inspect.Parameter]:
-    try:
-        return dict(inspect.signature(getattr(module, "function", module)).parameters)
-    except ValueError:
-        return {}
-
-
-def _fitted(
+def _shaped_mask(
     mask: Array, module: Any, inputs: list[Array], positional: bool = False, named: Sequence = ()
 ) -> Array:
     """`[batch, time]`, unless the module can only take one of Flax's kinds of mask.
@@ -108,10 +133,8 @@ def _fitted(
     Args:
         positional: It takes the lengths after its inputs, and likewise by the `named` keywords.
     """
-    if isinstance(module, nnx.MultiHeadAttention):
-        return mask[..., None, None, :]
-    if isinstance(module, FEATURE_NORMS):
-        return jnp.broadcast_to(mask[..., None], inputs[0].shape)
+    if shaped := flax_mask_shape(module):
+        return shaped(mask, inputs[0])
 
     def takes(shape: tuple[int, ...]) -> bool:
         def call(trial: Any, *xs: Array) -> Array:

@@ -1,6 +1,5 @@
 """The ways in which an encoder can be told of padding, and what it may return."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nnkit.functional.sequences import frame_mask
-from nnkit.graph.user_code import FEATURE_NORMS, LENGTH_PARAMETERS, call_on_frames
+from nnkit.graph.user_code import LENGTH_PARAMETERS, MaskShape, attention_mask, call_on_frames, column_mask, feature_mask, flax_mask_shape, parameters_of
 
 # From the lengths and the frames, to an argument.
 Form = Callable[[Array, Array], Array]
@@ -26,22 +25,17 @@ def as_lengths(lengths: Array, x: Array) -> Int[Array, " batch"]:
     return lengths
 
 
-def as_mask(lengths: Array, x: Array) -> Bool[Array, "batch time"]:
-    return frame_mask(lengths, x.shape[1])
+class AsMask(NamedTuple):
+    """`[batch, time]`, unless it is `shaped` otherwise."""
 
+    shaped: MaskShape | None = None
 
-def as_column_mask(lengths: Array, x: Array) -> Bool[Array, "batch time 1"]:
-    return as_mask(lengths, x)[..., None]
-
-
-def as_attention_mask(lengths: Array, x: Array) -> Bool[Array, "batch 1 1 time"]:
-    return as_mask(lengths, x)[:, None, None]
-
-
-def as_feature_mask(lengths: Array, x: Array) -> Bool[Array, "batch time *features"]:
-    """An empty sequence keeps a frame, since a mean of none is NaN."""
-    mask = as_mask(jnp.maximum(lengths, 1), x)
-    return jnp.broadcast_to(jnp.expand_dims(mask, range(2, x.ndim)), x.shape)
+    def __call__(self, lengths: Array, x: Array) -> Array:
+        if self.shaped is feature_mask:
+            # An empty sequence keeps a frame, since a mean of none is NaN.
+            lengths = jnp.maximum(lengths, 1)
+        mask = frame_mask(lengths, x.shape[1])
+        return self.shaped(mask, x) if self.shaped else mask
 
 
 class Call(NamedTuple):
@@ -61,19 +55,11 @@ class Call(NamedTuple):
         if extra := -x.shape[1] % self.multiple:
             x = jnp.pad(x, [(0, 0), (0, extra)] + [(0, 0)] * (x.ndim - 2))
         if type(encoder) is nnx.BatchNorm:
-            return call_on_frames(encoder, [x], as_mask(lengths, x)), lengths
+            return call_on_frames(encoder, [x], frame_mask(lengths, x.shape[1])), lengths
         options: dict[str, Any] = {name: form(lengths, x) for name, form in self.arguments}
         if "key" in parameters_of(encoder):
             options["key"] = key
         return _frames_and_lengths(encoder(x, **options), x, lengths)
-
-
-def parameters_of(encoder: Any) -> dict[str, inspect.Parameter]:
-    """Those after its input."""
-    try:
-        return dict([*inspect.signature(encoder).parameters.items()][1:])
-    except ValueError:
-        return {}
 
 
 def named_arguments(encoder: Any) -> list[Arguments]:
@@ -82,18 +68,13 @@ def named_arguments(encoder: Any) -> list[Arguments]:
     lengths = tuple((name, as_lengths) for name in LENGTH_PARAMETERS if name in parameters)[:1]
     if "mask" not in parameters:
         return [lengths]
-    mask = (("mask", as_mask),)
     if lengths:
-        return [lengths, lengths + mask]
-    # Flax's own layers each have their own kind of mask.
-    if isinstance(encoder, nnx.MultiHeadAttention):
-        return [(("mask", as_attention_mask),), mask]
-    if isinstance(encoder, FEATURE_NORMS):
-        return [(), (("mask", as_feature_mask),), mask]
-    if isinstance(encoder, nnx.BatchNorm):
-        return [(("mask", as_feature_mask),), mask]
-    # One that hands its mask on to those layers, or multiplies by it, needs their kinds.
-    return [mask, (("mask", as_column_mask),), (("mask", as_attention_mask),)]
+        return [lengths, (*lengths, ("mask", AsMask()))]
+    own = feature_mask if isinstance(encoder, nnx.BatchNorm) else flax_mask_shape(encoder)
+    # One that hands its mask on to Flax's layers, or multiplies by it, needs their kinds.
+    shapes = (own, None) if own else (None, column_mask, attention_mask)
+    masks: list[Arguments] = [(("mask", AsMask(shaped)),) for shaped in shapes]
+    return [(), *masks] if flax_mask_shape(encoder) is feature_mask else masks
 
 
 def other_arguments(encoder: Any) -> list[Arguments]:
@@ -101,11 +82,11 @@ def other_arguments(encoder: Any) -> list[Arguments]:
     found: list[Arguments] = []
     for name, parameter in parameters_of(encoder).items():
         if parameter.kind == parameter.VAR_KEYWORD:
-            found += [(("lengths", as_lengths),), (("mask", as_mask),)]
+            found += [(("lengths", as_lengths),), (("mask", AsMask()),)]
         elif name not in ("key", "mask", *LENGTH_PARAMETERS) and (
             parameter.default is None or parameter.default is parameter.empty
         ):
-            found += [((name, as_lengths),), ((name, as_mask),)]
+            found += [((name, as_lengths),), ((name, AsMask()),)]
     return found
 
 

@@ -61,34 +61,34 @@ def verified_call(encoder: Any, x: Array | np.ndarray) -> Call | None:
 
 def _choose(stand_in: StandIn, *settings: Any) -> Call | str | None:
     """The call, or else the fault, or nothing if no call ran."""
-    trial, encoder = _Trial(stand_in, *settings), stand_in.module()
+    probe, encoder = _EncoderProbe(stand_in, *settings), stand_in.module()
     named, faults = named_arguments(encoder), []
     for arguments in named:
-        if isinstance(found := trial.outcome(arguments), Call):
+        if isinstance(found := probe.outcome(arguments), Call):
             return found
         faults += [(arguments, found)] if found else []
     for arguments in other_arguments(encoder):
-        found = trial.outcome(arguments)
-        if isinstance(found, Call) and trial.heeds(arguments):
+        found = probe.outcome(arguments)
+        if isinstance(found, Call) and probe.depends_on(arguments):
             return found
         # A parameter that makes no difference is not the one that was meant.
         if isinstance(found, str) and not faults:
             faults.append((arguments, found))
     if not faults:
         # Its real call might run, by a chance broadcast, if there are as many sequences as frames.
-        if "mask" in dict(named[0]) and trial.outcome(()):
-            return f"fails on its mask ({trial.failures[0]}). {MASK_ADVICE}"
+        if "mask" in dict(named[0]) and probe.outcome(()):
+            return f"fails on its mask ({probe.failures[0]}). {MASK_ADVICE}"
         return None
     arguments, fault = faults[0]
     if fault == _LEAKS:
         for guess in stand_in.with_causal_masks():
-            if isinstance(found := replace(trial, stand_in=guess).outcome(arguments), Call):
+            if isinstance(found := replace(probe, stand_in=guess).outcome(arguments), Call):
                 return found
     return fault
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _EncoderProbe:
     """Runs the same sequences on a `short` and on a `long` time axis."""
 
     stand_in: StandIn
@@ -122,7 +122,7 @@ class _Trial:
         call = Call(arguments, max(stride, 1))
         return self._fault(call, self.short - 1) or call
 
-    def heeds(self, arguments: Arguments) -> bool:
+    def depends_on(self, arguments: Arguments) -> bool:
         """Whether it goes wrong when told that there is no padding."""
         unpadded = tuple(
             (name, lambda lengths, x, form=form: form(jnp.full_like(lengths, x.shape[1]), x))

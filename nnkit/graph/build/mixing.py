@@ -70,16 +70,16 @@ def is_training(module: Any) -> bool:
 def _judge(
     stand_in: StandIn, op: ops.ComponentOp, widths: tuple[int, ...], in_loop: bool
 ) -> _Verdict:
-    trial = _Trial(stand_in, op, widths)
+    probe = _NodeProbe(stand_in, op, widths)
     try:
-        window = trial.widest_window()
+        window = probe.widest_window()
     except Exception:  # It cannot run here, as when it has closed over a traced value or a mesh.
         return _Verdict(op)
     # A module may have a longest sequence.
     failures = []
-    for time in (min(LEAST_FRAMES + 2 * window, MOST_FRAMES), trial.time):
+    for time in (min(LEAST_FRAMES + 2 * window, MOST_FRAMES), probe.time):
         try:
-            verdict = _verdict(trial._replace(time=time), in_loop)
+            verdict = _verdict(probe._replace(time=time), in_loop)
         except Exception as error:
             failures.append(f"{type(error).__name__}: {error}")
             continue
@@ -88,34 +88,34 @@ def _judge(
     return _Verdict(op, f"runs only on some shapes of batch ({failures[0]}). {PADDING_ADVICE}")
 
 
-def _verdict(trial: "_Trial", in_loop: bool) -> _Verdict:
-    op, module = trial.op, trial.stand_in.module()
+def _verdict(probe: "_NodeProbe", in_loop: bool) -> _Verdict:
+    op, module = probe.op, probe.stand_in.module()
     # In a loop these see one frame of each sequence, and take it for the whole.
     alone = in_loop and isinstance(module, nnx.GroupNorm)
     # One that goes by a flag of its own may be training even after `eval()`.
-    training = trial.gathers_statistics()
-    if not (isinstance(op, ops.Recurrent) or training or alone) and trial.mixes_frames(in_loop):
+    training = probe.gathers_statistics()
+    if not (isinstance(op, ops.Recurrent) or training or alone) and probe.mixes_frames(in_loop):
         if in_loop:
             return _Verdict(op, f"{_MIXES}, but its loop has one frame at a time. Move it out.")
         if isinstance(module, Composite):
             return _Verdict(op, f"has a part that {_MIXES}. Give that a node of its own.")
-        if len(trial.widths) > 1:
+        if len(probe.widths) > 1:
             return _Verdict(op, f"{_MIXES}, so it can only have one input. Append them.")
         op = ops.Recurrent(op.component, by_name=True)
-        trial = trial._replace(op=op)
+        probe = probe._replace(op=op)
     if isinstance(op, ops.Recurrent) and not training:
-        if trial.mixes_sequences():
+        if probe.mixes_sequences():
             fault = "mixes the sequences of a batch. Only statistics in training mode may do that."
             return _Verdict(op, fault)
-        if trial.sees_padding():
+        if probe.sees_padding():
             return _Verdict(op, f"mixes frames, and padding changes its output. {PADDING_ADVICE}")
-    trained = trial._replace(training=True)
-    has_modes = nnx.graphdef(trained.module()) != nnx.graphdef(trial.module())
+    trained = probe._replace(training=True)
+    has_modes = nnx.graphdef(trained.module()) != nnx.graphdef(probe.module())
     leaks = (training or has_modes) and trained.sees_padding()
     return _Verdict(replace(op, pools_padding=leaks))
 
 
-class _Trial(NamedTuple):
+class _NodeProbe(NamedTuple):
     """Runs a node on made-up sequences of up to `time` frames, with dropout off."""
 
     stand_in: StandIn

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from nnkit._core.xla import computed_once
 from nnkit.graph.build.mixing import PADDING_ADVICE, is_training
 from nnkit.graph.ops import ComponentOp, Input, Recurrent, Site, Windowed
 from nnkit.graph.run.execution import Execution
@@ -71,7 +71,7 @@ def _apply(execution: Execution, node: Node) -> Value:
     inputs: list[Any] = [read(edge, grid) for edge in edges(node)]
     data: Any = node.op.apply(inputs, site)
     if len(execution.schedule.topology.consumers[node.name]) > 1 and not node.op.only_moves:
-        data = _computed_once(data)
+        data = computed_once(data)
     return Value(data, grid)
 
 
@@ -84,15 +84,3 @@ def _input(execution: Execution, name: str, op: Input) -> Value:
         one_hot = data == np.arange(op.features)[None, None]
         data = jnp.where(known, one_hot, jnp.nan).astype(jnp.result_type(float))
     return Value(data, grid)
-
-
-@jax.custom_jvp
-def _computed_once(data: Array) -> Array:
-    """XLA would compute it again for each reader, and a whole residual chain with it.
-
-    It does not repeat a division. An optimisation barrier does not stop it before JAX 0.11.
-    """
-    return data / jnp.where(jnp.isnan(data), 2, 1).astype(data.dtype)
-
-
-_computed_once.defjvp(lambda primals, tangents: (_computed_once(*primals), *tangents))

@@ -24,10 +24,10 @@ _UNENDING = 1 << 30
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class NetworkState:
-    """Where each stream of a batch has got to. All zeros is a stream's start.
+    """What a network carries from one chunk of its streams to the next. All zeros is their start.
 
     Attributes:
-        frames: The input frames that each stream has had.
+        frames: `[batch]` input frames so far, or `None` if the call cannot be continued.
         histories: The last frames of the nodes that later frames will read.
         recurrences: The state of each loop and LSTM, by node.
         purpose: What the state is for, or why a call left none that can be continued.
@@ -39,7 +39,14 @@ class NetworkState:
     purpose: Any = field(metadata={"static": True})
 
     def reset(self, streams: Any) -> "NetworkState":
-        """Starts afresh the streams that are true, dropping any output that they still owe."""
+        """Starts some streams afresh, dropping any output frames that they have yet to give.
+
+        Args:
+            streams: `[batch]` bools, true for the streams to restart.
+
+        Returns:
+            The new state.
+        """
         streams = jnp.asarray(streams)
         if self.frames is not None and (streams.dtype, streams.shape) != (bool, self.frames.shape):
             raise ValueError(
