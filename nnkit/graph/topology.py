@@ -4,12 +4,11 @@ import difflib
 import fnmatch
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from nnkit.graph.ops import ComponentOp, Input, Op
 
-Tag = Literal["feature", "label", "criterion", "evaluation", "output"]
-TAGS: tuple[Tag, ...] = get_args(Tag)
+TAGS = "feature", "label", "criterion", "evaluation", "output"
 INPUT_TAGS = frozenset({"feature", "label"})
 Names = str | Iterable[str]
 
@@ -64,10 +63,7 @@ class Topology:
 
     @cached_property
     def tagged(self) -> dict[str, tuple[str, ...]]:
-        return {
-            tag: tuple(name for name, node in self.nodes.items() if tag in node.tags)
-            for tag in TAGS
-        }
+        return {tag: tuple(n.name for n in self.nodes.values() if tag in n.tags) for tag in TAGS}
 
     @property
     def main_output(self) -> tuple[str, ...]:

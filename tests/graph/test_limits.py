@@ -94,15 +94,11 @@ def test_a_huge_definition(tmp_path, name):
     assert ("[1, 10000]" if name == "taps" else "the limit is") in message
 
 
-def test_the_limit_is_on_the_sum_and_spares_a_programs_own_layers(tmp_path, monkeypatch):
-    monkeypatch.setattr(budget, "MAX_MODEL_VALUES", 30_000)
-    for count in (2, 3):
-        (tmp_path / str(count)).write_text(
-            yaml_chain(100, *["type: Affine, out_features: 100"] * count)
-        )
-    assert nnkit.algebra.count(read_definition(tmp_path / "2")) == 20_200
-    assert "30,000" in refusal(read_definition, tmp_path / "3")
-    assert nnkit.algebra.count(around(L.Affine, out_features=10_000)) == 40_000
+def test_the_limit_is_on_the_sum_and_spares_a_programs_own_layers(tmp_path):
+    layer = "type: Affine, out_features: 13000, natural_gradient: false"
+    (tmp_path / "five").write_text(yaml_chain(13_000, *[layer] * 5))
+    assert "at least 845,0" in refusal(read_definition, tmp_path / "five")
+    assert nnx.eval_shape(lambda: around(L.Affine, out_features=300_000_000)).width("y") > 0
 
 
 @pytest.mark.parametrize(

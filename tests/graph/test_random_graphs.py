@@ -11,7 +11,11 @@ from tests.graph.interpreter import Interpreter
 from tests.graph.random_graphs import WIDTH, random_network
 from tests.helpers import assert_close
 
-SEEDS = range(int(os.environ.get("NNKIT_GRAPHS", 5)))
+QUICK = 7
+SEEDS = [
+    pytest.param(seed, marks=[pytest.mark.slow] * (seed >= QUICK))
+    for seed in range(int(os.environ.get("NNKIT_GRAPHS", 16)))
+]
 OUTPUTS = ["y", "inner"]
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -100,7 +104,7 @@ def test_packed_sequences(seed):
     assert_rows(result.outputs, result.lengths.sum(axis=1), joined)
 
 
-@pytest.mark.parametrize("seed", sorted({*SEEDS, 28}))
+@pytest.mark.parametrize("seed", [*SEEDS[:28], 28, *SEEDS[29:]])
 def test_streams(seed):
     """Each row has three sequences in turn, cut at random, with some chunks empty.
 

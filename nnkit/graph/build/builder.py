@@ -565,4 +565,3 @@ class Builder:
             self._count += 1
             if (name := f"{kind.strip('<>').lower()}#{self._count}") not in self.draft.nodes:
                 return name
-

@@ -10,16 +10,26 @@ from flax import nnx
 
 from nnkit._core.budget import is_rehearsal
 from nnkit._core.host import zero_key
+from nnkit._core.modules import copy_of
 from nnkit.graph import ops
-from nnkit.graph.schedule.loops import find_blocks
 from nnkit.graph.build.mixing import is_users_own, verified_op
-from nnkit.graph.topology import INPUT_TAGS, Names, Node, Topology, as_names, checked_tags, components_of, listed, look_up
-from nnkit.graph.user_code import Function
 from nnkit.graph.build.widths import infer_widths
+from nnkit.graph.schedule.loops import find_blocks
+from nnkit.graph.topology import (
+    INPUT_TAGS,
+    Names,
+    Node,
+    Topology,
+    as_names,
+    checked_tags,
+    components_of,
+    listed,
+    look_up,
+)
+from nnkit.graph.user_code import Function
 from nnkit.layers import LSTM, Component, Vector
 from nnkit.layers.arguments import construct
 from nnkit.layers.windows import WindowComponent
-from nnkit._core.modules import copy_of
 
 _WIDTH_ARGUMENTS = "features", "in_features", "num_features"
 
@@ -96,7 +106,7 @@ class Draft:
                 "class or a function."
             )
         self.components[name] = component
-        if component is what or isinstance(component, Function):
+        if not isinstance(component, Unsized):
             self._names_by_id[id(what)] = name
             self._known.append(what)
         return name
@@ -149,9 +159,7 @@ class Draft:
 
     def detach(self) -> None:
         """Goes on with copies of the components, so that a finished network keeps its own."""
-        made = {
-            name: each for name, each in self.components.items() if not isinstance(each, Unsized)
-        }
+        made = {n: each for n, each in self.components.items() if not isinstance(each, Unsized)}
         self.components |= copy_of(made)
 
     def inherited(self) -> set[str]:

@@ -10,7 +10,16 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nnkit.functional.sequences import frame_mask
-from nnkit.graph.user_code import LENGTH_PARAMETERS, MaskShape, attention_mask, call_on_frames, column_mask, feature_mask, flax_mask_shape, parameters_of
+from nnkit.graph.user_code import (
+    LENGTH_PARAMETERS,
+    MaskShape,
+    attention_mask,
+    call_on_frames,
+    column_mask,
+    feature_mask,
+    flax_mask_shape,
+    parameters_of,
+)
 
 # From the lengths and the frames, to an argument.
 Form = Callable[[Array, Array], Array]

@@ -12,6 +12,7 @@ from flax import nnx
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jaxtyping import Array
 
+from nnkit._core.modules import Snapshot, modules_of_type
 from nnkit.functional.sequences import frame_mask
 from nnkit.graph import ops
 from nnkit.graph.build.probing import NUDGE, StandIn, differs, probed
@@ -19,7 +20,6 @@ from nnkit.graph.user_code import call_on_sequences
 from nnkit.layers import LSTM, Composite
 from nnkit.layers.component import Place, masked
 from nnkit.layers.dropout import RandomComponent
-from nnkit._core.modules import Snapshot, modules_of_type
 
 # A sequence is longer by twice the module's widest window, and so ends up with this many frames.
 LEAST_FRAMES, MOST_FRAMES = 13, 4099

@@ -12,8 +12,8 @@ import numpy as np
 from flax import nnx
 
 from nnkit._core.checks import is_traced
-from nnkit.layers.rules import RuleState
 from nnkit._core.modules import modules_of_type
+from nnkit.layers.rules import RuleState
 
 Finding = TypeVar("Finding")
 

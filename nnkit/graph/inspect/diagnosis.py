@@ -1,7 +1,6 @@
 """Looking inside a run: nodes' values, the first NaN, each node's cost, and a gradient check."""
 
-import time
-from collections.abc import Callable
+import timeit
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -113,7 +112,8 @@ def profile(call: Call) -> Table:
                 whole.vectors[name] = array
             else:
                 whole.values[name] = Value(array, whole.layout.grid(name))
-        cost = 1e3 * _seconds(partial(program, *arguments)), memory and memory.temp_size_in_bytes
+        times = timeit.repeat(partial(_wait_for, program, arguments), number=1, repeat=TIMED_RUNS)
+        cost = 1e3 * float(np.median(times)), memory and memory.temp_size_in_bytes
         for name in block.names:
             own = components.get(schedule.nodes[name].component or "")
             sizes = (
@@ -127,13 +127,8 @@ def profile(call: Call) -> Table:
     return Table(columns, rows, f"{total:.3g} ms; a loop's time and scratch are on its first node")
 
 
-def _seconds(run: Callable[[], Any]) -> float:
-    times = []
-    for _ in range(TIMED_RUNS):
-        began = time.perf_counter()
-        jax.block_until_ready(run())
-        times.append(time.perf_counter() - began)
-    return float(np.median(times))
+def _wait_for(program: Any, arguments: tuple) -> None:
+    jax.block_until_ready(program(*arguments))
 
 
 class GradientCheck(NamedTuple):

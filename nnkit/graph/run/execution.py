@@ -50,10 +50,7 @@ class Execution:
         """A timeless node's is spread over `grid`, or else over its own."""
         if name in self.values:
             return self.values[name]
-        if grid is None:
-            grid = self.layout.grid(name)
-            grid = grid._replace(first=grid.first - self.layout.history(name))
-        vector = self.vectors[name]
+        vector, grid = self.vectors[name], grid or self.layout.readable_grid(name)
         return Value(jnp.broadcast_to(vector, (self.layout.batch, grid.size, len(vector))), grid)
 
     def read(self, edge: Edge, grid: Grid) -> Array:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Int
 from nnkit._core.sizes import ceil_div, round_up
 from nnkit.functional.intercept import Mask
 from nnkit.functional.windows import gather, take
-from nnkit.graph.run.grids import Grid, Value
+from nnkit.graph.run.grids import Grid, Value, fold
 from nnkit.graph.schedule.schedule import Schedule
 from nnkit.graph.schedule.spans import Span
 from nnkit.layers.component import masked
@@ -59,9 +59,13 @@ class Layout:
             return int(span.stop(self.time))
         return jnp.where(self.lengths > 0, span.stop(self.lengths), int(span.first))
 
-    def history(self, name: str) -> int:
-        """How far before its grid a node can be read."""
-        return 0
+    def readable_grid(self, name: str) -> Grid:
+        """A node's grid, with any earlier frames that can be read too."""
+        return self.grid(name)
+
+    def fold_rows(self, grid: Grid, phases: int, rows: Any) -> Array:
+        """`fold` for a mask or the times of a grid, which gain an axis of one feature."""
+        return fold(jnp.broadcast_to(rows, (self.batch, grid.size))[..., None], phases)
 
     def within(self, grid: Grid, span: Span, shift: int = 0) -> Mask:
         """Where the time plus `shift` is in `span`; `None` if that is everywhere."""

@@ -40,9 +40,8 @@ def find_groups(
         if not isinstance(node.op, Layer):
             continue
         layer = components[node.op.component]
-        if type(layer).forward not in (Affine.forward, FixedAffine.forward):
-            continue
-        if overrides(layer, Component, "__call__"):
+        is_affine = type(layer).forward in (Affine.forward, FixedAffine.forward)
+        if not is_affine or overrides(layer, Component, "__call__"):
             continue
         parts, pending = [], [node.inputs[0]]
         while pending:
@@ -73,11 +72,11 @@ def matmul_of(
             for layer in layers
         ]
         bias = jnp.concatenate(biases).astype(dtype)
-    watches, rows, start = [], [], 0
+    hooks, rows, start = [], [], 0
     for layer in layers:
         preconditioner = getattr(layer, "preconditioner", None)
-        if watch := preconditioner and preconditioner.active_hook():
-            watches.append(AffineWatch(_permuted_watch(watch.inputs, group.columns), watch.outputs))
+        if hook := preconditioner and preconditioner.active_hook():
+            hooks.append(AffineWatch(_permuted_hook(hook.inputs, group.columns), hook.outputs))
             rows.append((start, start + layer.out_features))
         start += layer.out_features
     outer = 0 if x is None else x.shape[-1]
@@ -86,8 +85,8 @@ def matmul_of(
         bias,
         kernel[:, :outer].astype(dtype) if outer else None,
         x,
-        tuple(watches),
-        counted if watches else None,
+        tuple(hooks),
+        counted if hooks else None,
         tuple(rows),
         layers[0].dtype or dtype,
         layers[0].precision,
@@ -103,7 +102,7 @@ def _permuted(matrix: Array, columns: np.ndarray) -> Array:
     return jnp.hstack([matrix[:, run[0] : run[-1] + 1] for run in runs])
 
 
-def _permuted_watch(watch: Watch, columns: np.ndarray) -> Watch:
+def _permuted_hook(hook: Watch, columns: np.ndarray) -> Watch:
     # The sums come back as the sink's gradient, so they are put back in order on the way.
-    sink = watch.sink._replace(product=_permuted(watch.sink.product, columns))
-    return watch._replace(sink=sink, basis=_permuted(watch.basis, columns))
+    sink = hook.sink._replace(product=_permuted(hook.sink.product, columns))
+    return hook._replace(sink=sink, basis=_permuted(hook.basis, columns))

@@ -4,6 +4,7 @@ With a stride, only frames of the same phase (time modulo the stride) depend on 
 phases run side by side, as more rows of the batch.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -60,6 +61,7 @@ class LoopRun:
         self.grid = self.layout.grid(block.names[0])
         self.phases = self.grid.entries_in(block.stride)
         steps = ceil_div(self.grid.size, self.phases)
+        self.fold_rows = partial(self.layout.fold_rows, self.grid, self.phases)
         self.plan = plan_loop(self.layout.batch * self.phases, steps, remat=False)
         self.depths: dict[str, int] = {}
         for source, _, _, read in self.schedule.delayed_edges(block):
@@ -76,14 +78,14 @@ class LoopRun:
         }
         self.graph, self.statistics, self.weights = nnx.split(self.modules, nnx.BatchStat, ...)
         self.dtype = self._dtype()
-        self.masks: list[Any] = []
-        self.mask_numbers = {
-            node.name: [
-                self._number(mask)
-                for mask in (self.layout.mask(node.name), *execution.defined(node, self.grid))
-            ]
+        masks = {
+            node.name: [self.layout.mask(node.name), *execution.defined(node, self.grid)]
             for node in self.plain
         }
+        # Most nodes have the same mask, which a step is given once.
+        self.masks = {id(m): m for each in masks.values() for m in each if m is not None}
+        numbers = {key: number for number, key in enumerate(self.masks)}
+        self.mask_numbers = {name: [numbers.get(id(m)) for m in masks[name]] for name in masks}
 
     def run(self) -> dict[str, Value]:
         execution, plan, size = self.execution, self.plan, self.grid.size
@@ -95,8 +97,8 @@ class LoopRun:
         keys = {node.name: execution.key_for(node) for node in self.plain}
         frames = _Frames(
             {name: self._outer_frames([name]) for name in self.outer if name not in vectors},
-            [self._folded_rows(mask) for mask in self.masks],
-            self._folded_rows(self.layout.clock(self.grid).times),
+            [self.fold_rows(mask) for mask in self.masks.values()],
+            self.fold_rows(self.layout.clock(self.grid).times),
         )
         # The tuned loop stops at each shard's own longest sequence.
         counters = modules_of_type(self.modules, ClipCounter).values()
@@ -205,19 +207,6 @@ class LoopRun:
             jnp.result_type(jnp.float32, *arrays, *jax.tree.leaves(nnx.state(used, nnx.Param)))
         )
 
-    def _number(self, mask: Any) -> int | None:
-        if mask is None:
-            return None
-        for number, known in enumerate(self.masks):
-            if known is mask:
-                return number
-        self.masks.append(mask)
-        return len(self.masks) - 1
-
-    def _folded_rows(self, rows: Any) -> Array:
-        rows = jnp.broadcast_to(rows, (self.layout.batch, self.grid.size))
-        return fold(rows[..., None], self.phases)
-
     def _outer_frames(self, names: list[str]) -> Array:
         parts = [
             self.execution.read(Edge(name, self.nodes[0], 0, Window()), self.grid) for name in names
@@ -229,7 +218,7 @@ class LoopRun:
         layers = [self.execution.components[node.component or ""] for node in nodes]
         x = self._outer_frames(group.outer) if group.outer else None
         mask = self.layout.mask(group.names[0])
-        counted = None if mask is None else self._folded_rows(mask)
+        counted = None if mask is None else self.fold_rows(mask)
         return matmul_of(group, layers, x, counted, self.dtype)
 
     def _first_ring(self, name: str) -> Array:

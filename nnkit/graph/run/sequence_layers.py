@@ -32,9 +32,8 @@ def run_recurrent(execution: Execution, node: Node, op: Recurrent) -> Value:
         if not isinstance(layout, Resumable):
             return module(x, lengths, key=key)[0]
         zeros = jax.tree.map(by_stream, module.initial_state(len(x), x.dtype))
-        y, state = module(
-            x, lengths, jax.tree.map(by_phase, layout.recall(node.name, zeros)), key=key
-        )
+        state = jax.tree.map(by_phase, layout.recall(node.name, zeros))
+        y, state = module(x, lengths, state, key=key)
         layout.remember(node.name, jax.tree.map(by_stream, state))
         return y
 
@@ -44,16 +43,12 @@ def run_recurrent(execution: Execution, node: Node, op: Recurrent) -> Value:
     def by_phase(part: Array) -> Array:
         return part.swapaxes(0, 1).reshape(part.shape[1], len(x), -1)
 
-    def folded(rows: Any) -> Array:
-        return fold(jnp.broadcast_to(rows, (layout.batch, grid.size))[..., None], phases)[..., 0]
-
-    valid = folded(True if mask is None else mask)
+    valid = layout.fold_rows(grid, phases, True if mask is None else mask)[..., 0]
     if layout.aligned:
         y = call(masked(x, valid), valid.sum(axis=1))
     elif isinstance(layout, Packed):
-        y = _by_sequence(
-            call, x, valid, folded(layout.clock(grid).sequences), layout.packed.shape[1]
-        )
+        sequences = layout.fold_rows(grid, phases, layout.clock(grid).sequences)[..., 0]
+        y = _by_sequence(call, x, valid, sequences, layout.packed.shape[1])
     else:
         y = _by_sequence(call, x, valid, jnp.zeros(valid.shape, jnp.int32), 1)
     return Value(unfold(masked(y, valid), phases, grid.size), grid)

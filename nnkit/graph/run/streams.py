@@ -77,13 +77,13 @@ class Resumable(Layout):
         self.recurrences: dict[str, Any] = {}
 
     def feed(self, name: str, frames: Array) -> Value:
-        self._keep_input(name, frames, self.added)
+        self.histories[name] = _last(frames, self.added, self._pending(name))
         return super().feed(name, frames)
 
     def extended(self, name: str, value: Value) -> Value:
         if kept := self._kept(name):
             end = value.grid.rank(self.lags.frontiers[name] + self.advance)
-            self.histories[name] = gather(value.data, end[:, None] + np.arange(-kept, 0)[None])
+            self.histories[name] = _last(value.data, end, kept)
         return value
 
     def recall(self, name: str, zeros: Any) -> Any:
@@ -100,9 +100,8 @@ class Resumable(Layout):
         self.recurrences[name] = jax.tree.map(rotated, state)
 
     def state(self) -> NetworkState:
-        state = NetworkState(
-            self.total, self.histories, self.recurrences, purpose_of(self.schedule)
-        )
+        purpose = purpose_of(self.schedule)
+        state = NetworkState(self.total, self.histories, self.recurrences, purpose)
         return state.reset(self.total == 0)
 
     def _past(self, name: str) -> int:
@@ -120,11 +119,6 @@ class Resumable(Layout):
     def _pending(self, name: str) -> int:
         """Input frames to keep: those still to be read, and at least the last, for padding."""
         return self.lags.histories[name] - min(self.lags.frontiers[name], 0) + self.schedule.modulus
-
-    def _keep_input(self, name: str, frames: Array, ends: Array) -> None:
-        self.histories[name] = gather(
-            frames, ends[:, None] + np.arange(-self._pending(name), 0)[None]
-        )
 
 
 class Streamed(Resumable):
@@ -176,8 +170,8 @@ class Streamed(Resumable):
     def stop(self, name: str) -> Int[Array, " batch"]:
         return self.lags.frontiers[name] + self.advance
 
-    def history(self, name: str) -> int:
-        return self.lags.histories[name]
+    def readable_grid(self, name: str) -> Grid:
+        return self.grid(name)._replace(first=self.lags.frontiers[name] - self.lags.histories[name])
 
     def mask(self, name: str) -> Mask:
         grid, span = self.grid(name), self.schedule.counted(name)
@@ -187,18 +181,16 @@ class Streamed(Resumable):
         return self._masks[key]
 
     def feed(self, name: str, frames: Array) -> Value:
-        pending, grid = self._pending(name), self.grid(name)
+        pending, grid = self._pending(name), self.readable_grid(name)
         frames = self._after_history(name, frames, pending)
-        self._keep_input(name, frames, pending + self.added)
-        grid = grid._replace(first=grid.first - self.lags.histories[name])
+        self.histories[name] = _last(frames, pending + self.added, pending)
         times = jnp.clip(self.clock(grid).times, 0, self.total[:, None] - 1)
         frames = gather(frames, times + (pending - self.had)[:, None])
         return Value(masked(frames, self.total[:, None] > 0), grid)
 
     def extended(self, name: str, value: Value) -> Value:
         if kept := self._kept(name):
-            grid = value.grid._replace(first=value.grid.first - self.lags.histories[name])
-            value = Value(self._after_history(name, value.data, kept), grid)
+            value = Value(self._after_history(name, value.data, kept), self.readable_grid(name))
         return super().extended(name, value)
 
     def recall(self, name: str, zeros: Any) -> Any:
@@ -230,6 +222,10 @@ class Streamed(Resumable):
         if self.previous is not None:
             history = _conformed(name, self.previous.histories.get(name), history)
         return jnp.concatenate([history, frames], axis=1)
+
+
+def _last(frames: Array, ends: Array, count: int) -> Array:
+    return gather(frames, ends[:, None] + np.arange(-count, 0)[None])
 
 
 def _conformed(name: str, stored: Any, zeros: Any) -> Any:

@@ -39,6 +39,10 @@ def edges(node: Node) -> Iterator[Edge]:
         yield Edge(source, node, index, node.op.read(index))
 
 
+def inner_edges(nodes: Mapping[str, Node]) -> list[Edge]:
+    return [edge for node in nodes.values() for edge in edges(node) if edge.source in nodes]
+
+
 def find_blocks(nodes: Mapping[str, Node]) -> list[Block]:
     """Raises a `ValueError` that names the nodes of a loop that cannot be run."""
     graph = nx.DiGraph()
@@ -58,8 +62,7 @@ def ordered(nodes: Mapping[str, Node], counts: Callable[[Edge], bool], fault: st
     """Sorts `nodes` by the edges among them that count. A cycle of those is a `fault`."""
     graph = nx.DiGraph()
     graph.add_nodes_from(nodes)
-    inner = (edge for node in nodes.values() for edge in edges(node) if edge.source in nodes)
-    graph.add_edges_from((edge.source, edge.node.name) for edge in inner if counts(edge))
+    graph.add_edges_from((e.source, e.node.name) for e in inner_edges(nodes) if counts(e))
     try:
         return tuple(nx.topological_sort(graph))
     except nx.NetworkXUnfeasible:
@@ -70,17 +73,13 @@ def ordered(nodes: Mapping[str, Node], counts: Callable[[Edge], bool], fault: st
 
 
 def _block(nodes: dict[str, Node]) -> Block:
-    inner = [edge for node in nodes.values() for edge in edges(node) if edge.source in nodes]
-    if not inner:
+    if not (inner := inner_edges(nodes)):
         (node,) = nodes.values()
         stride = node.op.stride if isinstance(node.op, Recurrent) else 0
         return Block((node.name,), 0, stride, (node.name,))
     for edge in inner:
-        if (
-            isinstance(edge.node.op, Recurrent | Windowed)
-            or edge.read.fixed
-            or edge.read.period > 1
-        ):
+        reads_several = isinstance(edge.node.op, Recurrent | Windowed)
+        if reads_several or edge.read.fixed or edge.read.period > 1:
             raise ValueError(
                 f"Node {edge.node.name!r} reads more than one time's frame of a sequence, so it "
                 f"cannot be in the loop of {listed(nodes)}."
@@ -93,12 +92,11 @@ def _block(nodes: dict[str, Node]) -> Block:
             f"One loop runs in both directions: {listed(past)} read the past, and "
             f"{listed(future)} the future."
         )
-    defining_order = ordered(
-        nodes,
-        lambda edge: (
-            bool(edge.read.required) or (isinstance(edge.node.op, Failover) and edge.slot == 1)
-        ),
-        "has no first frame; use a past value, or put its offset under if_defined.",
-    )
+    fault = "has no first frame; use a past value, or put its offset under if_defined."
     stride = math.gcd(*(edge.read.shift for edge in inner))
-    return Block(names, 1 if past else -1, stride, defining_order)
+    return Block(names, 1 if past else -1, stride, ordered(nodes, _defines, fault))
+
+
+def _defines(edge: Edge) -> bool:
+    """Whether its source decides where its node is defined."""
+    return bool(edge.read.required) or (isinstance(edge.node.op, Failover) and edge.slot == 1)

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from nnkit.graph.ops import At, Failover, Identity, Input, Precomputed, Recurrent, Switch
-from nnkit.graph.schedule.loops import Block, Edge, edges, find_blocks, ordered
+from nnkit.graph.schedule.loops import Block, Edge, edges, find_blocks, inner_edges, ordered
 from nnkit.graph.schedule.spans import Span
 from nnkit.graph.topology import Node, Topology, below
 
@@ -105,8 +105,7 @@ class Schedule:
         return (edge for edge in self._edges(block.names) if edge.source not in members)
 
     def delayed_edges(self, block: Block) -> list[Edge]:
-        members = set(block.names)
-        return [e for e in self._edges(block.names) if e.source in members and e.read.shift]
+        return [e for e in inner_edges({n: self.nodes[n] for n in block.names}) if e.read.shift]
 
     def _edges(self, names: Iterable[str]) -> Iterator[Edge]:
         return (edge for name in names for edge in edges(self._all[name]))
@@ -193,7 +192,7 @@ class Schedule:
 
         members = {name: self.nodes[name] for name in block.names}
         ordered(members, open_ended, "needs no input at any time, so it has no first frame.")
-        inner = [edge for edge in self._edges(block.names) if edge.source in members]
+        inner = inner_edges(members)
         limits = [self.available(edge) for edge in inner if not open_ended(edge)]
         widest = functools.reduce(Span.hull, limits, span)
         further = sum(edge.read.shift for edge in inner if open_ended(edge))

@@ -1,0 +1,1 @@
+"""From expressions or a file's nodes to a checked topology, with the width of every node."""
