@@ -14,13 +14,11 @@ import numpy as np
 
 from nnkit._core.errors import InputError, NaNOutputError, raise_problems
 from nnkit._core.files import OutputIsInputError
-from nnkit.ctc import Recogniser
 from nnkit.data import FeatureConfig, Utterance
 from nnkit.data.features import Features
 from nnkit.data.loading import FeatureReader
-from nnkit.recognition.streams import Stream
+from nnkit.recognition import Recogniser
 from nnkit.transducer import Hypothesis
-from nnkit.transducer.recogniser import TransducerRecogniser
 
 __all__ = ["Transcript", "decode"]
 
@@ -40,7 +38,9 @@ class Transcript(NamedTuple):
     """An utterance's recognised words.
 
     Attributes:
-        hypotheses: A transducer's n-best list; empty for CTC.
+        utterance: The recording, with its key.
+        words: The words that were chosen.
+        hypotheses: The n-best list that they were chosen from. A greedy search gives one entry.
     """
 
     utterance: Utterance
@@ -49,7 +49,7 @@ class Transcript(NamedTuple):
 
 
 def decode(
-    recogniser: Recogniser | TransducerRecogniser,
+    recogniser: Recogniser,
     recordings: Iterable[Utterance | str | Path],
     beam: int | None = None,
     *,
@@ -60,13 +60,13 @@ def decode(
     allow_commands: bool = False,
     on_error: Callable[[Utterance, InputError], object] | None = None,
 ) -> Iterator[Transcript]:
-    """Yields a transcript of each recording, in order, as `nnkit decode` prints them.
+    """Transcribes each recording, in order, as `nnkit decode` prints them.
 
     Args:
         recogniser: The model, with its features and tokens.
         recordings: Audio files, or the utterances of a data directory.
-        beam: Use beam search, not greedy.
-        length_normalise: Rank a transducer's n-best list by score per token.
+        beam: How many hypotheses a beam search keeps. By default the search is greedy.
+        length_normalise: Rank the n-best list by score per token.
         minimum_risk: Choose from that list by expected word error.
         channel: Which of a recording's channels to take, from 0, instead of the model's setting.
         resample: Convert audio at another rate than the model's.
@@ -74,14 +74,15 @@ def decode(
         on_error: Is called with each recording that cannot be used, and the reason. That recording
             is then skipped.
 
+    Returns:
+        An iterator that reads and decodes the recordings as it goes.
+
     Raises:
         InputError: Without `on_error`, at the first bad recording, once all before it have been
             yielded. It names that one, and the bad ones after it.
     """
     if isinstance(recordings, str | Path):
         raise ValueError(f"recordings is one path, expected a list: [{str(recordings)!r}].")
-    if (length_normalise or minimum_risk) and not isinstance(recogniser, TransducerRecogniser):
-        raise ValueError("length_normalise and minimum_risk need a transducer.")
     config = _with_conversions(recogniser.features, channel, resample)
     utterances = (_utterance(each, config) for each in recordings)
     reader = FeatureReader(config, allow_commands=allow_commands)
@@ -112,7 +113,7 @@ def _utterance(recording: Utterance | str | Path, config: FeatureConfig) -> Utte
 
 @dataclass
 class _Decoder:
-    recogniser: Recogniser | TransducerRecogniser
+    recogniser: Recogniser
     beam: int | None
     length_normalise: bool
     minimum_risk: bool
@@ -170,24 +171,22 @@ class _Decoder:
             raise failure
 
     def _batched(self, window: Sequence[tuple[Utterance, Features]]) -> Iterable[Transcript]:
-        recogniser, (utterances, features) = self.recogniser, zip(*window, strict=True)
-        if isinstance(recogniser, Recogniser):
-            return map(Transcript, utterances, recogniser.transcribe(features, self.beam))
-        lists = recogniser.search(features, self.beam, length_normalise=self.length_normalise)
-        words = [recogniser.choose(entries, self.minimum_risk) for entries in lists]
-        return map(Transcript, utterances, words, lists)
+        utterances, features = zip(*window, strict=True)
+        lists = self.recogniser.search(features, self.beam, length_normalise=self.length_normalise)
+        return map(self._transcript, utterances, lists)
 
     def _streamed(self, utterance: Utterance, blocks: Iterable[Features]) -> Transcript:
-        recogniser = self.recogniser
+        stream = self.recogniser.stream(self.beam, length_normalise=self.length_normalise)
         try:
-            if isinstance(recogniser, Recogniser):
-                return Transcript(utterance, _fed(recogniser.stream(self.beam), blocks))
-            stream = recogniser.stream(self.beam, length_normalise=self.length_normalise)
-            _fed(stream, blocks)
+            for block in blocks:
+                stream.feed(block)
+            stream.finish()
         except NaNOutputError:
             raise NaNOutputError(utterance.key) from None
-        entries = stream.hypotheses
-        return Transcript(utterance, recogniser.choose(entries, self.minimum_risk), entries)
+        return self._transcript(utterance, stream.hypotheses)
+
+    def _transcript(self, utterance: Utterance, entries: Sequence[Hypothesis]) -> Transcript:
+        return Transcript(utterance, self.recogniser.choose(entries, self.minimum_risk), entries)
 
 
 def _take(blocks: Iterator[Features], most_frames: int) -> tuple[list[Features], bool]:
@@ -208,9 +207,3 @@ def _whole(utterance: Utterance, blocks: Iterable[Features]) -> Features:
             "at once. If memory runs out, cut the recording with a segments file."
         )
     return frames
-
-
-def _fed(stream: Stream, blocks: Iterable[Features]) -> tuple[str, ...]:
-    for block in blocks:
-        stream.feed(block)
-    return stream.finish()

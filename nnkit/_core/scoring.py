@@ -9,7 +9,14 @@ from rapidfuzz.distance import Levenshtein
 
 
 class WordErrors(NamedTuple):
-    """Counts pooled over a corpus. `words` is the length of the references."""
+    """The word errors of some transcripts, pooled. It prints as a rate and its counts.
+
+    Attributes:
+        substitutions: The reference words that were recognised as other words.
+        insertions: The recognised words that stand for no reference word.
+        deletions: The reference words that were not recognised.
+        words: The length of the references.
+    """
 
     substitutions: int
     insertions: int
@@ -18,10 +25,12 @@ class WordErrors(NamedTuple):
 
     @property
     def errors(self) -> int:
+        """The number of errors of all three kinds."""
         return self.substitutions + self.insertions + self.deletions
 
     @property
     def rate(self) -> float:
+        """The errors for each reference word, as a fraction."""
         return self.errors / max(self.words, 1)
 
     def __str__(self) -> str:
@@ -32,7 +41,12 @@ class WordErrors(NamedTuple):
 
 
 class FrameScore(NamedTuple):
-    """The cross-entropy per labelled frame, and the share of those whose best class is right."""
+    """How well a model classifies the labelled frames of a data set.
+
+    Attributes:
+        loss: The cross-entropy for each labelled frame, in nats.
+        accuracy: The share of those frames whose likeliest class is the label.
+    """
 
     loss: float
     accuracy: float
@@ -41,7 +55,15 @@ class FrameScore(NamedTuple):
 def word_errors(
     references: Iterable[Sequence[str]], hypotheses: Iterable[Sequence[str]]
 ) -> WordErrors:
-    """Aligns each hypothesis, a sequence of words, with its reference."""
+    """Aligns each hypothesis with its reference, and counts the word errors.
+
+    Args:
+        references: The words that were said, for each utterance.
+        hypotheses: The words that were recognised, in the same order.
+
+    Returns:
+        The counts over all of the utterances.
+    """
     edits: Counter[str] = Counter()
     words = 0
     for reference, hypothesis in zip(references, hypotheses, strict=True):
@@ -53,5 +75,12 @@ def word_errors(
 
 
 def words_of_pieces(pieces: Iterable[str]) -> tuple[str, ...]:
-    """Joins word pieces, in which `_` or `▁` marks a word's boundary."""
+    """Joins word pieces into words.
+
+    Args:
+        pieces: The pieces, in which `_` or `▁` marks a word's boundary.
+
+    Returns:
+        The words, without those marks.
+    """
     return tuple(word for word in re.split("[_▁]", "".join(pieces)) if word)

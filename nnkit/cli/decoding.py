@@ -12,15 +12,12 @@ import typer
 
 from nnkit._core.errors import InputError
 from nnkit._core.files import open_atomically, writing
+from nnkit._core.sizes import MAX_BEAM
 from nnkit.cli.app import AllowCommands, app, report
 
 if TYPE_CHECKING:
     from nnkit.data import Utterance, Vocabulary
     from nnkit.decoding import Transcript
-    from nnkit.transducer.recogniser import TransducerRecogniser
-
-# The searches' own limit, which cannot be imported without NumPy.
-MAX_BEAM = 1024
 
 
 @app.command()
@@ -35,14 +32,12 @@ def decode(
     beam: Annotated[
         int | None, typer.Option(min=1, max=MAX_BEAM, help="Use beam search, not greedy.")
     ] = None,
-    mbr: Annotated[
-        bool, typer.Option("--mbr", help="Choose by expected word error. For a transducer.")
-    ] = False,
+    mbr: Annotated[bool, typer.Option("--mbr", help="Choose by expected word error.")] = False,
     length_normalise: Annotated[
-        bool, typer.Option("--length-normalise", help="Rank by score per token. For a transducer.")
+        bool, typer.Option("--length-normalise", help="Rank by score per token.")
     ] = False,
     nbest: Annotated[
-        Path | None, typer.Option(help="Write a transducer's n-best lists here, as JSON lines.")
+        Path | None, typer.Option(help="Write the n-best lists here, as JSON lines.")
     ] = None,
     channel: Annotated[
         int | None, typer.Option(min=0, help="Take this channel of each recording; 0 is the left.")
@@ -70,11 +65,9 @@ def decode(
         )
 
     from nnkit import data, decoding, formats
-    from nnkit.transducer.recogniser import TransducerRecogniser
 
     recogniser = formats.load_recogniser(model)
-    if (mbr or length_normalise or nbest) and not isinstance(recogniser, TransducerRecogniser):
-        raise InputError(f"{model}: --mbr, --length-normalise and --nbest need a transducer.")
+    step_seconds = recogniser.step_seconds if nbest else 0.0
     recordings = audio or []
     if directory is not None:
         stored = recogniser.features.kind == "table"
@@ -99,9 +92,9 @@ def decode(
         ):
             utterance, words, _ = transcript
             print(utterance.key, *words, flush=True)
-            if lists and isinstance(recogniser, TransducerRecogniser):
+            if lists:
                 with writing(nbest):
-                    lists.write(_nbest_line(recogniser, transcript))
+                    lists.write(_nbest_line(transcript, recogniser.vocabulary, step_seconds))
             tally.score(utterance, words)
         if tally.skipped == len(recordings):
             raise InputError("no recording could be decoded.")
@@ -158,15 +151,14 @@ def _blaming(model: Path) -> Iterator[None]:
         raise InputError(f"{model}: {error}") from error
 
 
-def _nbest_line(recogniser: "TransducerRecogniser", transcript: "Transcript") -> bytes:
-    vocabulary = recogniser.vocabulary
+def _nbest_line(transcript: "Transcript", vocabulary: "Vocabulary", step_seconds: float) -> bytes:
     hypotheses = [
         {
             "words": vocabulary.decode(each.tokens),
             "score": each.score,
             "posterior": each.posterior,
             "tokens": [vocabulary.tokens[token - 1] for token in each.tokens],
-            "seconds": [round(frame * recogniser.step_seconds, 4) for frame in each.frames],
+            "seconds": [round(frame * step_seconds, 4) for frame in each.frames],
         }
         for each in transcript.hypotheses
     ]

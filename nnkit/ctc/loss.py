@@ -1,6 +1,8 @@
 """The CTC loss."""
 
+from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,6 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from nnkit._core.sharding import sharded_by_compiler, vary_like
-from nnkit.data.tokens import BLANK
 from nnkit.functional.intercept import sum_dtype
 from nnkit.functional.log_space import IMPOSSIBLE, log_add, log_likelihoods
 from nnkit.functional.sequences import Lengths, frame_mask, zero_padding
@@ -22,9 +23,9 @@ def ctc_loss(
     labels: Int[ArrayLike, "batch labels"],
     label_lengths: Lengths | None,
     *,
-    blank: int = BLANK,
+    blank: int = 0,
 ) -> Float[Array, " batch"]:
-    """The connectionist temporal classification loss (Graves et al., 2006).
+    """Computes the connectionist temporal classification loss (Graves et al., 2006).
 
     Padding may hold anything, NaN included.
 
@@ -49,6 +50,11 @@ def ctc_loss(
     blank = checked_blank(blank, log_probs.shape[2])
     targets = checked_transcripts(labels, steps, label_lengths, log_probs.shape, blank, "steps")
     return _compiled_loss(log_probs, targets, blank)
+
+
+def steps_needed(labels: Sequence[int]) -> int:
+    """CTC needs a step for each label, and a blank between repeats."""
+    return len(labels) + sum(left == right for left, right in pairwise(labels))
 
 
 @partial(jax.jit, static_argnums=2)

@@ -8,36 +8,43 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from nnkit._core.checks import check_size
-from nnkit.data.tokens import BLANK
+from nnkit._core.sizes import MAX_BEAM
 
-MAX_BEAM = 1024
+BLANK = 0
 LogProbs = Float[ArrayLike, "steps tokens"]
+Transcript = tuple[tuple[int, ...], tuple[int, ...], float]
+"""Tokens, the step at which each was emitted, and the log-probability of the paths found."""
 
 # A prefix is known by the hash of all but its last token, and that token. It is spelt by a linked
-# list. So a step's cost does not grow with its length, and a prefix that is dropped is freed.
+# list of tokens and their steps. So a step's cost does not grow with its length, and a prefix that
+# is dropped is freed.
 _Prefix = tuple[int, int]
-_Spelling = tuple["_Spelling", int] | None
+_Spelling = tuple["_Spelling", int, int] | None
 _EMPTY: _Prefix = (0, BLANK)
+_LOG_2 = math.log(2)
 _HASH_MODULUS = (1 << 127) - 1
 _HASH_BASE = 0x2360ED051FC65DA44385DF649FCCF645
 
 
 def greedy_search(log_probs: LogProbs) -> list[int]:
-    """The tokens of the likeliest alignment.
+    """Takes the likeliest token at each step, and removes repeats and blanks.
 
     Args:
-        log_probs: One utterance's, without its padding. Logits serve too. The blank is 0.
+        log_probs: One utterance's scores, without its padding. Logits serve too. The blank is 0.
+
+    Returns:
+        The tokens of the likeliest alignment.
     """
     search = GreedySearch()
     search.advance(log_probs)
-    return search.best()
+    return list(search.transcripts()[0][0])
 
 
 def beam_search(log_probs: LogProbs, beam: int) -> list[tuple[list[int], float]]:
-    """Prefix search, which sums over each transcript's alignments.
+    """Runs prefix beam search, which sums over each transcript's alignments.
 
     Args:
-        log_probs: One utterance's, without its padding. Logits serve too. The blank is 0.
+        log_probs: One utterance's scores, without its padding. Logits serve too. The blank is 0.
         beam: How many prefixes survive a step, and how many tokens extend each.
 
     Returns:
@@ -45,7 +52,7 @@ def beam_search(log_probs: LogProbs, beam: int) -> list[tuple[list[int], float]]
     """
     search = PrefixSearch(beam)
     search.advance(log_probs)
-    return search.transcripts()
+    return [(list(tokens), score) for tokens, _, score in search.transcripts()]
 
 
 class GreedySearch:
@@ -53,15 +60,19 @@ class GreedySearch:
 
     def __init__(self) -> None:
         self._tokens: list[int] = []
-        self._last = BLANK
+        self._steps: list[int] = []
+        self._last, self._time, self._score = BLANK, 0, 0.0
 
     def advance(self, log_probs: LogProbs) -> None:
-        best = _checked(log_probs).argmax(axis=1)
-        self._tokens += best[(best != BLANK) & (np.diff(best, prepend=self._last) != 0)].tolist()
-        self._last = best[-1] if len(best) else self._last
+        best = (scores := _checked(log_probs)).argmax(axis=1)
+        emitted = np.flatnonzero((best != BLANK) & (np.diff(best, prepend=self._last) != 0))
+        self._tokens += best[emitted].tolist()
+        self._steps += (self._time + emitted).tolist()
+        self._score += float(scores[np.arange(len(best)), best].sum(dtype=np.float64))
+        self._last, self._time = best[-1] if len(best) else self._last, self._time + len(best)
 
-    def best(self) -> list[int]:
-        return list(self._tokens)
+    def transcripts(self) -> list[Transcript]:
+        return [(tuple(self._tokens), tuple(self._steps), self._score)]
 
 
 class PrefixSearch:
@@ -75,18 +86,16 @@ class PrefixSearch:
         # Each prefix's log-probability of ending in a blank, and of ending in its last token.
         self._scores = {_EMPTY: (0.0, -math.inf)}
         self._spellings: dict[_Prefix, _Spelling] = {_EMPTY: None}
+        self._time = 0
 
     def advance(self, log_probs: LogProbs) -> None:
         for row in _normalised(_checked(log_probs)):
             best_tokens = np.argsort(-row[1:], kind="stable")[: self._beam] + 1
             self._step(row.tolist(), best_tokens.tolist())
 
-    def best(self) -> list[int]:
-        return _spell(self._spellings[next(iter(self._scores))])
-
-    def transcripts(self) -> list[tuple[list[int], float]]:
+    def transcripts(self) -> list[Transcript]:
         return [
-            (_spell(self._spellings[prefix]), _log_add(*score))
+            (*_spell(self._spellings[prefix]), _log_add(*score))
             for prefix, score in self._scores.items()
             if max(score) > -math.inf
         ]
@@ -96,7 +105,7 @@ class PrefixSearch:
             prefix: (_log_add(*score) + frame[BLANK], score[1] + frame[prefix[1]])
             for prefix, score in self._scores.items()
         }
-        parents = {}
+        parents, carried = {}, dict(candidates)
         for (start, last), (after_blank, after_token) in self._scores.items():
             parent = (start * _HASH_BASE + last) % _HASH_MODULUS
             parents[parent] = self._spellings[start, last]
@@ -108,11 +117,13 @@ class PrefixSearch:
         self._scores = dict(
             heapq.nlargest(self._beam, candidates.items(), lambda item: _log_add(*item[1]))
         )
-        old = self._spellings
-        self._spellings = {
-            prefix: old[prefix] if prefix in old else (parents[prefix[0]], prefix[1])
-            for prefix in self._scores
-        }
+        old, self._spellings = self._spellings, {}
+        for prefix, score in self._scores.items():
+            # Its last token is dated now if that is when most of its probability emits it.
+            is_old = prefix in old and _log_add(*score) <= _log_add(*carried[prefix]) + _LOG_2
+            link = old[prefix] if is_old else (parents[prefix[0]], prefix[1], self._time)
+            self._spellings[prefix] = link
+        self._time += 1
 
 
 def _checked(log_probs: LogProbs) -> np.ndarray:
@@ -138,12 +149,13 @@ def _normalised(scores: np.ndarray) -> np.ndarray:
     return scores - np.log(np.exp(scores).sum(axis=1, keepdims=True))
 
 
-def _spell(spelling: _Spelling) -> list[int]:
-    tokens = []
+def _spell(spelling: _Spelling) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    tokens, steps = [], []
     while spelling is not None:
-        spelling, token = spelling
+        spelling, token, step = spelling
         tokens.append(token)
-    return tokens[::-1]
+        steps.append(step)
+    return tuple(tokens[::-1]), tuple(steps[::-1])
 
 
 def _log_add(left: float, right: float) -> float:

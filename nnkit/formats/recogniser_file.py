@@ -1,27 +1,23 @@
-"""The model file of a CTC recogniser: architecture, features, tokens and weights."""
+"""Saving and loading a recogniser. A CTC one is a network with its features and tokens."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 from flax import nnx
 
 from nnkit._core.errors import InputError
 from nnkit._core.settings import Settings
-from nnkit.ctc import CTCModel, ModelConfig, Recogniser
 from nnkit.data import FeatureConfig, Vocabulary
-from nnkit.formats.container import (
-    CTC,
-    TRANSDUCER,
-    Container,
-    read_container,
-    write_container,
-)
+from nnkit.formats.container import CTC, TRANSDUCER, Container, read_container
 from nnkit.formats.file_kinds import KALDI_MODEL, kind_of, refuse_other_kinds
 from nnkit.formats.network_file import network_from, save_network
 from nnkit.formats.transducer_file import save_transducer, transducer_from
-from nnkit.formats.weights import check_finite, fill_weights, weights_of
-from nnkit.transducer.recogniser import TransducerRecogniser
+from nnkit.formats.weights import check_finite, fill_weights
+from nnkit.recognition import CTCModel, ModelConfig, Recogniser
+from nnkit.recognition.encoder import encoder_network, new_lstm, set_normalisation
+from nnkit.transducer import Transducer
 
 
 class _Description(Settings):
@@ -30,42 +26,41 @@ class _Description(Settings):
     model: ModelConfig
 
 
-def save_recogniser(recogniser: Recogniser | TransducerRecogniser, path: str | Path) -> None:
-    """Writes the file atomically. Every setting is stored, so later defaults cannot change it.
+def save_recogniser(recogniser: Recogniser, path: str | Path) -> None:
+    """Writes a recogniser's model file, atomically.
 
-    A network's components of your own keep their weights, but not their code: pass them to
-    `load_recogniser` as `custom`.
+    Every setting is stored, so later defaults cannot change the model. A network's components of
+    your own keep their weights, but not their code: pass them to `load_recogniser` as `custom`.
+
+    Args:
+        recogniser: The model, with its features and tokens.
+        path: The file to write.
 
     Raises:
         ValueError: Names a part of the model that a file cannot hold. Nothing is written.
     """
-    if not isinstance(recogniser, Recogniser | TransducerRecogniser):
+    if not isinstance(recogniser, Recogniser):
         raise ValueError(
-            f"recogniser is a {type(recogniser).__name__}, expected a Recogniser or a "
-            "TransducerRecogniser, which has features and tokens too. nnkit.save saves a Network."
+            f"recogniser is a {type(recogniser).__name__}, expected a Recogniser, which has "
+            "features and tokens too. nnkit.save saves a Network."
         )
-    if isinstance(recogniser, TransducerRecogniser):
+    if isinstance(recogniser.model, Transducer):
         save_transducer(recogniser, Path(path))
         return
-    model = recogniser.model
-    if not isinstance(model, CTCModel):
-        save_network(recogniser.as_network(), Path(path))
-        return
-    recogniser.check_standard()
-    check_finite(tensors := weights_of(model))
-    description = _Description(
-        features=recogniser.features, vocabulary=recogniser.vocabulary, model=model.config
-    )
-    write_container(Path(path), CTC, description.model_dump(mode="json"), tensors)
+    network = recogniser.as_network()
+    check_finite({name: each[...] for name, each in network.parameters_of().items()})
+    save_network(network, Path(path))
 
 
-def load_recogniser(
-    path: str | Path, *, custom: Mapping[str, Any] | None = None
-) -> Recogniser | TransducerRecogniser:
-    """Reads a model file, in inference mode.
+def load_recogniser(path: str | Path, *, custom: Mapping[str, Any] | None = None) -> Recogniser:
+    """Reads the model file of a CTC or transducer recogniser. No code in the file is run.
 
     Args:
+        path: The file, as training or `save_recogniser` wrote it.
         custom: A function or module for each component of a user's own, as in `nnkit.load`.
+
+    Returns:
+        The recogniser, with its model in inference mode.
 
     Raises:
         InputError: The file is missing, damaged, not a recogniser or from a newer nnkit.
@@ -89,11 +84,18 @@ def load_recogniser(
 
 
 def recogniser_from(container: Container) -> Recogniser:
-    path, _, header, _ = container
-    description = _Description.parse(header, path)
-    sizes = description.features.dimension, description.vocabulary.size
+    """Migrates a file of the `ctc` kind, which holds the built-in model's config and weights."""
+    stored = _Description.parse(container.description, container.path)
+    width, tokens = stored.features.dimension, stored.vocabulary.size
+
+    def stored_parts() -> dict[str, Any]:
+        lstm = new_lstm(stored.model, width, rngs := nnx.Rngs(0))
+        parts = {name: nnx.Variable(jnp.zeros(width)) for name in ("feature_mean", "feature_scale")}
+        return parts | {"lstm": lstm, "output": nnx.Linear(lstm.out_features, tokens, rngs=rngs)}
+
     # Abstract, so that nothing is drawn or allocated on the word of a header alone.
-    model = nnx.eval_shape(lambda: CTCModel(description.model, *sizes, rngs=nnx.Rngs(0)))
-    fill_weights(model, container)
-    model.eval()
-    return Recogniser(description.features, description.vocabulary, model)
+    fill_weights(parts := nnx.eval_shape(stored_parts), container)
+    network = encoder_network(parts["lstm"], stored.model.stack_frames, parts["output"])
+    set_normalisation(network, parts["feature_mean"][...], parts["feature_scale"][...])
+    network.eval()
+    return Recogniser(stored.features, stored.vocabulary, CTCModel(network, width, tokens))

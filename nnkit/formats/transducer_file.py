@@ -15,9 +15,10 @@ from nnkit.formats.network_file import network_from, stored_form
 from nnkit.formats.weights import check_finite, fill_weights, weights_of
 from nnkit.graph import Network
 from nnkit.layers.structure import overrides
+from nnkit.recognition import Recogniser
+from nnkit.recognition.architecture import MOST_SYMBOLS, Architecture
+from nnkit.recognition.encoder import encoder_width
 from nnkit.transducer import Transducer
-from nnkit.transducer.architecture import MOST_SYMBOLS, Architecture, encoder_width
-from nnkit.transducer.recogniser import TransducerRecogniser
 
 _ENCODER = "encoder/"
 
@@ -30,7 +31,7 @@ class _Description(Settings):
     encoder: dict[str, Any]
 
 
-def save_transducer(recogniser: TransducerRecogniser, path: Path) -> None:
+def save_transducer(recogniser: Recogniser, path: Path) -> None:
     model = recogniser.model
     if not isinstance(model.encoder, Network) or overrides(model.encoder, Network, "__call__"):
         raise ValueError(
@@ -57,9 +58,7 @@ def save_transducer(recogniser: TransducerRecogniser, path: Path) -> None:
     write_container(path, TRANSDUCER, header, tensors | rest)
 
 
-def transducer_from(
-    container: Container, custom: Mapping[str, Any] | None = None
-) -> TransducerRecogniser:
+def transducer_from(container: Container, custom: Mapping[str, Any] | None = None) -> Recogniser:
     """`custom` is for the encoder; see `network_from`."""
     path, _, header, tensors = container
     stored = _Description.parse(header, path)
@@ -75,7 +74,7 @@ def transducer_from(
     fill_weights(_rest(model), container._replace(tensors=rest))
     model.encoder = encoder
     model.eval()
-    return TransducerRecogniser(stored.features, stored.vocabulary, model, stored.max_symbols)
+    return Recogniser(stored.features, stored.vocabulary, model, stored.max_symbols)
 
 
 def _rest(model: Transducer) -> dict[str, Any]:

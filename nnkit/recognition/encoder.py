@@ -1,4 +1,4 @@
-"""The recognisers' built-in encoder, as a module and as a network's nodes."""
+"""The built-in encoder: a network that normalises features, stacks frames and runs an LSTM."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -7,23 +7,33 @@ import jax.numpy as jnp
 import numpy as np
 import pydantic
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jax.typing import ArrayLike
 
 from nnkit import layers
-from nnkit._core.modules import copy_of
 from nnkit._core.settings import Settings
-from nnkit.functional.sequences import Lengths, lengths_or_full, zero_padding
-from nnkit.graph import Builder
-from nnkit.graph.build.builder import Ref
+from nnkit.data.features import Features
+from nnkit.graph import Builder, Network
 from nnkit.graph.edit.precomputing import Accumulator
-from nnkit.layers import LSTM
 
 
 class ModelConfig(Settings):
-    """The architecture. All but `stack_frames` are arguments of `nnkit.LSTM`.
+    """The built-in encoder's architecture, which is the `model` section of a training config.
+
+    All but `stack_frames` are arguments of `nnkit.LSTM`.
 
     Attributes:
         stack_frames: Joins this many frames into each step, dividing the work by as much.
+        hidden_features: The number of cells in each direction of each layer.
+        layers: The number of stacked layers.
+        projection: The width to which each direction's output is projected, if any.
+        bidirectional: Whether each layer also runs backwards. Such a model cannot stream.
+        merge: How a layer joins its two directions.
+        peepholes: Whether the gates also see the cell's state.
+        cell_clip: The bound on the cell's state, if any.
+        dropout: The share of values that are dropped between layers, in training.
+        layer_norm: Whether to apply layer normalisation inside the cell.
+        zoneout: The probability that a unit keeps its old state at a step.
+        remat: Whether to recompute the forward pass in the backward one, to save memory.
     """
 
     stack_frames: int = pydantic.Field(default=2, ge=1, le=64)
@@ -40,54 +50,50 @@ class ModelConfig(Settings):
     remat: bool = False
 
 
-class Normalisation(nnx.Variable):
-    """A statistic of the training features. It is saved with the model, but not trained."""
+def new_lstm(config: ModelConfig, in_features: int, rngs: nnx.Rngs) -> layers.LSTM:
+    options = config.model_dump(exclude={"stack_frames"})
+    return layers.LSTM(in_features * config.stack_frames, **options, rngs=rngs)
 
 
-class LSTMEncoder(nnx.Module):
-    """Normalises features, stacks frames, and runs an LSTM."""
+def encoder_network(lstm: layers.LSTM, stack: int, output: nnx.Linear | None = None) -> Network:
+    """With an `output` layer, it ends in a log-softmax. It starts with no normalisation."""
+    g, width = Builder(), lstm.spec.in_features // stack
+    x = g.layer(layers.FixedBias(np.zeros(width)), g.input("input", width), name="centred")
+    x = g.layer(layers.FixedScale(np.ones(width)), x, name="normalised")
+    if stack > 1:
+        later = [g.future(x, delay, name=f"next{delay}") for delay in range(1, stack)]
+        x = g.append(x, *later, name="stacked")
+    x = g.layer(lstm, x, name="lstm", stride=stack, tags="output" if output is None else ())
+    if output is not None:
+        assert output.bias is not None
+        matrix = np.column_stack([np.asarray(output.kernel[...]).T, output.bias[...]])
+        x = g.layer(layers.Affine.from_matrix(matrix), x, name="logits")
+        g.layer(layers.LogSoftmax, x, name="output", tags="output")
+    return g.build(subsampling=stack)
 
-    def __init__(self, config: ModelConfig, in_features: int, *, rngs: nnx.Rngs):
-        self.config = config
-        self.feature_mean = Normalisation(jnp.zeros(in_features, jnp.float32))
-        self.feature_scale = Normalisation(jnp.ones(in_features, jnp.float32))
-        options = config.model_dump(exclude={"stack_frames"})
-        self.lstm = LSTM(in_features * config.stack_frames, **options, rngs=rngs)
 
-    def fit_normalisation(self, features: Iterable[Float[np.ndarray, "frames features"]]) -> None:
-        """Stores what gives `features` zero mean and unit variance."""
-        seen = Accumulator.of(features)
-        self.feature_mean.set_value(jnp.asarray(seen.mean, jnp.float32))
-        self.feature_scale.set_value(jnp.asarray(seen.inverse_deviation, jnp.float32))
+def fit_normalisation(encoder: Network, features: Iterable[Features]) -> None:
+    seen = Accumulator.of(features)
+    set_normalisation(encoder, seen.mean, seen.inverse_deviation)
 
-    def __call__(
-        self,
-        features: Float[Array | np.ndarray, "batch time features"],
-        lengths: Lengths,
-        *,
-        key: PRNGKeyArray | None = None,
-    ) -> tuple[Float[Array, "batch steps output"], Int[Array, " batch"]]:
-        """Returns each step's output, and each sequence's number of steps."""
-        mean, scale = self.feature_mean[None, None], self.feature_scale[None, None]
-        if features.ndim != 3 or features.shape[2] != mean.size:
-            raise ValueError(
-                f"features has shape {features.shape}, expected (batch, time, {mean.size})."
-            )
-        (batch, time, width), stack = features.shape, self.config.stack_frames
-        frames = lengths_or_full(lengths, batch, time)
-        x = zero_padding((features - mean) * scale, frames)
-        x = jnp.pad(x, ((0, 0), (0, -time % stack), (0, 0)))
-        steps = (frames + stack - 1) // stack
-        y, _ = self.lstm(x.reshape(batch, x.shape[1] // stack, stack * width), steps, key=key)
-        return y, steps
 
-    def wire(self, g: Builder, tags: tuple[str, ...] = ()) -> Ref:
-        """Adds an input and a copy of this encoder. The network's subsampling is `stack_frames`."""
-        stack = self.config.stack_frames
-        x = g.input("input", self.feature_mean.size)
-        x = g.layer(layers.FixedBias(-self.feature_mean[...]), x, name="centred")
-        x = g.layer(layers.FixedScale(self.feature_scale[...]), x, name="normalised")
-        if stack > 1:
-            later = [g.future(x, delay, name=f"next{delay}") for delay in range(1, stack)]
-            x = g.append(x, *later, name="stacked")
-        return g.layer(copy_of(self.lstm), x, name="lstm", stride=stack, tags=tags)
+def set_normalisation(encoder: Network, mean: ArrayLike, scale: ArrayLike) -> None:
+    encoder.layer("centred").bias.set_value(jnp.asarray(np.negative(mean), jnp.float32))
+    encoder.layer("normalised").scales.set_value(jnp.asarray(scale, jnp.float32))
+
+
+def encoder_width(network: Network, in_features: int, tokens: int | None = None) -> int:
+    """The width of its one output, or a `ValueError` if a recogniser cannot use the network."""
+    name, ivector, outputs = network.signature(network.tagged("output"))
+    inputs = {each: network.width(each) for each in (name, ivector) if each}
+    widths = {each: network.width(each) for each in outputs}
+    width = widths[outputs[0]]
+    if inputs != {name: in_features} or len(outputs) > 1 or tokens not in (None, width):
+        scores = f" for {tokens} tokens, the blank included" if tokens else ""
+        advice = " It is a Kaldi model: to train it on alignments, use 'task: hybrid'."
+        raise ValueError(
+            f"The network does not fit: it has inputs {inputs} and outputs {widths}. A recogniser "
+            f"needs one input of {in_features} features, and one output{scores}."
+            + (advice if network.kaldi.format else "")
+        )
+    return width

@@ -1,43 +1,43 @@
-"""One recording through a network, a chunk at a time: what CTC and transducer streams share."""
-
-from abc import ABC, abstractmethod
+"""One recording through a recogniser, a chunk at a time."""
 
 import numpy as np
-from jaxtyping import Array, Float, Int
 
 from nnkit._core.checks import check_size
-from nnkit._core.modules import copy_of
+from nnkit.data.features import Features
 from nnkit.graph import Network
+from nnkit.recognition.search import Search
+from nnkit.transducer import Hypothesis
 
 CHUNK_FRAMES = 1024
 
 
-def can_stream(network: object) -> bool:
-    return isinstance(network, Network) and network.look_ahead() is not None
+class Stream:
+    """Decodes one recording as its frames arrive. `Recogniser.stream` makes one.
 
+    It takes frames in any amounts, and searches them in chunks of one shape.
 
-class Stream(ABC):
-    """Takes frames in any amounts, and searches them in chunks of one shape."""
+    Args:
+        search: The model's search, which has seen nothing yet.
+        chunk_frames: How many frames are gathered before they are searched.
+    """
 
-    def __init__(self, network: object, dimension: int, chunk_frames: int):
+    def __init__(self, search: Search, chunk_frames: int):
         check_size("chunk_frames", chunk_frames)
-        if not isinstance(network, Network):
-            raise ValueError(
-                f"The encoder is a {type(network).__name__}, and a stream needs an nnkit.Network."
-            )
-        if not can_stream(network):
-            raise ValueError(
-                "The model cannot stream: it needs whole utterances, as a bidirectional one does."
-            )
-        self._network = copy_of(network, buffers=False)
-        self._network.eval()
-        [self._input] = network.inputs_of(network.tagged("output"))
-        self._chunk, self._waiting = np.zeros((1, chunk_frames, dimension), np.float32), 0
-        self._state = self._network.initial_state({self._input: self._chunk})
-        self._finished = False
+        self._search, self._network = search, streaming_network(search)
+        self._signature = self._network.signature()
+        self._chunk = np.zeros((1, chunk_frames, search.features.dimension), np.float32)
+        self._state = self._network.initial_state({self._signature.input: self._chunk})
+        self._waiting, self._finished = 0, False
 
-    def feed(self, frames: Float[np.ndarray, "frames features"]) -> None:
-        """Adds the recording's next frames."""
+    def feed(self, frames: Features) -> None:
+        """Adds the recording's next frames.
+
+        Args:
+            frames: Any number of frames, as a `[frames, features]` matrix.
+
+        Raises:
+            ValueError: The frames have another width, or the stream has finished.
+        """
         _, size, dimension = self._chunk.shape
         if np.shape(frames)[1:] != (dimension,):
             raise ValueError(
@@ -53,25 +53,39 @@ class Stream(ABC):
                 self._run_chunk()
 
     def finish(self) -> tuple[str, ...]:
-        """Ends the recording, and returns its words."""
+        """Ends the recording, and searches the frames that are left.
+
+        Returns:
+            The recording's words.
+        """
         if not self._finished:
             self._finished = True
             self._run_chunk()
         return self.words
 
     @property
-    @abstractmethod
+    def hypotheses(self) -> list[Hypothesis]:
+        """The n-best list for the chunks so far."""
+        return self._search.hypotheses()
+
+    @property
     def words(self) -> tuple[str, ...]:
         """The best words for the chunks so far. A beam search may yet revise them."""
-
-    @abstractmethod
-    def _search(self, outputs: Float[Array, "1 steps width"], steps: Int[Array, "1"]) -> None:
-        """Goes on with the network's next outputs."""
+        return self._search.vocabulary.decode(self.hypotheses[0].tokens)
 
     def _run_chunk(self) -> None:
         lengths, final = np.array([self._waiting], np.int32), np.array([self._finished])
-        result = self._network({self._input: self._chunk}, lengths, state=self._state, final=final)
+        inputs = {self._signature.input: self._chunk}
+        result = self._network(inputs, lengths, state=self._state, final=final)
         # JAX may still be reading the old chunk.
         self._chunk, self._waiting, self._state = np.zeros_like(self._chunk), 0, result.state
-        [outputs] = result.outputs.values()
-        self._search(outputs, result.lengths)
+        self._search.advance(result.outputs[self._signature.output], result.lengths)
+
+
+def streaming_network(search: Search) -> Network:
+    """Raises a `ValueError` that says why the model cannot stream."""
+    if (network := search.network()).look_ahead() is None:
+        raise ValueError(
+            "The model cannot stream: it needs whole utterances, as a bidirectional one does."
+        )
+    return network

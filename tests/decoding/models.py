@@ -5,12 +5,10 @@ import numpy as np
 import soundfile
 from flax import nnx
 
-from nnkit import Builder
-from nnkit.ctc import CTCModel, ModelConfig, Recogniser
 from nnkit.data import FeatureConfig, Vocabulary
-from nnkit.recognition.encoder import LSTMEncoder
-from nnkit.transducer.architecture import Architecture, JointConfig, PredictorConfig
-from nnkit.transducer.recogniser import TransducerRecogniser
+from nnkit.recognition import CTCModel, ModelConfig, Recogniser
+from nnkit.recognition.architecture import Architecture, JointConfig, PredictorConfig
+from nnkit.recognition.encoder import encoder_network, fit_normalisation, new_lstm
 
 FEATURES = FeatureConfig(sample_rate=8000, mel_bins=6)
 VOCABULARY = Vocabulary(unit="words", tokens=("één", "twee", "三"))
@@ -30,23 +28,18 @@ def record(path, seed, seconds):
 
 def recogniser(kind, bidirectional=False):
     config = ModelConfig(hidden_features=8, layers=1, stack_frames=3, bidirectional=bidirectional)
-    rngs = nnx.Rngs(0)
+    rngs, seen = nnx.Rngs(0), [np.linspace(16, 25, 6) + np.array([[-3], [3]])]
     if kind == "ctc":
         model = CTCModel(config, 6, VOCABULARY.size, rngs=rngs)
-        return Recogniser(FEATURES, VOCABULARY, _lively(_normalised(model)))
-    g = Builder()
-    _normalised(LSTMEncoder(config, 6, rngs=rngs)).wire(g, ("output",))
+        model.fit_normalisation(seen)
+        return Recogniser(FEATURES, VOCABULARY, _lively(model))
+    fit_normalisation(encoder := encoder_network(new_lstm(config, 6, rngs), 3), seen)
     architecture = Architecture(
         predictor=PredictorConfig(features=8), joint=JointConfig(features=8), simple_joint=False
     )
     width = 16 if bidirectional else 8
-    model = architecture.build(g.build(subsampling=3), width, VOCABULARY.size, rngs)
-    return TransducerRecogniser(FEATURES, VOCABULARY, _lively(model), max_symbols=2)
-
-
-def _normalised(encoder):
-    encoder.fit_normalisation([np.linspace(16, 25, 6) + np.array([[-3], [3]])])
-    return encoder
+    model = architecture.build(encoder, width, VOCABULARY.size, rngs)
+    return Recogniser(FEATURES, VOCABULARY, _lively(model), max_symbols=2)
 
 
 def _lively(model):

@@ -10,7 +10,7 @@ import pytest
 import soundfile
 from scipy.signal import resample_poly
 
-from nnkit import cli, ctc, transducer
+from nnkit import cli
 from nnkit.data import compute_features, read_audio
 from tests.decoding import models
 
@@ -65,8 +65,9 @@ def test_word_errors_are_pooled_over_the_transcribed(run, model_files, recognise
     )
 
 
-def test_n_best_lists_are_written_whole_or_not_at_all(run, model_files):
-    options = model_files["transducer"], "--beam", 3, "--nbest", "lists"
+@pytest.mark.parametrize("kind", ["ctc", "transducer"])
+def test_n_best_lists_are_written_whole_or_not_at_all(run, model_files, kind):
+    options = model_files[kind], "--beam", 3, "--nbest", "lists"
     assert run(*options, "a.wav", "missing.wav")[0] == 1
     assert not Path("lists").exists()
     _, output, _ = run(*options, "a.wav", "my b.flac")
@@ -74,6 +75,9 @@ def test_n_best_lists_are_written_whole_or_not_at_all(run, model_files):
     assert [len(each["hypotheses"]) for each in lists] == [3, 3]
     best = [" ".join([each["key"], *each["hypotheses"][0]["words"]]) for each in lists]
     assert best == output.splitlines()
+    first = lists[0]["hypotheses"][0]
+    assert len(first["seconds"]) == len(first["tokens"]) > 0
+    assert 0 < max(first["seconds"]) < soundfile.info("a.wav").duration
 
 
 @pytest.mark.parametrize(
@@ -85,7 +89,6 @@ def test_n_best_lists_are_written_whole_or_not_at_all(run, model_files):
         ("nowhere.wav", "nowhere.wav: no such file"),
         ("a.wav --channel 1", "a.wav: has no channel 1"),
         ("a.wav --mbr", "pass --beam"),
-        ("a.wav --nbest lists", "need a transducer"),
     ],
 )
 def test_a_mistake_is_one_line(run, model_files, arguments, message):
@@ -101,10 +104,6 @@ def test_tables_paths_and_output_are_utf_8_in_an_ascii_locale(run, model_files):
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     command = [sys.executable, "-m", "nnkit", "decode", model_files["ctc"], "--data", "."]
     assert subprocess.check_output(command, env=ascii_only) == expected
-
-
-def test_the_widest_beam_is_the_searches():
-    assert cli.decoding.MAX_BEAM == ctc.search.MAX_BEAM == transducer.search.MAX_BEAM
 
 
 @pytest.fixture

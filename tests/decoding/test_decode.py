@@ -1,6 +1,8 @@
+import dataclasses
 import tracemalloc
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import soundfile
@@ -14,12 +16,11 @@ from tests.decoding import models
 
 
 @pytest.fixture
-def utterances(tmp_path, monkeypatch):
-    """The third is long."""
-    monkeypatch.setattr(decoding, "STREAMED_FRAMES", 500)
+def utterances(tmp_path):
+    """The third is long enough to be streamed."""
     return [
         Utterance(f"u{index}", models.record(tmp_path / f"{index}.wav", index, seconds))
-        for index, seconds in enumerate([0.6, 0.55, 12, 0.5, 0.6])
+        for index, seconds in enumerate([0.6, 0.55, 83, 0.5, 0.6])
     ]
 
 
@@ -32,18 +33,18 @@ def test_windows_and_streams_keep_the_words_and_their_order(recognisers, utteran
     assert found == list(zip(utterances, expected, strict=True))
 
 
-def test_a_model_that_cannot_stream_takes_a_long_recording_whole(utterances, monkeypatch, caplog):
-    monkeypatch.setattr(decoding, "WARNED_FRAMES", 1000)
+def test_a_model_that_cannot_stream_takes_a_long_recording_whole(tmp_path, caplog):
     recogniser = models.recogniser("ctc", bidirectional=True)
-    [found] = decoding.decode(recogniser, utterances[2:3])
-    assert [found.words] == recogniser.transcribe(load_features(utterances[2:3], models.FEATURES))
-    assert "u2: this model cannot stream, so all 1,198 frames" in caplog.text
+    long = [Utterance("u", models.record(tmp_path / "a.wav", 0, 660))]
+    [found] = decoding.decode(recogniser, long)
+    assert [found.words] == recogniser.transcribe(load_features(long, models.FEATURES))
+    assert "u: this model cannot stream, so all 65,998 frames" in caplog.text
 
 
-@pytest.mark.parametrize(("limit", "value"), [("WINDOW_UTTERANCES", 2), ("WINDOW_FRAMES", 100)])
-def test_only_a_window_is_read_ahead(recognisers, utterances, monkeypatch, limit, value):
-    monkeypatch.setattr(decoding, limit, value)
-    remaining = iter(utterances[:2] * 4)
+@pytest.mark.parametrize(("seconds", "window"), [(0.1, 1024), (80, 33)])
+def test_only_a_window_is_read_ahead(recognisers, tmp_path, seconds, window):
+    """The manual gives its limits: 1,024 utterances, or 262,144 frames."""
+    remaining = iter([models.record(tmp_path / "a.wav", 0, seconds)] * (window + 6))
     next(decoding.decode(recognisers["ctc"], remaining))
     assert len(list(remaining)) == 6
 
@@ -89,7 +90,7 @@ def test_nan_names_the_utterance(utterances, kind, index):
 
 def test_a_long_recording_that_goes_bad_late_costs_no_other(recognisers, utterances):
     expected = list(decoding.decode(recognisers["ctc"], utterances[:2] + utterances[3:]))
-    soundfile.write(utterances[2].path, np.r_[models.speech(2, 12), np.nan], 8000, "FLOAT")
+    soundfile.write(utterances[2].path, np.r_[models.speech(2, 90), np.nan], 8000, "FLOAT")
     transcripts = decoding.decode(recognisers["ctc"], utterances)
     assert [next(transcripts), next(transcripts)] == expected[:2]
     with pytest.raises(InputError, match=r"^u2: .*NaN"):
@@ -101,17 +102,15 @@ def test_a_long_recording_that_goes_bad_late_costs_no_other(recognisers, utteran
     assert (list(rest), bad) == (expected, utterances[2:3])
 
 
-def test_the_utterances_before_one_that_gives_nan_are_yielded(recognisers, utterances, monkeypatch):
-    def transcribe(_, features, beam):
-        """Fails on the shortest first, as sorted batches do."""
-        lengths = [len(each) for each in features]
-        for index in np.argsort(lengths):
-            if lengths[index] < 58:
-                raise NaNOutputError(index)
-        return [()] * len(features)
+class NaNIfShort(nnx.Module):
+    def __call__(self, features, lengths):
+        return jnp.where((lengths < 58)[:, None, None], jnp.nan, features[..., :4]), lengths
 
-    monkeypatch.setattr(type(recognisers["ctc"]), "transcribe", transcribe)
-    transcripts = decoding.decode(recognisers["ctc"], utterances[:2] + utterances[3:])
+
+def test_the_utterances_before_one_that_gives_nan_are_yielded(recognisers, utterances):
+    """Batches are sorted by length, so the later and shorter u3 fails first."""
+    recogniser = dataclasses.replace(recognisers["ctc"], model=NaNIfShort())
+    transcripts = decoding.decode(recogniser, utterances[:2] + utterances[3:])
     assert next(transcripts).utterance == utterances[0]
     with pytest.raises(NaNOutputError, match="utterance u1 is NaN"):
         next(transcripts)

@@ -1,3 +1,4 @@
+import dataclasses
 import tracemalloc
 
 import numpy as np
@@ -6,7 +7,6 @@ from scipy.special import log_softmax
 
 from nnkit.ctc.search import PrefixSearch
 from nnkit.data import compute_features
-from nnkit.transducer import streaming
 from tests.decoding import models
 from tests.helpers import noise
 
@@ -20,8 +20,7 @@ def fed(stream, frames):
 
 
 @pytest.mark.parametrize(("kind", "beam"), [("ctc", None), ("ctc", 3), ("transducer", None)])
-def test_a_stream_gives_the_words_of_the_whole_utterance(recognisers, kind, beam, monkeypatch):
-    monkeypatch.setattr(streaming, "FIRST_CAPACITY", 2)
+def test_a_stream_gives_the_words_of_the_whole_utterance(recognisers, kind, beam):
     recogniser = recognisers[kind]
     # These end on a chunk's edge, and at each place in a stack of three frames.
     utterances = [FRAMES[:length] for length in (256, 200, 201, 1, 0)]
@@ -30,8 +29,18 @@ def test_a_stream_gives_the_words_of_the_whole_utterance(recognisers, kind, beam
     assert [fed(recogniser.stream(beam, chunk_frames=128), each) for each in utterances] == expected
 
 
-def test_a_stream_gives_the_n_best_list_of_the_whole_utterance(recognisers):
-    recogniser = recognisers["transducer"]
+def test_a_transducer_s_stream_outgrows_its_first_token_axis(recognisers):
+    """One chunk could emit 65,500 tokens, so the second needs more than the first 65,536."""
+    recogniser = dataclasses.replace(recognisers["transducer"], max_symbols=100)
+    frames = np.tile(FRAMES, (9, 1))
+    [expected] = recogniser.transcribe([frames])
+    assert len(expected) > 100
+    assert fed(recogniser.stream(chunk_frames=1965), frames) == expected
+
+
+@pytest.mark.parametrize("kind", ["ctc", "transducer"])
+def test_a_stream_gives_the_n_best_list_of_the_whole_utterance(recognisers, kind):
+    recogniser = recognisers[kind]
     [expected] = recogniser.search([FRAMES], 3, length_normalise=True)
     assert len(set(expected[0].tokens)) > 1
     fed(stream := recogniser.stream(3, length_normalise=True, chunk_frames=128), FRAMES)
@@ -69,9 +78,9 @@ def test_prefix_search_forgets_the_prefixes_that_it_drops():
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     tree = {}
-    for tokens, _ in search.transcripts():
+    for tokens, steps, _ in search.transcripts():
         node = -1
-        for token in tokens:
-            node = tree.setdefault((node, token), len(tree))
-    # A link of 56 bytes for each prefix of a survivor, and little else.
-    assert held < 1.5 * 56 * len(tree)
+        for link in zip(tokens, steps, strict=True):
+            node = tree.setdefault((node, link), len(tree))
+    # A link and its step, of 96 bytes, for each prefix of a survivor, and little else.
+    assert held < 1.5 * 96 * len(tree)

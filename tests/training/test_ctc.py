@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 
-from nnkit.ctc import CTCModel, ModelConfig, beam_search, ctc_loss, greedy_search
+from nnkit.ctc import CTCModel, ModelConfig, Recogniser, beam_search, ctc_loss, greedy_search
+from nnkit.data import FeatureConfig, Vocabulary
 from nnkit.training import Config, word_errors
 from tests.helpers import assert_close, noise, pad
 
@@ -31,6 +32,37 @@ def test_a_wide_beam_gives_every_transcript_s_exact_probability(seed, steps):
     assert len(scores) == len(found)
     assert scores == pytest.approx(transcript_probabilities(log_probs))
     assert list(scores.values()) == sorted(scores.values(), reverse=True)
+
+
+class Scores(nnx.Module):
+    def __call__(self, features, lengths):
+        return jax.nn.log_softmax(features), lengths
+
+
+def recogniser_of_scores():
+    vocabulary = Vocabulary(unit="words", tokens=("a", "b"))
+    return Recogniser(FeatureConfig(kind="table", table_dimension=3), vocabulary, Scores())
+
+
+@pytest.mark.parametrize("length_normalise", [False, True])
+def test_a_recogniser_s_n_best_list_has_every_transcript_s_probability(length_normalise):
+    log_probs = log_softmax(2 * noise(3, 5, 3), axis=1)
+    [found] = recogniser_of_scores().search([log_probs], 100, length_normalise=length_normalise)
+    expected = transcript_probabilities(log_probs)
+    assert {each.tokens: np.exp(each.score) for each in found} == pytest.approx(expected, 1e-5)
+    merit = {k: p ** (1 / (len(k) + 1) if length_normalise else 1) for k, p in expected.items()}
+    shares = np.sort([*merit.values()])[::-1] / sum(merit.values())
+    assert [each.posterior for each in found] == pytest.approx(shares, 1e-5)
+
+
+@pytest.mark.parametrize("beam", [None, 2, 8])
+def test_a_token_s_frame_is_where_a_clear_alignment_emits_it(beam):
+    paths = np.random.default_rng(0).integers(0, 3, (20, 12))
+    scores = 8 * np.eye(3, dtype=np.float32)[paths] + noise(0, 20, 12, 3)
+    for path, (best, *_) in zip(paths, recogniser_of_scores().search(scores, beam), strict=True):
+        starts = [t for t, token in enumerate(path) if token and (not t or token != path[t - 1])]
+        assert (list(best.tokens), list(best.frames)) == (path[starts].tolist(), starts)
+        assert -1 < best.score < 0
 
 
 def test_a_narrow_beam_beats_the_best_single_alignment():

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import resource
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,9 +12,7 @@ from flax import nnx
 
 import nnkit
 from nnkit import InputError, training
-from nnkit._core import files
 from nnkit.ctc import CTCModel, ModelConfig, Recogniser, greedy_search
-from nnkit.ctc.network import NetworkModel
 from nnkit.data import Batcher, FeatureConfig, Vocabulary
 from nnkit.formats import load_recogniser, read_definition, save_kaldi, save_recogniser
 from nnkit.training.criteria import CTCCriterion
@@ -77,6 +76,16 @@ def test_a_damaged_file_is_named(tmp_path, damage, message):
         load_recogniser(tmp_path / "m")
 
 
+def test_a_version_1_ctc_file_is_saved_again_as_a_network(tmp_path):
+    old = load_recogniser(STORED / "ctc_version_1.safetensors")
+    save_recogniser(old, tmp_path / "m")
+    with safetensors.safe_open(tmp_path / "m", "numpy") as file:
+        assert json.loads(file.metadata()["nnkit"])["kind"] == "network"
+    new = load_recogniser(tmp_path / "m")
+    assert (new.features, new.vocabulary) == (old.features, old.vocabulary)
+    assert_close(new.model(X, [9, 4]), old.model(X, [9, 4]), 0)
+
+
 @pytest.mark.parametrize("kept", [0, 100, -1])
 def test_a_truncated_file_is_named(tmp_path, kept):
     (tmp_path / "m").write_bytes((STORED / "ctc_version_1.safetensors").read_bytes()[:kept])
@@ -84,14 +93,17 @@ def test_a_truncated_file_is_named(tmp_path, kept):
         load_recogniser(tmp_path / "m")
 
 
-def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
-    def full_disk(_):
-        raise OSError(28, "No space left on device")
-
+def test_a_failed_write_keeps_the_old_file(tmp_path):
     (tmp_path / "m").write_text("old")
-    monkeypatch.setattr(files.os, "fsync", full_disk)
-    with pytest.raises(InputError, match="m: cannot be written: No space left"):
-        save_recogniser(small_recogniser(), tmp_path / "m")
+    recogniser, limits = small_recogniser(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    # So that nothing is compiled, and written to the cache, under the limit.
+    recogniser.as_network()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(InputError, match="m: cannot be written: File too large"):
+            save_recogniser(recogniser, tmp_path / "m")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
@@ -105,7 +117,7 @@ def own_network(width, seed):
 def test_a_recogniser_with_a_user_s_component_comes_back(tmp_path, kind):
     original, width = models.recogniser(kind), 4 if kind == "ctc" else 8
     if kind == "ctc":
-        original = dataclasses.replace(original, model=NetworkModel(own_network(4, 0), 6, 4))
+        original = dataclasses.replace(original, model=CTCModel(own_network(4, 0), 6, 4))
     else:
         original.model.encoder = own_network(8, 0)
     save_recogniser(original, tmp_path / "m")
@@ -125,19 +137,18 @@ def subclassed(module, method):
     object.__setattr__(module, "__class__", type("Own", (base,), {method: reversed_result}))
 
 
-def replace_lstm(model):
-    model.lstm = nnkit.LSTM(18, 8, cell_clip=0.1, rngs=nnx.Rngs(0))
+def spoil(model):
+    model.network.layer("logits").bias.set_value(np.full(4, np.nan, np.float32))
 
 
 @pytest.mark.parametrize(
     ("kind", "change", "message"),
     [
         ("ctc", lambda m: subclassed(m, "__call__"), "model is a Own, not a CTCModel"),
-        ("ctc", lambda m: subclassed(m.lstm, "__call__"), "lstm is a Own, not a LSTM"),
-        ("ctc", lambda m: setattr(m, "output", nnx.Sequential(m.output)), "output is a Sequential"),
+        ("ctc", lambda m: subclassed(m.network, "__call__"), "network is a Own"),
+        ("ctc", lambda m: setattr(m, "network", own_network(5, 0)), "does not fit"),
         ("ctc", lambda m: setattr(m, "gain", nnx.Param(np.ones(1))), "gain, a Param, is an add"),
-        ("ctc", replace_lstm, "lstm has cell_clip=0.1"),
-        ("ctc", lambda m: m.output.bias.set_value(np.full(4, np.nan)), "output.bias has .*NaN"),
+        ("ctc", spoil, "logits.bias has .*NaN"),
         ("transducer", lambda m: subclassed(m.joint, "__call__"), "joint is a Own, not a Joint"),
         ("transducer", lambda m: subclassed(m.predictor, "step"), "predictor is a Own"),
         ("transducer", lambda m: subclassed(m.predictor.embedding, "__call__"), "embedding is a"),
@@ -174,7 +185,7 @@ def test_a_kaldi_model_is_named_by_the_readers_that_cannot_use_it(tmp_path, bina
     with pytest.raises(InputError, match="m: is a model, expected the definition"):
         read_definition(tmp_path / "m")
     with pytest.raises(ValueError, match=r"It is a Kaldi model.*task: hybrid"):
-        NetworkModel(nnkit.load(tmp_path / "m"), 3, 4)
+        CTCModel(nnkit.load(tmp_path / "m"), 3, 4)
 
 
 @pytest.mark.parametrize("read", [nnkit.load, load_recogniser])
@@ -226,7 +237,7 @@ def test_a_finished_run_from_a_user_s_components_gives_its_model_again(tmp_path,
 def test_validation_leaves_nan_for_the_loop_to_report():
     batch = next(iter(Batcher([noise(0, 9, 6)], [[1]], batch_size=1).epoch()))
     model = models.recogniser("ctc").model
-    model.output.bias.set_value(np.full(4, np.nan, np.float32))
+    spoil(model)
     corpus = SimpleNamespace(vocabulary=models.VOCABULARY)
     criterion = CTCCriterion(training.Config(), corpus)
     assert np.isnan(criterion.score(lambda run, *each: run(model, *each), batch, corpus).losses)

@@ -9,8 +9,8 @@ from flax import nnx
 import nnkit
 from nnkit import layers, transducer
 from nnkit.data import FeatureConfig, Vocabulary
+from nnkit.recognition import Recogniser
 from nnkit.transducer import Joint, StatelessPredictor, Transducer
-from nnkit.transducer.recogniser import TransducerRecogniser
 from tests.helpers import assert_close, noise, pad
 from tests.transducer.reference import (
     alignments,
@@ -144,7 +144,7 @@ def test_the_check_changes_no_state_and_can_be_turned_off():
 def test_a_recogniser_knows_how_long_its_own_encoder_s_steps_are():
     vocabulary = Vocabulary(unit="words", tokens=("a", "b"))
     model = model_with(encoder_with(RIGHT["required"]))
-    assert TransducerRecogniser(FeatureConfig(mel_bins=3), vocabulary, model).step_seconds == 0.02
+    assert Recogniser(FeatureConfig(mel_bins=3), vocabulary, model).step_seconds == 0.02
 
 
 def test_stacked_random_streams_do_not_hide_a_leak_under_jit():

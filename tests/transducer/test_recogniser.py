@@ -13,8 +13,8 @@ from flax import nnx
 import nnkit
 from nnkit import InputError, formats, training
 from nnkit.data import Utterance, Vocabulary
+from nnkit.recognition import Recogniser
 from nnkit.transducer import LSTMPredictor
-from nnkit.transducer.recogniser import TransducerRecogniser
 from tests.helpers import assert_close, noise, run
 from tests.training.test_cli import word_error_rate
 
@@ -147,7 +147,7 @@ def test_a_model_that_would_come_back_changed_is_not_saved(tmp_path):
         formats.save_recogniser(recogniser, tmp_path / "m")
     other = Vocabulary(unit="words", tokens=("a",))
     with pytest.raises(ValueError, match="The model has 3 tokens"):
-        TransducerRecogniser(recogniser.features, other, recogniser.model)
+        Recogniser(recogniser.features, other, recogniser.model)
 
 
 @pytest.mark.parametrize("label", [0, 3])

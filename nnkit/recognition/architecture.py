@@ -7,7 +7,6 @@ import pydantic
 from flax import nnx
 
 from nnkit._core.settings import Settings
-from nnkit.graph import Network
 from nnkit.layers import LSTM
 from nnkit.layers.structure import first_difference
 from nnkit.transducer.joint import Joint
@@ -113,18 +112,6 @@ class Architecture(Settings):
         if _dtypes(rebuilt) != _dtypes(model):
             raise _not_storable("its predictor or joint has a dtype other than the default")
         return architecture
-
-
-def encoder_width(network: Network, in_features: int) -> int:
-    outputs = network.tagged("output")
-    inputs = network.inputs_of(outputs)
-    if len(outputs) != 1 or [network.width(name) for name in inputs] != [in_features]:
-        widths = {name: network.width(name) for name in inputs}
-        raise ValueError(
-            f"The network has inputs {widths} and outputs {outputs}. An encoder needs one input "
-            f"of {in_features} features, and one output."
-        )
-    return network.width(outputs[0])
 
 
 def _not_storable(difference: str) -> ValueError:
