@@ -10,7 +10,8 @@ import pytest
 import nnkit
 from tests.conftest import ROOT
 
-ENTRY_POINTS = {"nnkit.__init__", "nnkit.__main__"}
+# These export names from further up, which they import only on use.
+ENTRY_POINTS = {"nnkit.__init__", "nnkit.__main__", "nnkit.ctc.__init__"}
 
 
 def allowed_imports():

@@ -1,8 +1,8 @@
 """Reads and writes model files, nnkit's own and Kaldi's, and builds networks from definitions."""
 
-import importlib
 from typing import TYPE_CHECKING
 
+from nnkit._core.lazy import export_lazily
 from nnkit.formats.definitions import read_definition
 from nnkit.formats.kaldi_file import save_kaldi
 from nnkit.formats.models import load, save
@@ -19,13 +19,8 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from nnkit.formats.recogniser_file import load_recogniser, save_recogniser
+    from nnkit.formats.native.recogniser_file import load_recogniser, save_recogniser
 else:
-    # Recognisers need the audio libraries, which a user of plain networks should not wait for.
-    def __getattr__(name: str) -> object:
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module("nnkit.formats.recogniser_file"), name)
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+    # A user of plain networks should not wait for the recognisers' code.
+    _HOME = "nnkit.formats.native.recogniser_file"
+    export_lazily(globals(), {"load_recogniser": _HOME, "save_recogniser": _HOME})

@@ -1,6 +1,6 @@
 """Loads a model with the reader for its kind of file, and saves one in the format asked for.
 
-The readers of recognisers need the audio libraries, so they are imported when a file needs them.
+A recogniser's code is imported only when a file needs it.
 """
 
 from collections.abc import Callable, Mapping
@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nnkit._core.errors import InputError
-from nnkit.formats.container import CTC, TRANSDUCER, Container, read_container
 from nnkit.formats.file_kinds import KALDI_MODEL, NNKIT_MODEL, refuse_other_kinds
 from nnkit.formats.kaldi_file import read_kaldi, save_kaldi
-from nnkit.formats.network_file import network_from, save_network
+from nnkit.formats.native.container import CTC, TRANSDUCER, Container, read_container
+from nnkit.formats.native.network_file import network_from, save_network
 from nnkit.formats.reading import errors_at
 from nnkit.graph import KaldiMetadata, Network
 from nnkit.layers.structure import overrides
@@ -123,7 +123,7 @@ def read_outline(name: str, *, allow_commands: bool = False) -> Outline:
     """Reads any model to show it, which needs none of a user's own components."""
     if not isinstance(model := _read(name, None, allow_commands), Container):
         return Outline(model)
-    from nnkit.transducer.architecture import Architecture
+    from nnkit.recognition.architecture import Architecture
 
     transducer = _transducer(model, None).model
     return Outline(transducer.encoder, str(Architecture.of(transducer)))
@@ -145,14 +145,14 @@ def write_model(network: Network, path: Path, to: str | None = None, *, raw: boo
 def _read_nnkit(name: str | Path, custom: Custom, allow_commands: bool) -> Network | Container:
     container = read_container(Path(name))
     if container.kind == CTC:
-        from nnkit.formats.recogniser_file import recogniser_from
+        from nnkit.formats.native.recogniser_file import recogniser_from
 
         return recogniser_from(container).as_network()
     return container if container.kind == TRANSDUCER else network_from(container, custom)
 
 
 def _transducer(container: Container, custom: Custom) -> Any:
-    from nnkit.formats.transducer_file import transducer_from
+    from nnkit.formats.native.transducer_file import transducer_from
 
     return transducer_from(container, custom)
 

@@ -9,8 +9,8 @@ import numpy as np
 from nnkit._core.errors import NaNOutputError
 from nnkit._core.settings import Settings
 from nnkit.data import FeatureConfig, Vocabulary
+from nnkit.data.batching import decoding_batches
 from nnkit.data.features import Features
-from nnkit.data.shapes import recurring_batches
 from nnkit.data.tokens import BLANK
 from nnkit.graph import Network
 from nnkit.graph.build.encoder_probe import PROBE_FRAMES
@@ -150,7 +150,7 @@ class Recogniser:
             ValueError: The model gave NaN.
         """
         search, lists = self._search(beam, length_normalise), {}
-        for batch in recurring_batches(features, self.features.dimension, search.batch_size):
+        for batch in decoding_batches(features, self.features.dimension, search.batch_size):
             try:
                 lists.update(zip(batch.indices.tolist(), search.lists(batch), strict=True))
             except NaNOutputError as error:

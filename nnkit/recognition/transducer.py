@@ -4,7 +4,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -49,11 +48,8 @@ class TransducerSearch(Search):
 
     def advance(self, outputs: Float[Array, "1 steps width"], steps: Int[Array, "1"]) -> None:
         state = self._result and self._result.state
-        capacity, needed = min(FIRST_CAPACITY, MOST_FIRST_TOKENS // (self.beam or 1)), 0
-        if state is not None:
-            capacity, needed = state.tokens.shape[2], int(np.asarray(state.lengths).max())
-        while capacity < needed + outputs.shape[1] * self.max_symbols:
-            capacity *= 4
+        first = min(FIRST_CAPACITY, MOST_FIRST_TOKENS // (self.beam or 1))
+        capacity = None if state else max(first, outputs.shape[1] * self.max_symbols)
         search = _search_for(*self._options)
         self._result = search(self.model, outputs, steps, state, max_tokens=capacity)
 

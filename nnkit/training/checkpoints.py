@@ -14,6 +14,7 @@ import numpy as np
 from nnkit._core.errors import InputError, raise_problems
 from nnkit.training.checkpoint_files import read_checkpoint, restore_files, write_checkpoint
 from nnkit.training.devices import is_key, map_as_numbers
+from nnkit.training.migrations import migrated
 from nnkit.training.run import Run
 
 logger = logging.getLogger(__name__)
@@ -62,6 +63,7 @@ class Checkpoints:
             self._rewind_results()
             return None
         (stored, position), wanted = content, _by_path(like)
+        stored = migrated(stored, wanted)
         raise_problems(
             [
                 f"{self._folder}: the checkpoint is of another model, with regard to {name}."

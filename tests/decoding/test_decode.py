@@ -11,7 +11,7 @@ from flax import nnx
 from nnkit import decoding
 from nnkit._core.errors import InputError, NaNOutputError
 from nnkit.data import Utterance, load_features
-from nnkit.data.shapes import recurring_batches
+from nnkit.data.batching import decoding_batches
 from tests.decoding import models
 
 
@@ -51,7 +51,7 @@ def test_only_a_window_is_read_ahead(recognisers, tmp_path, seconds, window):
 
 def test_windows_share_their_shapes():
     def shape(rows, frames):
-        return next(recurring_batches([np.ones((frames, 1))] * rows, 1)).features.shape
+        return next(decoding_batches([np.ones((frames, 1))] * rows, 1)).features.shape
 
     assert {shape(rows, frames) for rows in (7, 8) for frames in (400, 512)} == {(8, 512, 1)}
 

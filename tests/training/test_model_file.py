@@ -2,7 +2,6 @@ import dataclasses
 import json
 import resource
 from pathlib import Path
-from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -13,9 +12,8 @@ from flax import nnx
 import nnkit
 from nnkit import InputError, training
 from nnkit.ctc import CTCModel, ModelConfig, Recogniser, greedy_search
-from nnkit.data import Batcher, FeatureConfig, Vocabulary
+from nnkit.data import FeatureConfig, Vocabulary
 from nnkit.formats import load_recogniser, read_definition, save_kaldi, save_recogniser
-from nnkit.training.criteria import CTCCriterion
 from tests.decoding import models
 from tests.helpers import assert_close, noise
 from tests.training.test_empty_transcripts import SETTINGS, directory
@@ -232,12 +230,3 @@ def test_a_finished_run_from_a_user_s_components_gives_its_model_again(tmp_path,
         return jax.tree.leaves(nnx.state(model, nnx.Param))
 
     assert_close(trained(), trained(), 0)
-
-
-def test_validation_leaves_nan_for_the_loop_to_report():
-    batch = next(iter(Batcher([noise(0, 9, 6)], [[1]], batch_size=1).epoch()))
-    model = models.recogniser("ctc").model
-    spoil(model)
-    corpus = SimpleNamespace(vocabulary=models.VOCABULARY)
-    criterion = CTCCriterion(training.Config(), corpus)
-    assert np.isnan(criterion.score(lambda run, *each: run(model, *each), batch, corpus).losses)

@@ -9,10 +9,10 @@ from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
 from nnkit._core.sizes import ceil_div
-from nnkit.ctc import CTCModel, Recogniser, ctc_loss, greedy_search
-from nnkit.ctc.model import steps_needed
-from nnkit.ctc.network import NetworkModel
+from nnkit.ctc import ctc_loss, greedy_search
+from nnkit.ctc.loss import steps_needed
 from nnkit.data import Batch
+from nnkit.recognition import CTCModel, Recogniser
 from nnkit.training.tasks.recogniser.config import RecogniserConfig
 from nnkit.training.tasks.recogniser.corpus import Corpus
 from nnkit.training.tasks.recogniser.task import BatchScores, Infer, RecogniserTask
@@ -37,8 +37,10 @@ class CTCTask(RecogniserTask[Config]):
     def build_model(self, rngs: nnx.Rngs) -> nnx.Module:
         features, tokens = self.config.features.dimension, self.corpus.vocabulary.size
         if self.start is None:
-            return self.normalising(CTCModel(self.config.model, features, tokens, rngs=rngs))
-        wrap = partial(NetworkModel, in_features=features, tokens=tokens)
+            model = CTCModel(self.config.model, features, tokens, rngs=rngs)
+            self.normalise(model.network)
+            return model
+        wrap = partial(CTCModel, in_features=features, tokens=tokens)
         return wrap(self.precomputed(wrap))
 
     def loss(self, model: Any, inputs: Batch, key: PRNGKeyArray) -> tuple[Array, None]:

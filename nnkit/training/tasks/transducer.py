@@ -10,24 +10,25 @@ from jaxtyping import Array, PRNGKeyArray
 
 from nnkit._core.modules import copy_of
 from nnkit._core.settings import Settings
+from nnkit._core.sizes import MAX_BEAM
 from nnkit.data import Batch
 from nnkit.functional import LSTMSpec
-from nnkit.graph import Builder, Network
-from nnkit.recognition.encoder import LSTMEncoder
+from nnkit.graph import Network
+from nnkit.recognition import Recogniser
+from nnkit.recognition.architecture import (
+    MOST_SYMBOLS,
+    Architecture,
+    JointConfig,
+    PredictorConfig,
+)
+from nnkit.recognition.encoder import encoder_network, encoder_width, new_lstm
+from nnkit.recognition.transducer import recognise
 from nnkit.training.step import Trainer
 from nnkit.training.tasks.recogniser.config import RecogniserConfig
 from nnkit.training.tasks.recogniser.corpus import Corpus
 from nnkit.training.tasks.recogniser.task import BatchScores, Infer, RecogniserTask
 from nnkit.transducer import Candidates, SimpleJoint, Transducer, score_candidates
-from nnkit.transducer.architecture import (
-    MOST_SYMBOLS,
-    Architecture,
-    JointConfig,
-    PredictorConfig,
-    encoder_width,
-)
-from nnkit.transducer.recogniser import TransducerRecogniser, recognise
-from nnkit.transducer.search import MAX_BEAM, MAX_SYMBOLS
+from nnkit.transducer.search import MAX_SYMBOLS
 
 
 class LossConfig(Settings):
@@ -115,7 +116,7 @@ class TransducerTask(RecogniserTask[TransducerConfig]):
 
     def build_model(self, rngs: nnx.Rngs) -> nnx.Module:
         config, pruned = self.config, self.config.loss.prune is not None
-        if isinstance(self.start, TransducerRecogniser):
+        if isinstance(self.start, Recogniser):
             model = copy_of(self.start.model)
             if pruned and model.simple_joint is None:
                 model.simple_joint = SimpleJoint(model.joint, rngs=rngs)
@@ -149,16 +150,15 @@ class TransducerTask(RecogniserTask[TransducerConfig]):
         _, risks, losses = infer(self._risk, batch, _candidates(hypotheses, batch, corpus))
         return BatchScores(losses, _best_tokens(hypotheses), risks)
 
-    def export(self, model: Transducer, progress: float) -> TransducerRecogniser:
+    def export(self, model: Transducer, progress: float) -> Recogniser:
         model.eval()
         config, vocabulary = self.config, self.corpus.vocabulary
-        return TransducerRecogniser(config.features, vocabulary, model, config.max_symbols)
+        return Recogniser(config.features, vocabulary, model, config.max_symbols)
 
     def _new_encoder(self, rngs: nnx.Rngs) -> Network:
-        config, g = self.config, Builder()
-        encoder = LSTMEncoder(config.model, config.features.dimension, rngs=rngs)
-        self.normalising(encoder).wire(g, tags=("output",))
-        return g.build(subsampling=config.model.stack_frames)
+        lstm = new_lstm(self.config.model, self.config.features.dimension, rngs)
+        self.normalise(encoder := encoder_network(lstm, self.config.model.stack_frames))
+        return encoder
 
     def _search(self, model: Transducer, batch: Batch) -> Any:
         config = self.config

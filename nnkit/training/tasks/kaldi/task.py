@@ -9,7 +9,7 @@ import optax
 from jaxtyping import Float
 
 from nnkit import formats
-from nnkit.formats.network_file import own_components
+from nnkit.formats.native.network_file import own_components
 from nnkit.graph import Network
 from nnkit.training.tasks.base import DatasetT, Task
 from nnkit.training.tasks.kaldi.config import KaldiConfig

@@ -1,7 +1,7 @@
 """The settings that CTC and transducer training share."""
 
 from collections.abc import Sequence
-from typing import Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 import pydantic
@@ -9,15 +9,16 @@ from jaxtyping import Float
 
 from nnkit._core.budget import check_values
 from nnkit._core.errors import InputError
-from nnkit.ctc.recogniser import METADATA_KEY, stored_settings
 from nnkit.data import FeatureConfig, Vocabulary
 from nnkit.data.tokens import Unit
 from nnkit.functional import LSTMSpec
 from nnkit.graph import Network
+from nnkit.recognition import Recogniser
 from nnkit.recognition.encoder import ModelConfig
+from nnkit.recognition.recogniser import METADATA_KEY, stored_settings
 from nnkit.training.augment import AugmentConfig
 from nnkit.training.config import DataConfig, LoopConfig, Seed, TaskConfig
-from nnkit.transducer.recogniser import TransducerRecogniser
+from nnkit.transducer import Transducer
 
 
 class TrainingConfig(LoopConfig):
@@ -114,9 +115,13 @@ class RecogniserConfig(TaskConfig):
 ConfigT = TypeVar("ConfigT", bound=RecogniserConfig)
 
 
-def config_for(
-    config: ConfigT, start: Network | TransducerRecogniser
-) -> tuple[ConfigT, Vocabulary | None]:
+def network_if_ctc(start: Any) -> Any:
+    """A CTC recogniser is trained as its network, whether by CTC or as a transducer's encoder."""
+    is_ctc = isinstance(start, Recogniser) and not isinstance(start.model, Transducer)
+    return start.as_network() if is_ctc else start
+
+
+def config_for(config: ConfigT, start: Network | Recogniser) -> tuple[ConfigT, Vocabulary | None]:
     """Adapts a CTC or transducer config to the model that training starts from.
 
     Args:
@@ -131,7 +136,7 @@ def config_for(
         InputError: The config states other features or tokens than the model's, or the model is
             a transducer and the config is not.
     """
-    changes, stored = {}, None
+    changes, stored, start = {}, None, network_if_ctc(start)
     if isinstance(start, Network):
         changes["model"] = config.model.model_copy(update={"stack_frames": start.subsampling})
         stored = stored_settings(start) if METADATA_KEY in start.metadata else None

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
@@ -21,19 +20,17 @@ from nnkit.data import Batch, Batcher
 from nnkit.data.batching import DECODING_BUCKET
 from nnkit.formats import load_recogniser, save_recogniser
 from nnkit.formats.models import read_trainable
-from nnkit.formats.network_file import own_components
+from nnkit.formats.native.network_file import own_components
 from nnkit.graph import Network
 from nnkit.optim import with_update_options
-from nnkit.recognition.encoder import LSTMEncoder
+from nnkit.recognition.encoder import set_normalisation
 from nnkit.training.augment import Augmenter
 from nnkit.training.monitor import Evaluation, Monitor
 from nnkit.training.prefetch import Prefetched
 from nnkit.training.step import StepResult, Trainer
 from nnkit.training.tasks.base import Task, Validation
-from nnkit.training.tasks.recogniser.config import ConfigT, config_for
+from nnkit.training.tasks.recogniser.config import ConfigT, config_for, network_if_ctc
 from nnkit.training.tasks.recogniser.corpus import Corpus, load_corpora
-
-EncoderT = TypeVar("EncoderT", bound=LSTMEncoder)
 
 Infer = Callable[..., Any]
 """`infer(function, *arrays)` is `function(model, *arrays)`, in inference mode, on the host."""
@@ -51,6 +48,7 @@ class RecogniserTask(Task[ConfigT, Corpus]):
     """Has the batches, AdamW and word errors. A subclass adds the model, its loss and a search."""
 
     def __post_init__(self) -> None:
+        self.start = network_if_ctc(self.start)
         self._batcher = self._batcher_of(self.corpus)
         self.model = self.build_model(nnx.Rngs(self.config.seed))
         self.model.train()
@@ -63,12 +61,10 @@ class RecogniserTask(Task[ConfigT, Corpus]):
     def score(self, infer: Infer, batch: Batch, corpus: Corpus) -> BatchScores:
         """The losses and best hypotheses of a batch of `corpus`."""
 
-    def normalising(self, encoder: EncoderT) -> EncoderT:
-        """The encoder, set to give the training features zero mean and unit variance."""
+    def normalise(self, encoder: Network) -> None:
+        """Makes a built-in encoder give the training features zero mean and unit variance."""
         seen = self.corpus.statistics
-        encoder.feature_mean.set_value(jnp.asarray(seen.mean, jnp.float32))
-        encoder.feature_scale.set_value(jnp.asarray(seen.inverse_deviation, jnp.float32))
-        return encoder
+        set_normalisation(encoder, seen.mean, seen.inverse_deviation)
 
     def precomputed(self, check: Callable[[Network], object]) -> Network:
         """A copy of `self.start` with any means and deviations that it lacked, after `check`."""

@@ -10,7 +10,7 @@ from flax import nnx
 
 from nnkit._core.errors import raise_problems
 from nnkit._core.modules import modules_of_type
-from nnkit.formats.container import Container, check_tensors
+from nnkit.formats.native.container import Container, check_tensors
 
 
 def weights_of(modules: Any) -> dict[str, Any]:

@@ -17,8 +17,8 @@ from nnkit._core.budget import limiting_unstored
 from nnkit._core.modules import copy_of, modules_of_type
 from nnkit._core.settings import Settings
 from nnkit.formats.arguments import checked_arguments, encoded, layer_arguments, layer_kind
-from nnkit.formats.container import NETWORK, Container, check_tensors, write_container
-from nnkit.formats.migrations import move_settings_to_layers
+from nnkit.formats.native.container import NETWORK, Container, check_tensors, write_container
+from nnkit.formats.native.migrations import move_settings_to_layers
 from nnkit.formats.reading import check_widths, errors_at
 from nnkit.graph import Network
 from nnkit.graph.build.draft import Absent, Draft, Function

@@ -7,12 +7,12 @@ from typing import Any
 import pydantic
 from flax import nnx
 
-from nnkit._core.errors import InputError
 from nnkit._core.settings import Settings
 from nnkit.data import FeatureConfig, Vocabulary
-from nnkit.formats.container import NETWORK, TRANSDUCER, Container, write_container
-from nnkit.formats.network_file import network_from, stored_form
-from nnkit.formats.weights import check_finite, fill_weights, weights_of
+from nnkit.formats.native.container import NETWORK, TRANSDUCER, Container, write_container
+from nnkit.formats.native.network_file import network_from, stored_form
+from nnkit.formats.native.weights import check_finite, fill_weights, weights_of
+from nnkit.formats.reading import errors_at
 from nnkit.graph import Network
 from nnkit.layers.structure import overrides
 from nnkit.recognition import Recogniser
@@ -64,10 +64,8 @@ def transducer_from(container: Container, custom: Mapping[str, Any] | None = Non
     stored = _Description.parse(header, path)
     own = {n.removeprefix(_ENCODER): t for n, t in tensors.items() if n.startswith(_ENCODER)}
     encoder = network_from(Container(path, NETWORK, stored.encoder, own), custom)
-    try:
+    with errors_at(path):
         sizes = encoder_width(encoder, stored.features.dimension), stored.vocabulary.size
-    except ValueError as error:
-        raise InputError(f"{path}: {error}") from error
     # Abstract, so that nothing is drawn or allocated on the word of a header alone.
     model = nnx.eval_shape(lambda: stored.architecture.build(nnx.Module(), *sizes, nnx.Rngs(0)))
     rest = {name: tensor for name, tensor in tensors.items() if not name.startswith(_ENCODER)}

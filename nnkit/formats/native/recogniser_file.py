@@ -10,11 +10,12 @@ from flax import nnx
 from nnkit._core.errors import InputError
 from nnkit._core.settings import Settings
 from nnkit.data import FeatureConfig, Vocabulary
-from nnkit.formats.container import CTC, TRANSDUCER, Container, read_container
-from nnkit.formats.file_kinds import KALDI_MODEL, kind_of, refuse_other_kinds
-from nnkit.formats.network_file import network_from, save_network
-from nnkit.formats.transducer_file import save_transducer, transducer_from
-from nnkit.formats.weights import check_finite, fill_weights
+from nnkit.formats.file_kinds import KALDI_MODEL, refuse_other_kinds
+from nnkit.formats.native.container import CTC, TRANSDUCER, Container, read_container
+from nnkit.formats.native.network_file import network_from, save_network
+from nnkit.formats.native.transducer_file import save_transducer, transducer_from
+from nnkit.formats.native.weights import check_finite, fill_weights
+from nnkit.formats.reading import errors_at
 from nnkit.recognition import CTCModel, ModelConfig, Recogniser
 from nnkit.recognition.encoder import encoder_network, new_lstm, set_normalisation
 from nnkit.transducer import Transducer
@@ -65,22 +66,19 @@ def load_recogniser(path: str | Path, *, custom: Mapping[str, Any] | None = None
     Raises:
         InputError: The file is missing, damaged, not a recogniser or from a newer nnkit.
     """
-    if kind_of(Path(path)) == KALDI_MODEL:
+    if refuse_other_kinds(Path(path)) == KALDI_MODEL:
         raise InputError(
             f"{path}: is a Kaldi model, which gives scores and has no features or tokens to "
             "transcribe with. `nnkit compute` writes its scores, for Kaldi's decoders."
         )
-    refuse_other_kinds(Path(path))
     container = read_container(Path(path))
     if container.kind == CTC:
         return recogniser_from(container)
     if container.kind == TRANSDUCER:
         return transducer_from(container, custom or {})
     network = network_from(container, custom or {})
-    try:
+    with errors_at(path):
         return Recogniser.from_network(network)
-    except ValueError as error:
-        raise InputError(f"{path}: {error}") from error
 
 
 def recogniser_from(container: Container) -> Recogniser:
