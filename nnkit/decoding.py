@@ -80,6 +80,20 @@ def decode(
     Raises:
         InputError: Without `on_error`, at the first bad recording, once all before it have been
             yielded. It names that one, and the bad ones after it.
+
+    Example:
+        >>> import numpy as np, soundfile
+        >>> from flax import nnx
+        >>> from nnkit import data, recognition
+        >>> from nnkit.decoding import decode
+        >>> vocabulary = data.Vocabulary(unit="words", tokens=("yes", "no"))
+        >>> config = recognition.ModelConfig(hidden_features=4, layers=1)
+        >>> model = recognition.CTCModel(config, 8, vocabulary.size, rngs=nnx.Rngs(0))
+        >>> recogniser = recognition.Recogniser(data.FeatureConfig(mel_bins=8), vocabulary, model)
+        >>> soundfile.write("a.wav", np.sin(np.arange(4000)) / 2, 16000)
+        >>> [transcript] = decode(recogniser, ["a.wav"], beam=2)
+        >>> transcript.utterance.key, len(transcript.hypotheses)
+        ('a.wav', 2)
     """
     if isinstance(recordings, str | Path):
         raise ValueError(f"recordings is one path, expected a list: [{str(recordings)!r}].")

@@ -173,8 +173,8 @@ class CTCSearch(Search):
         found = search.transcripts()
         merit = np.array([s / (len(t) + 1 if self.length_normalise else 1) for t, _, s in found])
         posteriors = np.exp(merit - np.logaddexp.reduce(merit))
-        order = np.argsort(-merit, kind="stable")
-        return [Hypothesis(*found[index], float(posteriors[index])) for index in order]
+        order = np.argsort(-merit, kind="stable").tolist()
+        return [Hypothesis._make((*found[index], float(posteriors[index]))) for index in order]
 
 
 class _Positional(nnx.Module):
