@@ -15,8 +15,7 @@ from nnkit._core.settings import Settings
 from nnkit._core.yaml_files import read_yaml
 from nnkit.formats.arguments import Numbers, checked_arguments, layer_arguments, layer_kind
 from nnkit.formats.reading import check_widths, errors_at
-from nnkit.graph import Builder, Network
-from nnkit.graph.build.builder import Operand
+from nnkit.graph import Builder, Network, Operand
 from nnkit.graph.ops import OPS
 from nnkit.layers import Vector
 from nnkit.layers.arguments import construct

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from nnkit._core.errors import InputError
-from nnkit.layers.affine import MatrixComponent
+from nnkit.layers.affine import MatrixComponent, starting_at_zero
 from nnkit.layers.arguments import construct
 
 MAX_SIZE = 1 << 22
@@ -48,8 +48,7 @@ def layer_with_weights(
     """Builds a layer, and sets the `weights`, by attribute. Those start at zero, undrawn."""
     parameters = inspect.signature(kind.__init__).parameters
     if weights and (issubclass(kind, MatrixComponent) or "param_stddev" in parameters):
-        arguments = arguments | {"param_stddev": 0.0}
-        arguments |= {"bias_stddev": 0.0} if "bias" in weights else {}
+        arguments = arguments | starting_at_zero("bias" in weights)
     layer = construct(kind, arguments, rngs)
     for name, array in weights.items():
         variable = getattr(layer, name)

@@ -5,9 +5,9 @@ names here that are not in `__all__` are for nnkit's other packages.
 """
 
 from nnkit.graph import ops
-from nnkit.graph.build.builder import Builder, Ref
-from nnkit.graph.build.builder import Operand as Operand
 from nnkit.graph.build.draft import Draft as Draft
+from nnkit.graph.builder import Builder, Ref
+from nnkit.graph.builder import Operand as Operand
 from nnkit.graph.edit.precision import set_compute_dtype as set_compute_dtype
 from nnkit.graph.edit.precomputing import Accumulator as Accumulator
 from nnkit.graph.inspect.diagnosis import Traced as Traced

@@ -63,4 +63,6 @@ class KaldiMetadata:
         """
         entry = {**metadata.get("kaldi", {}), **vars(self)}
         unset = [each.name for each in fields(self) if entry[each.name] is each.default]
+        if not (self.format or self.components):
+            unset.append("components")
         return {**metadata, "kaldi": {key: entry[key] for key in entry if key not in unset}}

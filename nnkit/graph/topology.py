@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from nnkit.graph.ops import ComponentOp, Input, Op
+from nnkit.graph.ops import ComponentOp, Identity, Input, Offset, Op
 
 TAGS = "feature", "label", "criterion", "evaluation", "output"
 INPUT_TAGS = frozenset({"feature", "label"})
@@ -114,6 +114,14 @@ def below(nodes: Mapping[str, Node], roots: Iterable[str], *, run: bool = False)
         seen |= fresh
         pending += fresh
     return {name: node for name, node in nodes.items() if name in seen}
+
+
+def look_through(nodes: Mapping[str, Node], name: str) -> tuple[Node, str | None]:
+    """The node behind any that only rename or delay it, and the one of those that reads it."""
+    node, reader = nodes[name], None
+    while isinstance(node.op, Identity | Offset):
+        node, reader = nodes[node.inputs[0]], node.name
+    return node, reader
 
 
 def look_up(names: Mapping[str, object], name: str, what: str = "node") -> str:

@@ -47,7 +47,7 @@ class Runner:
         self.width, self._input_width = network.width(output), network.width(name)
         self._ivector_width = network.width(ivector) if ivector else 0
         # The model may take one, but not for this output.
-        vector_inputs = network.find(where=lambda node: getattr(node.op, "per_sequence", False))
+        vector_inputs = network.find(where=lambda node: node.op.per_sequence)
         self._drops_ivectors = bool(vector_inputs) and not ivector
         self._normalise = normaliser(network, cmvn, utterances)
         if scores.log_priors is not None and len(scores.log_priors) != self.width:

@@ -176,8 +176,9 @@ class Affine(PreconditionedMatrix):
         """
         dtype = options.get("param_dtype", jnp.float32)
         kernel, bias = _kernel_and_bias(matrix, cls.has_bias, dtype)
-        zeros = {"param_stddev": 0.0} | ({"bias_stddev": 0.0} if cls.has_bias else {})
-        layer = cls(kernel.shape[1], len(kernel), rngs=None, **zeros, **options)
+        layer = cls(
+            kernel.shape[1], len(kernel), rngs=None, **starting_at_zero(cls.has_bias), **options
+        )
         layer.kernel.set_value(kernel)
         if layer.bias is not None:
             layer.bias.set_value(bias)
@@ -371,6 +372,11 @@ class NaturalGradientRepeatedAffine(RepeatedAffine, Preconditioned):
     def precondition(self) -> None:
         gradient = self.preconditioner.apply_to_own_rows(side_by_side([self.kernel], self.bias))
         set_side_by_side([self.kernel], self.bias, gradient)
+
+
+def starting_at_zero(has_bias: bool) -> dict[str, Any]:
+    """The options with which a layer draws no weights."""
+    return {"param_stddev": 0.0} | ({"bias_stddev": 0.0} if has_bias else {})
 
 
 def _kernel_and_bias(matrix: Any, has_bias: bool, dtype: DTypeLike) -> tuple[Array, Array]:

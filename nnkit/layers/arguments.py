@@ -15,10 +15,6 @@ from nnkit.layers.rules import RuleState
 _CELL_OVERHEAD = 90_000
 
 
-def arguments_of(layer: Any) -> dict[str, Any]:
-    return layer.constructor_arguments()
-
-
 def construct(kind: type, arguments: dict[str, Any], rngs: nnx.Rngs) -> nnx.Module:
     """Calls `kind`, with `rngs` if it takes them. In a rehearsal, its arrays are only counted."""
     if is_rehearsal() and not issubclass(kind, Composite):

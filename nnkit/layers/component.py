@@ -15,7 +15,7 @@ from nnkit._core.host import filled, on_device
 from nnkit.functional.intercept import Mask
 from nnkit.functional.lstm.cell import LSTMState
 from nnkit.layers.layer import Layer
-from nnkit.layers.reminder import remind_of_rules
+from nnkit.layers.plain_gradients import warn_if_rules_are_off
 from nnkit.optim import UpdateOptions
 
 PLAIN_UPDATE = UpdateOptions()
@@ -90,7 +90,7 @@ class Component(Layer):
         """
         x, mask = self.checked(x, mask)
         y = masked(self.forward(masked(x, mask), mask), mask)
-        remind_of_rules(self, y)
+        warn_if_rules_are_off(self, y)
         return y
 
     def forward(

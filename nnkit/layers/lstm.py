@@ -23,6 +23,7 @@ from nnkit.functional.sequences import Lengths
 from nnkit.layers.component import PLAIN_UPDATE, checked_rngs
 from nnkit.layers.layer import Layer
 from nnkit.layers.module import Module
+from nnkit.layers.plain_gradients import warn_if_rules_are_off
 from nnkit.layers.preconditioners import (
     AffinePreconditioner,
     NaturalGradient,
@@ -30,7 +31,6 @@ from nnkit.layers.preconditioners import (
     chosen_options,
     options_of,
 )
-from nnkit.layers.reminder import remind_of_rules
 from nnkit.optim import UpdateOptions
 
 _WEIGHTS_OF = attrgetter(*LSTMWeights._fields)
@@ -377,7 +377,7 @@ class LSTM(Layer):
             options=self.options,
             watches=self._active_hooks(),
         )
-        remind_of_rules(self, y)
+        warn_if_rules_are_off(self, y)
         return y, state
 
     def step(
@@ -410,7 +410,7 @@ class LSTM(Layer):
             options=self.options,
             watches=self._active_hooks(),
         )
-        remind_of_rules(self, y)
+        warn_if_rules_are_off(self, y)
         return y, new_state
 
     def initial_state(self, batch: int, input_dtype: DTypeLike = jnp.float32) -> LSTMState:

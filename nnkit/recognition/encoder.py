@@ -12,8 +12,7 @@ from jax.typing import ArrayLike
 from nnkit import layers
 from nnkit._core.settings import Settings
 from nnkit.data.features import Features
-from nnkit.graph import Builder, Network
-from nnkit.graph.edit.precomputing import Accumulator
+from nnkit.graph import Accumulator, Builder, Network
 
 
 class ModelConfig(Settings):

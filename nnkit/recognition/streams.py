@@ -23,10 +23,10 @@ class Stream:
 
     def __init__(self, search: Search, chunk_frames: int):
         check_size("chunk_frames", chunk_frames)
-        self._search, self._network = search, streaming_network(search)
-        self._signature = self._network.signature()
+        self._search, network = search, streaming_network(search)
+        self._signature, self._network = network.signature(), network.compile(copy_weights=False)
         self._chunk = np.zeros((1, chunk_frames, search.features.dimension), np.float32)
-        self._state = self._network.initial_state({self._signature.input: self._chunk})
+        self._state = network.initial_state({self._signature.input: self._chunk})
         self._waiting, self._finished = 0, False
 
     def feed(self, frames: Features) -> None:

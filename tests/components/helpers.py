@@ -7,7 +7,6 @@ import numpy as np
 from flax import nnx
 
 import nnkit
-from nnkit.layers import rules
 from tests.helpers import noise
 
 # With this seed, each of a model's first eight rules may repair on its first minibatch.
@@ -30,11 +29,6 @@ class Probe(nnx.Module):
 
     def __init__(self, layer, x):
         self.layer, self.x = layer, nnx.Param(jnp.asarray(x))
-
-
-def force_draws(monkeypatch, fires, stores=True):
-    outcomes = [jnp.bool_(fires), jnp.bool_(stores)]
-    monkeypatch.setattr(rules, "draw", lambda key, *chances: outcomes[: len(chances)])
 
 
 def in_new_process(function, *arguments):

@@ -9,6 +9,7 @@ from nnkit.data import FeatureConfig, Vocabulary
 from nnkit.recognition import CTCModel, ModelConfig, Recogniser
 from nnkit.recognition.architecture import Architecture, JointConfig, PredictorConfig
 from nnkit.recognition.encoder import encoder_network, fit_normalisation, new_lstm
+from tests.helpers import noise
 
 FEATURES = FeatureConfig(sample_rate=8000, mel_bins=6)
 VOCABULARY = Vocabulary(unit="words", tokens=("één", "twee", "三"))
@@ -45,3 +46,13 @@ def recogniser(kind, bidirectional=False):
 def _lively(model):
     nnx.update(model, jax.tree.map(lambda weight: 4 * weight, nnx.state(model, nnx.Param)))
     return model
+
+
+def small_recogniser():
+    config = ModelConfig(
+        hidden_features=3, projection=2, peepholes=True, layer_norm=True, dropout=0.3, zoneout=0.1
+    )
+    model = CTCModel(config, 3, 4, rngs=nnx.Rngs(0))
+    model.fit_normalisation([2 + 3 * noise(0, 9, 3)])
+    features = FeatureConfig(kind="mfcc", cepstra=3, sample_rate=8000)
+    return Recogniser(features, Vocabulary(unit="characters", tokens=(" ", "é", "1")), model)

@@ -14,10 +14,10 @@ from nnkit import layers as L
 from nnkit.formats import load_recogniser, read_network_config, save_recogniser
 from nnkit.layers import nnet1
 from nnkit.optim import UpdateOptions
-from tests.components.test_layers import LAYERS
+from tests.components.catalogue import LAYERS
+from tests.decoding.models import small_recogniser
 from tests.graph.examples import BATCH, LENGTHS, X, around, builder, elman, out
 from tests.helpers import assert_close, noise, run
-from tests.training.test_model_file import small_recogniser
 
 STORED = Path(__file__).parent / "stored"
 ELMAN = """\

@@ -7,7 +7,7 @@ from flax import nnx
 
 import nnkit
 from nnkit import layers as L
-from tests.components.helpers import force_draws, stepper
+from tests.components.helpers import stepper
 from tests.graph.examples import BATCH, IDS, LENGTHS, X, around, builder, elman, out, valid
 from tests.helpers import assert_close, noise
 
@@ -90,8 +90,7 @@ def test_a_wired_lstm_is_the_lstm(options):
 
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("custom_vjp", [True, False])
-def test_the_rules_in_a_loop_are_those_of_the_layers_unrolled(monkeypatch, custom_vjp):
-    force_draws(monkeypatch, fires=True)
+def test_the_rules_in_a_loop_are_those_of_the_layers_unrolled(custom_vjp):
     g, x = builder()
     joined = g.append(g.past("h"), x)
     settings = {"out_features": 4, "param_dtype": jnp.float64}

@@ -10,7 +10,7 @@ import nnkit
 from nnkit import functional as F
 from nnkit._core.xla import on_accelerator
 from nnkit.functional.recurrence import plan
-from tests.graph import test_random_graphs
+from tests.graph.helpers import check_values_and_gradients
 from tests.helpers import assert_close, noise
 from tests.lstm.reference import random_stack, random_state
 
@@ -66,7 +66,7 @@ def test_each_direction_keeps_its_own_natural_gradient():
 
 @pytest.mark.usefixtures("accelerator", "float64")
 def test_a_network_matches_the_interpreter():
-    test_random_graphs.test_values_and_gradients(seed=0)
+    check_values_and_gradients(seed=0)
 
 
 @pytest.mark.parametrize("remat", [False, True])

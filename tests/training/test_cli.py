@@ -15,6 +15,7 @@ from nnkit.data import synthesise_corpus
 from nnkit.training.tasks import DEMO_CONFIG
 from tests.conftest import ROOT
 from tests.helpers import assert_close, run, run_examples
+from tests.training.helpers import word_error_rate
 
 DEMO = DEMO_CONFIG
 
@@ -35,10 +36,6 @@ def model(corpus):
 @pytest.fixture
 def data(corpus, tmp_path):
     return shutil.copytree(corpus / "dev", tmp_path / "data")
-
-
-def word_error_rate(report):
-    return float(re.search(r"WER ([\d.]+)% \[", report)[1])
 
 
 def add_utterance(data, samples, words, rate=8000):

@@ -4,28 +4,10 @@ import jax
 import numpy as np
 import optax
 import pytest
-import soundfile
 
 from nnkit import InputError, training
-from tests.helpers import assert_close, noise
-
-SETTINGS = {
-    "features": {"sample_rate": 8000, "mel_bins": 6},
-    "tokens": "words",
-    "model": {"hidden_features": 8, "layers": 1, "bidirectional": False},
-    "training": {"epochs": 150, "learning_rate": 0.02},
-}
-
-
-def directory(path, transcripts):
-    """Words are a short tone at the end, and an empty transcript is noise."""
-    path.mkdir()
-    for index, words in enumerate(transcripts):
-        tone = np.sin(np.arange(2000)) * (np.arange(2000) > 1750) * bool(words)
-        soundfile.write(path / f"{index}.wav", 0.3 * tone + noise(index, 2000) / 100, 8000)
-    (path / "wav.scp").write_text("".join(f"u{n} {n}.wav\n" for n in range(len(transcripts))))
-    (path / "text").write_text("".join(f"u{n} {words}\n" for n, words in enumerate(transcripts)))
-    return path
+from tests.helpers import assert_close
+from tests.training.helpers import SETTINGS, directory
 
 
 class Scores(training.Monitor):

@@ -11,25 +11,15 @@ from flax import nnx
 
 import nnkit
 from nnkit import InputError, training
-from nnkit.ctc import CTCModel, ModelConfig, Recogniser, greedy_search
-from nnkit.data import FeatureConfig, Vocabulary
+from nnkit.ctc import CTCModel, greedy_search
 from nnkit.formats import load_recogniser, read_definition, save_kaldi, save_recogniser
 from tests.decoding import models
+from tests.decoding.models import small_recogniser
 from tests.helpers import assert_close, noise
-from tests.training.test_empty_transcripts import SETTINGS, directory
+from tests.training.helpers import SETTINGS, directory
 
 STORED = Path(__file__).parent / "stored"
 X = noise(0, 2, 9, 3)
-
-
-def small_recogniser():
-    config = ModelConfig(
-        hidden_features=3, projection=2, peepholes=True, layer_norm=True, dropout=0.3, zoneout=0.1
-    )
-    model = CTCModel(config, 3, 4, rngs=nnx.Rngs(0))
-    model.fit_normalisation([2 + 3 * X[0]])
-    features = FeatureConfig(kind="mfcc", cepstra=3, sample_rate=8000)
-    return Recogniser(features, Vocabulary(unit="characters", tokens=(" ", "é", "1")), model)
 
 
 def test_a_round_trip_keeps_everything_and_can_train_on(tmp_path):

@@ -16,7 +16,7 @@ from nnkit.data import Utterance, Vocabulary
 from nnkit.recognition import Recogniser
 from nnkit.transducer import LSTMPredictor
 from tests.helpers import assert_close, noise, run
-from tests.training.test_cli import word_error_rate
+from tests.training.helpers import word_error_rate
 
 STORED = Path(__file__).parent / "stored/transducer_version_1.safetensors"
 CONFIG = {

@@ -6,7 +6,7 @@ from nnkit._core.errors import InputError
 from nnkit.formats.reading import errors_at
 from nnkit.graph import Network, ops
 from nnkit.graph.build.draft import Draft
-from nnkit.graph.topology import below
+from nnkit.graph.topology import below, look_through
 from nnkit.layers import LogSoftmax, Softmax
 from nnkit.layers.nnet1 import BlockSoftmax
 
@@ -82,9 +82,8 @@ def without_softmax(network: Network, output: str | None = None) -> Network:
     """
     if output is None and not network.topology.main_output:
         return network
-    last, reader = network.node(output or network.topology.main_output[0]), None
-    while isinstance(last.op, ops.Identity | ops.Offset):
-        last, reader = network.node(last.inputs[0]), last.name
+    name = network.node(output or network.topology.main_output[0]).name
+    last, reader = look_through(network.topology.nodes, name)
     if type(network.components.get(last.component or "")) not in _SOFTMAXES:
         return network
     draft, (logits,) = network.draft(), last.inputs

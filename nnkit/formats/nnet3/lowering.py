@@ -148,7 +148,7 @@ def _is_exact(schedule: Schedule, delay: Node) -> bool:
     assert isinstance(delay.op, ops.Delay)
     sequence, extent = Span.sequence(schedule.modulus), schedule.extents[delay.inputs[0]]
     first, last = (end + delay.op.shift for end in schedule.counted(delay.name))
-    inner = sequence.meet(extent)
+    inner = sequence.intersection(extent)
     return bool(
         (first >= inner.first or extent.first == sequence.first)
         and ((last <= inner.last) | (extent.last == sequence.last)).all()

@@ -14,7 +14,7 @@ from nnkit.graph.build.draft import Draft
 from nnkit.graph.edit.lstm_wiring import wire_lstm
 from nnkit.graph.inspect.table import Table
 from nnkit.layers import LSTM, Affine, Linear, Tdnn
-from nnkit.layers.arguments import arguments_of
+from nnkit.layers.affine import starting_at_zero
 from nnkit.layers.preconditioners import set_side_by_side
 
 
@@ -121,7 +121,7 @@ def _factorise_component(
         second = np.column_stack([second, np.asarray(layer.bias[...], np.float64)])
     # A constraint on the matrix is not one that its factors meet.
     update = replace(layer.update, orthonormal_constraint=0.0, max_norm=0.0)
-    options = arguments_of(layer) | {"update": update}
+    options = layer.constructor_arguments() | {"update": update}
     del options["in_features"], options["out_features"]
     if isinstance(layer, Tdnn):
         # The first factor reads the frames, so that the second is applied to only one.
@@ -141,7 +141,7 @@ def _factorise_component(
 def _tdnn(matrix: np.ndarray, options: dict[str, Any]) -> Tdnn:
     """The matrix's last column is the bias, if there is one."""
     biased, taps = options["use_bias"], len(options["time_offsets"])
-    options = {**options, "param_stddev": 0.0, **({"bias_stddev": 0.0} if biased else {})}
+    options = options | starting_at_zero(biased)
     layer = Tdnn((matrix.shape[1] - biased) // taps, len(matrix), rngs=None, **options)
     set_side_by_side([layer.kernel], layer.bias, on_device(matrix, layer.kernel.dtype))
     return layer

@@ -9,7 +9,6 @@ from jaxtyping import Array
 from nnkit import layers
 from nnkit.graph import ops
 from nnkit.graph.build.draft import Draft
-from nnkit.layers.arguments import arguments_of
 from nnkit.layers.lstm import LSTMCellParameters
 
 
@@ -26,7 +25,7 @@ class _Wiring:
         assert isinstance(self.node.op, ops.Recurrent)
         self.op = self.node.op
         self.lstm: layers.LSTM = draft.components[self.op.component]
-        self.arguments = arguments_of(self.lstm)
+        self.arguments = self.lstm.constructor_arguments()
         self.place = ""
         if self.lstm.spec.layer_norm:
             raise ValueError(f"The LSTM {name!r} has layer_norm, which no primitive node gives.")

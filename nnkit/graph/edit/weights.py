@@ -12,7 +12,7 @@ from nnkit._core.modules import modules_of_type
 from nnkit.graph import ops
 from nnkit.graph.build.draft import Draft
 from nnkit.graph.topology import Topology
-from nnkit.layers.arguments import arguments_of, construct
+from nnkit.layers.arguments import construct
 
 
 def reinitialise(
@@ -50,7 +50,7 @@ def weights_of(module: Any) -> dict[str, nnx.Variable]:
 
 
 def _fresh(module: nnx.Module, rngs: nnx.Rngs) -> nnx.Module:
-    arguments = arguments_of(module)
+    arguments = module.constructor_arguments()
     if isinstance(module, layers.Composite):
         arguments["components"] = [_fresh(child, rngs) for child in module.components]
     return construct(type(module), arguments, rngs)

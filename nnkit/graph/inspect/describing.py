@@ -18,7 +18,6 @@ from nnkit.graph.inspect.queries import kind_of
 from nnkit.graph.inspect.table import Table
 from nnkit.graph.schedule.loops import Block, find_blocks
 from nnkit.graph.topology import Node, Topology
-from nnkit.layers.arguments import arguments_of
 from nnkit.layers.rules import Rule
 
 
@@ -92,7 +91,7 @@ def _dump(node: Node, width: int, components: Mapping[str, Any], values: bool) -
 def _settings(module: Any) -> str:
     if not layers.is_builtin(module):
         return ""
-    arguments = arguments_of(module) | {"update": getattr(module, "update", None)}
+    arguments = module.constructor_arguments() | {"update": getattr(module, "update", None)}
     return ", ".join(
         f"{name}={value}"
         for name, value in arguments.items()

@@ -17,7 +17,7 @@ from nnkit.graph.run.blocks import run_block, run_blocks
 from nnkit.graph.run.call import Call, Feed, Plan, start
 from nnkit.graph.run.grids import Value
 from nnkit.layers.component import masked
-from nnkit.layers.reminder import without_reminder
+from nnkit.layers.plain_gradients import allowing_plain_gradients
 
 TIMED_RUNS = 5
 
@@ -167,7 +167,7 @@ def gradient_errors(call: Call, step: float, seed: int) -> dict[str, float]:
         mix = np.random.default_rng(seed).uniform
         return jnp.asarray(sum((y * mix(0.5, 1.5, y.shape)).sum() for y in outputs.values()))
 
-    with without_reminder():
+    with allowing_plain_gradients():
         value, gradients = jax.jit(jax.value_and_grad(loss))(point)
     # Rounding leaves this much in a difference quotient, however small the slope is.
     noise = 1e-10 * (abs(float(value)) + 1e-6) / step

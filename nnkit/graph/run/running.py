@@ -17,7 +17,7 @@ from nnkit.graph.run.flattening import Flattened, flatten
 from nnkit.graph.run.streams import NetworkState
 from nnkit.graph.schedule.schedule import MAX_MODULUS, Schedule, schedule_for
 from nnkit.graph.topology import Names, Topology, listed
-from nnkit.layers.reminder import remind_of_rules
+from nnkit.layers.plain_gradients import warn_if_rules_are_off
 
 if TYPE_CHECKING:
     from nnkit.graph.network import Network
@@ -83,8 +83,7 @@ def run(
     if changes is not None:
         nnx.update(call.components, changes)
         flattened.clear()
-    for frames in result.outputs.values():
-        remind_of_rules(network, frames)
+    warn_if_rules_are_off(network, result.outputs)
     return result._replace(outputs={name: result.outputs[name] for name in schedule.outputs})
 
 

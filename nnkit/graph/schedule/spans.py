@@ -30,8 +30,6 @@ class Span(NamedTuple):
     def intersection(self, other: "Span") -> "Span":
         return Span(np.maximum(self.first, other.first), np.minimum(self.last, other.last))
 
-    meet = intersection
-
     def hull(self, other: "Span") -> "Span":
         """The shortest span that covers both."""
         return Span(np.minimum(self.first, other.first), np.maximum(self.last, other.last))

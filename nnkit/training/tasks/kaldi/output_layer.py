@@ -2,13 +2,13 @@
 
 from nnkit import layers
 from nnkit._core.errors import InputError
-from nnkit.graph import Network, ops
-from nnkit.graph.topology import Node
+from nnkit.graph import Network
+from nnkit.graph.topology import Node, look_through
 
 
 def final_softmax(network: Network, output: str | None = None) -> Node | None:
     """The `Softmax` or `LogSoftmax` that an output ends in, if any; by default the main one."""
-    node = _computing(network, output or network.signature().output)
+    node, _ = look_through(network.topology.nodes, output or network.signature().output)
     layer = network.components.get(node.component or "")
     if isinstance(layer, layers.nnet1.BlockSoftmax):
         raise InputError(f"Node {node.name!r} is a BlockSoftmax, expected one set of pdfs.")
@@ -18,17 +18,9 @@ def final_softmax(network: Network, output: str | None = None) -> Node | None:
 def output_layer(network: Network, output: str | None = None) -> str:
     """The name of the affine component that gives the logits."""
     softmax = final_softmax(network, output := output or network.signature().output)
-    node = _computing(network, softmax.inputs[0] if softmax else output)
+    node, _ = look_through(network.topology.nodes, softmax.inputs[0] if softmax else output)
     if not (node.component and isinstance(network.layer(node.name), layers.Affine)):
         raise InputError(
             f"The output layer must be affine, but {node.name!r} is a {network.kind(node.name)}."
         )
     return node.component
-
-
-def _computing(network: Network, name: str) -> Node:
-    """Looks through the nodes that only rename or delay another."""
-    node = network.node(name)
-    while isinstance(node.op, ops.Identity | ops.Offset):
-        node = network.node(node.inputs[0])
-    return node

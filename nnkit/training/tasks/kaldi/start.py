@@ -17,7 +17,8 @@ from nnkit.formats.file_kinds import is_container
 from nnkit.formats.reading import errors_at
 from nnkit.graph import Network
 from nnkit.graph.topology import listed
-from nnkit.layers.arguments import arguments_of, construct
+from nnkit.layers.affine import starting_at_zero
+from nnkit.layers.arguments import construct
 from nnkit.training.dataset import Dataset
 from nnkit.training.tasks.kaldi.config import KaldiConfig
 from nnkit.training.tasks.kaldi.output_layer import final_softmax, output_layer
@@ -70,12 +71,7 @@ def fitted_to_data(
 
 def with_kaldi(network: Network, **values: Any) -> Network:
     """A copy with these fields of `network.kaldi` changed."""
-    kaldi = replace(network.kaldi, **values)
-    entry = kaldi.into(network.metadata)["kaldi"]
-    # Only a network from one of Kaldi's files has that key.
-    if not (kaldi.format or kaldi.components):
-        entry.pop("components", None)
-    return network.with_metadata(kaldi=entry)
+    return network.with_metadata(**replace(network.kaldi, **values).into(network.metadata))
 
 
 def _checked(network: Network) -> Network:
@@ -132,9 +128,12 @@ def _with_new_output(network: Network, pdfs: int) -> Network:
     draft, name = network.draft(), output_layer(network)
     old = network.components[name]
     check_values(old.in_features * pdfs)
-    zeros = {"param_stddev": 0.0} | ({"bias_stddev": 0.0} if old.has_bias else {})
     update = replace(old.update, learning_rate_factor=old.update.learning_rate_factor or 1.0)
-    arguments = arguments_of(old) | zeros | {"out_features": pdfs, "update": update}
+    arguments = (
+        old.constructor_arguments()
+        | starting_at_zero(old.has_bias)
+        | {"out_features": pdfs, "update": update}
+    )
     draft.components[name] = construct(type(old), arguments, nnx.Rngs(0))
     if (softmax := final_softmax(network)) and softmax.component:
         draft.components[softmax.component] = type(network.layer(softmax.name))(pdfs)

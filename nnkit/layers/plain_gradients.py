@@ -9,24 +9,24 @@ from typing import Any
 
 import jax
 from flax import nnx
-from jax.core import Tracer
 
+from nnkit._core.checks import is_traced
 from nnkit.layers.rules import Rule
 
 _WARNED = threading.Event()
 _QUIET = ContextVar("quiet", default=False)
 
 
-def remind_of_rules(module: nnx.Module, output: Any) -> None:
+def warn_if_rules_are_off(module: nnx.Module, output: Any) -> None:
     """Warns if `output` is ever differentiated while rules of `module` are off."""
-    if isinstance(output, Tracer) and not _WARNED.is_set():
+    if is_traced(output) and not _WARNED.is_set():
         rules = (each for _, each in nnx.iter_modules(module) if isinstance(each, Rule))
         if any(rule.changes_gradient and rule.hook is None for rule in rules):
             _warn_if_differentiated(output)
 
 
 @contextlib.contextmanager
-def without_reminder() -> Iterator[None]:
+def allowing_plain_gradients() -> Iterator[None]:
     """For code that wants the plain gradient."""
     token = _QUIET.set(True)
     try:
