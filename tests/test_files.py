@@ -21,8 +21,8 @@ from nnkit.formats import save_recogniser
 from tests.decoding import models
 from tests.helpers import run
 from tests.tables.samples import assert_holds, write
+from tests.training.helpers import feedforward_network
 from tests.training.runs import make_task
-from tests.training.test_hybrid import feedforward_network
 
 NNET3 = """<Nnet3>
 input-node name=input dim=2

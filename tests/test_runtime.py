@@ -20,10 +20,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it uses Linux's
 # Starts every script. `state()` is all that a library might change about a process.
 PRELUDE = """
 import gc, json, logging, os, pathlib, signal, sys, threading, warnings
-import nnkit
+import nnkit, threadpoolctl
 
 def blas_threads():
-    import threadpoolctl
     found = threadpoolctl.threadpool_info()
     return {each["filepath"].split("/")[-2]: each["num_threads"] for each in found}
 
@@ -149,7 +148,7 @@ def test_bad_options_are_refused():
 )
 def test_only_jaxs_lapack_is_limited_and_only_if_the_user_has_not_chosen(call, setting, expected):
     code = f"""
-import contextlib, scipy.linalg, threadpoolctl
+import contextlib, scipy.linalg
 threadpoolctl.threadpool_limits(2, "blas")
 with contextlib.suppress(SystemExit):
     {call}
@@ -283,7 +282,7 @@ result = before, state()
 def test_importing_building_and_training_leave_the_process_as_it_was():
     (before, after), _ = script("""
 # These have their own effects on import, which are not nnkit's.
-import jax, matplotlib.figure, numpy as np, optax, orbax.checkpoint, scipy.linalg, threadpoolctl
+import jax, matplotlib.figure, numpy as np, optax, orbax.checkpoint, scipy.linalg
 from flax import nnx
 threadpoolctl.threadpool_limits(2, "blas")
 before = state()
