@@ -16,9 +16,10 @@ ENTRY_POINTS = {"nnkit.__init__", "nnkit.__main__", "nnkit.ctc.__init__"}
 
 def allowed_imports():
     """Each row's modules may import those of its last column, and whatever those may."""
-    page = (ROOT / "docs/architecture.md").read_text("utf-8").partition("\n## ")[0]
+    page = (ROOT / "docs/architecture.md").read_text("utf-8").split("\n## Imports\n")[1]
+    page = page.partition("\n## ")[0]
     direct = {}
-    for first, last in re.findall(r"^\| (`.*?) \|.*\|(.*)\|$", page, re.MULTILINE):
+    for first, last in re.findall(r"^\| (`.*?) \|(.*)\|$", page, re.MULTILINE):
         for name in re.findall("`(.*?)`", first):
             direct[name] = set(re.findall("`(.*?)`", last))
     allowed = {}
