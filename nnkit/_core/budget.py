@@ -31,7 +31,7 @@ class _Budget:
 _BUDGET = ContextVar[_Budget | None]("budget", default=None)
 
 
-def rehearsed(build: Callable[[], Built]) -> Built:
+def with_dry_run(build: Callable[[], Built]) -> Built:
     """Calls `build` twice: a dry run counts its arrays and then, if they fit, they are made."""
     with _in_force(_Budget(MAX_MODEL_VALUES, "weights and statistics", dry_run=True)):
         build()
@@ -43,7 +43,7 @@ def limiting_unstored() -> contextlib.AbstractContextManager[None]:
     return _in_force(_Budget(MAX_UNSTORED_VALUES, "values that its file lacks", dry_run=False))
 
 
-def is_rehearsal() -> bool:
+def is_dry_run() -> bool:
     return (budget := _BUDGET.get()) is not None and budget.dry_run
 
 

@@ -10,11 +10,12 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
+from nnkit._core.lengths import Lengths
 from nnkit._core.sharding import sharded_by_compiler, vary_like
-from nnkit.functional.intercept import sum_dtype
+from nnkit._core.transcripts import Transcripts, checked_blank, checked_transcripts
 from nnkit.functional.log_space import IMPOSSIBLE, log_add, log_likelihoods
-from nnkit.functional.sequences import Lengths, frame_mask, zero_padding
-from nnkit.functional.transcripts import Transcripts, checked_blank, checked_transcripts
+from nnkit.functional.rows import sum_dtype
+from nnkit.functional.sequences import frame_mask, zero_padding
 
 
 def ctc_loss(
@@ -91,4 +92,4 @@ def _loss(logits: Array, targets: Transcripts, blank: int) -> Array:
     start = vary_like(scores[1], (nowhere.at[:, 0].set(0), nowhere[:, 1:]))
     reached = either(*lax.scan(step, start, scores)[0])
     totals = jnp.take_along_axis(reached, targets.label_lengths[:, None], axis=1)[:, 0]
-    return -log_likelihoods(totals, targets.sound)
+    return -log_likelihoods(totals, targets.well_formed)

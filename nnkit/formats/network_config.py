@@ -9,7 +9,7 @@ import numpy as np
 import pydantic
 from flax import nnx
 
-from nnkit._core.budget import rehearsed
+from nnkit._core.budget import with_dry_run
 from nnkit._core.errors import InputError
 from nnkit._core.settings import Settings
 from nnkit._core.yaml_files import read_yaml
@@ -99,7 +99,7 @@ def read_network_config(
         return network
 
     try:
-        return rehearsed(build)
+        return with_dry_run(build)
     except (ValueError, RecursionError) as error:
         cause = "its nodes are nested too deeply." if isinstance(error, RecursionError) else error
         raise InputError(

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from nnkit._core.checks import check_divides, check_permutation, check_range, check_size
-from nnkit.functional.intercept import Rows, sum_dtype
+from nnkit.functional.rows import Rows, sum_dtype
 
 Reduced = Float[Array, "*rows out_features"]
 SOFTMAX_FLOOR = 1e-20

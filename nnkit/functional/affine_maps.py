@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from nnkit._core.checks import check_divides
-from nnkit.functional.intercept import along_rows, sum_dtype
+from nnkit.functional.rows import along_rows, sum_dtype
 
 Inputs = Float[Array, "*rows in_features"]
 Outputs = Float[Array, "*rows out_features"]

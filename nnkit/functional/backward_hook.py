@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array
 
 from nnkit._core.sharding import manual_axes, vary_like
-from nnkit.functional.intercept import Mask, Rows, Valid, valid_rows
+from nnkit.functional.rows import Mask, Rows, Valid, valid_rows
 
 Rule = Callable[[Array, Valid, Any], tuple[Array, Any]]
 """From `(derivative, valid, context)` to the derivative to pass on, and the statistics."""

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from nnkit.functional.affine_maps import blocks, per_element_offset, per_element_scale
-from nnkit.functional.intercept import Mask, Rows, sum_dtype, valid_rows
+from nnkit.functional.rows import Mask, Rows, sum_dtype, valid_rows
 
 
 class BatchStatistics(NamedTuple):

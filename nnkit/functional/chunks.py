@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from nnkit._core.checks import check_size
 from nnkit._core.sizes import ceil_div
-from nnkit.functional.intercept import Mask
+from nnkit.functional.rows import Mask
 
 
 def map_row_chunks(

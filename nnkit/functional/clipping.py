@@ -14,7 +14,7 @@ from nnkit._core.host import filled
 from nnkit._core.sharding import vary_like
 from nnkit._core.xla import in_backward_pass
 from nnkit.functional.backward_hook import backward_hook
-from nnkit.functional.intercept import Mask, Rows, Valid, sum_dtype
+from nnkit.functional.rows import Mask, Rows, Valid, sum_dtype
 from nnkit.functional.self_repair import REPAIR_PROBABILITY
 
 LARGE_UNIT = 2.0**64

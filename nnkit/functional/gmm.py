@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from nnkit.functional.intercept import along_rows, sum_dtype
+from nnkit.functional.rows import along_rows, sum_dtype
 
 
 def gmm_log_likelihood(

@@ -22,7 +22,7 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
 
 
 def log_likelihoods(
-    totals: Float[Array, " batch"], sound: Bool[Array, " batch"]
+    totals: Float[Array, " batch"], well_formed: Bool[Array, " batch"]
 ) -> Float[Array, " batch"]:
-    """Sums over paths: -inf where there is none, and NaN unless `sound`, each with no gradient."""
-    return jnp.where(sound, jnp.where(totals < IMPOSSIBLE / 2, -jnp.inf, totals), jnp.nan)
+    """The totals: -inf with no path, or NaN unless `well_formed`; neither has a gradient."""
+    return jnp.where(well_formed, jnp.where(totals < IMPOSSIBLE / 2, -jnp.inf, totals), jnp.nan)

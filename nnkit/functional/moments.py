@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from nnkit.functional.intercept import sum_dtype
+from nnkit.functional.rows import sum_dtype
 
 
 class Moments(NamedTuple):

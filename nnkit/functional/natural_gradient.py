@@ -26,7 +26,7 @@ from nnkit._core.sizes import ceil_div
 from nnkit._core.xla import stored_transpose
 from nnkit.functional.affine_maps import blocks
 from nnkit.functional.backward_hook import backward_hook
-from nnkit.functional.intercept import Mask, Valid, sum_dtype, valid_rows
+from nnkit.functional.rows import Mask, Valid, sum_dtype, valid_rows
 from nnkit.functional.windows import Frames, Rows, spliced_affine
 
 WARM_UP_PASSES = 3

@@ -15,7 +15,7 @@ from nnkit._core.host import filled
 from nnkit._core.sharding import vary_like
 from nnkit.functional import activations
 from nnkit.functional.backward_hook import backward_hook
-from nnkit.functional.intercept import Mask, Rows, Valid, along_rows, sum_dtype
+from nnkit.functional.rows import Mask, Rows, Valid, along_rows, sum_dtype
 
 Kind = Literal["sigmoid", "tanh", "relu", "softmax", "log_softmax"]
 REPAIR_PROBABILITY = 0.5

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from nnkit.functional.affine_maps import affine, blocks, per_element_offset
-from nnkit.functional.intercept import sum_dtype
+from nnkit.functional.rows import sum_dtype
 
 Rows = Float[Array, "batch time features"]
 MOST_ADDED_SHIFTS = 32

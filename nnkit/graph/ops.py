@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from nnkit._core.checks import check_size
-from nnkit.functional.intercept import Mask, sum_dtype
+from nnkit.functional.rows import Mask, sum_dtype
 from nnkit.functional.windows import MAX_SHIFT, Window
 from nnkit.graph.user_code import call_on_frames, call_on_sequences, traced_width
 from nnkit.layers import GMMLogLikelihood

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from nnkit._core.modules import copy_of, modules_of_type
-from nnkit.functional.intercept import Mask
+from nnkit.functional.rows import Mask
 from nnkit.functional.sequences import frame_mask
 
 # Their `mask` picks features, not frames.

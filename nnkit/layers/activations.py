@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from nnkit._core.checks import check_divides, check_range
 from nnkit.functional import activations
-from nnkit.functional.intercept import Mask
+from nnkit.functional.rows import Mask
 from nnkit.functional.self_repair import Kind, RepairOptions
 from nnkit.layers.component import Component, Place
 from nnkit.layers.rules import SelfRepair

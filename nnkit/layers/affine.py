@@ -12,8 +12,8 @@ from jaxtyping import Array
 from nnkit._core.checks import check_divides
 from nnkit._core.host import on_device
 from nnkit.functional.affine_maps import affine, block_affine, repeated_affine
-from nnkit.functional.intercept import Mask
 from nnkit.functional.natural_gradient import FisherOptions, watch_affine
+from nnkit.functional.rows import Mask
 from nnkit.layers.component import PLAIN_UPDATE, Component, Fixed, given, normal
 from nnkit.layers.preconditioners import (
     AffinePreconditioner,

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from nnkit._core.budget import is_rehearsal, reserve
+from nnkit._core.budget import is_dry_run, reserve
 from nnkit.layers.composite import Composite
 from nnkit.layers.lstm import LSTM
 from nnkit.layers.rules import RuleState
@@ -16,8 +16,8 @@ _CELL_OVERHEAD = 90_000
 
 
 def construct(kind: type, arguments: dict[str, Any], rngs: nnx.Rngs) -> nnx.Module:
-    """Calls `kind`, with `rngs` if it takes them. In a rehearsal, its arrays are only counted."""
-    if is_rehearsal() and not issubclass(kind, Composite):
+    """Calls `kind`, with `rngs` if it takes them. In a dry run, its arrays are only counted."""
+    if is_dry_run() and not issubclass(kind, Composite):
         layer = abstract_layer(kind, arguments)
         counted = jax.tree.leaves(nnx.state(layer, nnx.Not(RuleState)))
     else:

@@ -17,7 +17,7 @@ from nnkit.functional.batch_norm import (
     batch_statistics,
     pool_statistics,
 )
-from nnkit.functional.intercept import Mask
+from nnkit.functional.rows import Mask
 from nnkit.layers.component import Component
 
 

@@ -15,8 +15,8 @@ from nnkit.functional.affine_maps import (
     per_element_scale,
     scale_and_offset,
 )
-from nnkit.functional.intercept import Mask, valid_rows
 from nnkit.functional.natural_gradient import FisherOptions
+from nnkit.functional.rows import Mask, valid_rows
 from nnkit.layers.component import PLAIN_UPDATE, Component, Fixed, given, normal
 from nnkit.layers.preconditioners import (
     Preconditioned,

@@ -11,9 +11,9 @@ from jaxtyping import Array
 
 from nnkit._core.checks import check_range, check_size
 from nnkit.functional.affine_maps import affine, per_element_scale
-from nnkit.functional.intercept import Mask
 from nnkit.functional.lstm.cell import CellVectors, LSTMOptions, gated
 from nnkit.functional.natural_gradient import FisherOptions, watch_affine
+from nnkit.functional.rows import Mask
 from nnkit.functional.self_repair import RepairOptions
 from nnkit.layers.component import PLAIN_UPDATE, Component, Place, normal
 from nnkit.layers.preconditioners import (

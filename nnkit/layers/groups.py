@@ -10,7 +10,7 @@ from nnkit._core.budget import reserve
 from nnkit._core.checks import check_divides, check_permutation, check_range, check_size
 from nnkit.functional import activations
 from nnkit.functional.affine_maps import blocks
-from nnkit.functional.intercept import Mask
+from nnkit.functional.rows import Mask
 from nnkit.layers.component import Component
 
 

@@ -15,11 +15,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from nnkit import functional
 from nnkit._core.host import on_device, zero_key
+from nnkit._core.lengths import Lengths
 from nnkit.functional import LSTMOptions, LSTMSpec, LSTMStack, LSTMState, LSTMWeights
 from nnkit.functional.lstm.cell import CellWatch
 from nnkit.functional.lstm.stack import check_dropout, with_dtype, zero_state
 from nnkit.functional.lstm.weights import Merge, blank_lstm
-from nnkit.functional.sequences import Lengths
 from nnkit.layers.component import PLAIN_UPDATE, checked_rngs
 from nnkit.layers.layer import Layer
 from nnkit.layers.module import Module

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from nnkit._core.checks import check_range, check_size
 from nnkit.functional import nnet1
 from nnkit.functional.clipping import clip_elements
-from nnkit.functional.intercept import Mask
+from nnkit.functional.rows import Mask
 from nnkit.layers.activations import Softmax, Tanh
 from nnkit.layers.affine import MatrixComponent, MatrixOptions
 from nnkit.layers.component import PLAIN_UPDATE, Component, Place

@@ -12,7 +12,6 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from nnkit._core.budget import reserve
 from nnkit.functional import natural_gradient
-from nnkit.functional.intercept import Mask
 from nnkit.functional.natural_gradient import (
     AffineWatch,
     Fisher,
@@ -20,6 +19,7 @@ from nnkit.functional.natural_gradient import (
     Watch,
     watch_vector,
 )
+from nnkit.functional.rows import Mask
 from nnkit.layers.module import Module
 from nnkit.layers.rules import Rule, RuleState
 

@@ -20,7 +20,7 @@ from nnkit._core.budget import reserve
 from nnkit._core.host import filled
 from nnkit._core.sharding import BATCH_AXIS, checks_variance, manual_axes
 from nnkit.functional.clipping import ClipCounts, ClipOptions, clip_repair_strength
-from nnkit.functional.intercept import Mask
+from nnkit.functional.rows import Mask
 from nnkit.functional.self_repair import (
     REPAIR_PROBABILITY,
     ActivationSums,

@@ -12,8 +12,8 @@ from jaxtyping import Array
 from nnkit._core.checks import check_divides, check_range, check_size
 from nnkit.functional import windows
 from nnkit.functional.affine_maps import per_element_offset
-from nnkit.functional.intercept import Mask
 from nnkit.functional.natural_gradient import watch_spliced
+from nnkit.functional.rows import Mask
 from nnkit.functional.windows import MAX_SHIFT, Frames, Window
 from nnkit.layers.affine import MatrixOptions, PreconditionedMatrix
 from nnkit.layers.component import Component

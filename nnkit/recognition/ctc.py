@@ -10,10 +10,10 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nnkit._core.errors import NaNOutputError
+from nnkit._core.lengths import Lengths
 from nnkit.ctc.search import GreedySearch, PrefixSearch
 from nnkit.data import Batch
 from nnkit.data.features import Features
-from nnkit.functional.sequences import Lengths
 from nnkit.graph import Network
 from nnkit.graph.build.encoder_calls import OutputError
 from nnkit.graph.build.encoder_probe import verified_call

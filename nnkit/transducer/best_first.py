@@ -11,7 +11,7 @@ import numpy as np
 
 from nnkit._core.checks import check_size
 from nnkit._core.errors import NaNOutputError
-from nnkit.functional.sequences import Lengths
+from nnkit._core.lengths import Lengths
 from nnkit.transducer.hypotheses import Hypotheses, SearchState, ranked
 from nnkit.transducer.model import Transducer
 from nnkit.transducer.predictors import Stepper

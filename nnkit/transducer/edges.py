@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from nnkit.functional.intercept import sum_dtype
+from nnkit.functional.rows import sum_dtype
 from nnkit.transducer.lattice import Edges
 
 Logits = Float[Array, "*nodes tokens"]

@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from nnkit.functional.intercept import along_rows, mixed_matmul, sum_dtype
+from nnkit.functional.rows import along_rows, mixed_matmul, sum_dtype
 
 Activation = Literal["tanh", "relu"]
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": jnp.tanh, "relu": jax.nn.relu}

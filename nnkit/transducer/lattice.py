@@ -16,11 +16,12 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from nnkit._core.checks import is_traced
+from nnkit._core.lengths import Lengths
 from nnkit._core.sharding import vary_like
+from nnkit._core.transcripts import checked_blank, checked_transcripts
 from nnkit._core.xla import on_accelerator, step_barrier
 from nnkit.functional.log_space import IMPOSSIBLE, log_add, log_likelihoods
-from nnkit.functional.sequences import Lengths, frame_mask
-from nnkit.functional.transcripts import checked_blank, checked_transcripts
+from nnkit.functional.sequences import frame_mask
 
 Labels = Int[ArrayLike, "batch labels"]
 
@@ -40,7 +41,7 @@ class Targets:
     labels: Int[Array, "batch positions"]
     frame_lengths: Int[Array, " batch"]
     label_lengths: Int[Array, " batch"]
-    sound: Bool[Array, " batch"]
+    well_formed: Bool[Array, " batch"]
     time: int = field(metadata={"static": True})
     tokens: int = field(metadata={"static": True})
     blank: int = field(metadata={"static": True})
@@ -63,11 +64,11 @@ class Targets:
                 f"labels has shape {found}, expected {(batch, positions - 1)}: the predictor has "
                 "one position more than there are labels, for the start."
             )
-        ids, frames, counts, sound = checked_transcripts(
+        ids, frames, counts, well_formed = checked_transcripts(
             labels, frame_lengths, label_lengths, (batch, time, tokens), blank
         )
         ids = jnp.pad(ids, ((0, 0), (0, 1)), constant_values=blank)
-        return cls(ids, frames, counts, sound, time, tokens, blank)
+        return cls(ids, frames, counts, well_formed, time, tokens, blank)
 
     def nodes(self) -> Bool[Array, "batch time positions"]:
         """True where a node is not padding."""
@@ -166,7 +167,7 @@ def _total(edges: Edges, targets: Targets, add: Callable[[Array, Array], Array])
     start = jnp.full((batch, positions), IMPOSSIBLE, blank.dtype).at[:, 0].set(0)
     reached, _ = lax.scan(step, vary_like(blank, start), (blank, label), unroll=unroll)
     total = jnp.take_along_axis(reached, targets.label_lengths[:, None], axis=1)[:, 0]
-    return log_likelihoods(total, targets.sound)
+    return log_likelihoods(total, targets.well_formed)
 
 
 def _diagonals(

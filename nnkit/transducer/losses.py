@@ -15,8 +15,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from nnkit._core.checks import check_range, check_size
+from nnkit._core.lengths import Lengths
 from nnkit._core.sharding import sharded_by_compiler
-from nnkit.functional.sequences import Lengths
 from nnkit.transducer.joint_weights import JointWeights
 from nnkit.transducer.lattice import (
     Alignment,

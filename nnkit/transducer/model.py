@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nnkit._core.checks import check_range
+from nnkit._core.lengths import Lengths, lengths_or_full
 from nnkit._core.modules import copy_of
-from nnkit.functional.sequences import Lengths, lengths_or_full
-from nnkit.functional.transcripts import checked_blank
+from nnkit._core.transcripts import checked_blank
 from nnkit.transducer import losses
 from nnkit.transducer.encoders import run_encoder
 from nnkit.transducer.joint import Joint, checked_logits, has_own_call

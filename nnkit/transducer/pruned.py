@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from nnkit.functional.intercept import sum_dtype
 from nnkit.functional.log_space import IMPOSSIBLE
+from nnkit.functional.rows import sum_dtype
 from nnkit.functional.sequences import zero_padding
 from nnkit.transducer.edges import edges_of
 from nnkit.transducer.fused import fused_edges

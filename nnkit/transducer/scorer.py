@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from nnkit._core.checks import check_range
 from nnkit._core.modules import copy_of
-from nnkit.functional.intercept import sum_dtype
+from nnkit.functional.rows import sum_dtype
 from nnkit.layers.structure import overrides
 from nnkit.transducer.joint import Joint, has_own_call, logits_of_pairs
 from nnkit.transducer.model import Transducer

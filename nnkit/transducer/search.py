@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
 from nnkit._core.checks import check_range, check_size, is_traced
+from nnkit._core.lengths import Lengths, lengths_or_full
 from nnkit._core.sizes import MAX_BEAM
-from nnkit.functional.sequences import Lengths, lengths_or_full
 from nnkit.transducer.beam import beam_chunk, beam_memory
 from nnkit.transducer.greedy import greedy_chunk
 from nnkit.transducer.hypotheses import Hypotheses, SearchState, ranked

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nnkit._core.budget import is_rehearsal, rehearsed, reserve
+from nnkit._core.budget import is_dry_run, reserve, with_dry_run
 from nnkit._core.errors import InputError
 from nnkit._core.files import read_text
 from nnkit.formats.nnet1.building import build_network
@@ -44,7 +44,9 @@ def read_prototype(path: str | Path, seed: int = 0) -> Network:
         InputError: The file is missing or has a fault, whose line the message names, or the model
             would be too large.
     """
-    return build_network(rehearsed(lambda: _read_lines(Path(path), np.random.default_rng(seed), 0)))
+    return build_network(
+        with_dry_run(lambda: _read_lines(Path(path), np.random.default_rng(seed), 0))
+    )
 
 
 def _read_lines(path: Path, rng: np.random.Generator, depth: int) -> list[Record]:
@@ -87,7 +89,7 @@ class _Line:
         shapes = [(weight, weight.shape(record)) for weight in fields.weights]
         # A line with no weights may still have statistics, and a Python integer for each output.
         reserve(16 * record.out_features, *(math.prod(shape) for _, shape in shapes))
-        if is_rehearsal():
+        if is_dry_run():
             return record
         for weight, shape in shapes:
             if weight.name not in record.weights:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from nnkit._core.budget import is_rehearsal, rehearsed
+from nnkit._core.budget import is_dry_run, with_dry_run
 from nnkit._core.errors import InputError, raise_problems
 from nnkit._core.files import read_text
 from nnkit._core.host import placeholder
@@ -36,7 +36,7 @@ def read_nnet3_config(path: str | Path, seed: int = 0) -> Network:
         InputError: The file is missing or has a fault, whose line the message names, or the model
             would be too large.
     """
-    return rehearsed(partial(_build, Path(path), read_text(Path(path)), seed))
+    return with_dry_run(partial(_build, Path(path), read_text(Path(path)), seed))
 
 
 def _build(path: Path, config: str, seed: int) -> Network:
@@ -51,7 +51,7 @@ def _build(path: Path, config: str, seed: int) -> Network:
             if (name := line.values.get("type", "NoOpComponent")) not in TYPES
         ]
     )
-    generator = _NoDraws() if is_rehearsal() else np.random.default_rng(seed)
+    generator = _NoDraws() if is_dry_run() else np.random.default_rng(seed)
     reader, components = _ComponentReader(path.parent, rngs, generator), {}
     for line in defining:
         if (name := line.take("name")) in components:

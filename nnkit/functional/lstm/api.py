@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from nnkit._core.lengths import Lengths, checked_lengths
 from nnkit._core.sharding import per_shard, sharded_by_compiler, vary_like
 from nnkit._core.xla import on_accelerator
 from nnkit.functional.lstm.cell import (
@@ -33,7 +34,6 @@ from nnkit.functional.lstm.stack import (
 )
 from nnkit.functional.lstm.tuned import run_tuned
 from nnkit.functional.lstm.weights import LSTMSpec, LSTMStack, Merge
-from nnkit.functional.sequences import Lengths, checked_lengths
 
 DEFAULTS = LSTMOptions()
 _BATCH_AXES = (0, LSTMState._make((1, 1)))

@@ -18,8 +18,8 @@ from nnkit._core.named_tuples import indexable_paths
 from nnkit._core.xla import keep_flat, on_accelerator, one_pass_tanh
 from nnkit.functional.activations import clip_straight_through
 from nnkit.functional.clipping import clip_elements
-from nnkit.functional.intercept import mixed_matmul, sum_dtype
 from nnkit.functional.natural_gradient import AffineWatch
+from nnkit.functional.rows import mixed_matmul, sum_dtype
 
 LAYER_NORM_EPSILON = 1e-5
 

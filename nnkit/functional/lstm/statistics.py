@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from nnkit._core.lengths import Lengths, checked_lengths
 from nnkit.functional.lstm.api import DEFAULTS
 from nnkit.functional.lstm.cell import LSTMOptions, LSTMState
 from nnkit.functional.lstm.plain import run_plain
 from nnkit.functional.lstm.stack import Direction, check_inputs, run_stack, with_dtype
 from nnkit.functional.lstm.weights import LSTMSpec, LSTMStack, Merge
 from nnkit.functional.moments import Moments, moments
-from nnkit.functional.sequences import Lengths, checked_lengths, frame_mask
+from nnkit.functional.sequences import frame_mask
 
 ACTIVATIONS = (
     "input_gate",

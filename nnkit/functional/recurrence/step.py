@@ -10,9 +10,9 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from nnkit.functional.intercept import mixed_matmul, sum_dtype
 from nnkit.functional.natural_gradient import AffineWatch
 from nnkit.functional.recurrence.plan import Plan
+from nnkit.functional.rows import mixed_matmul, sum_dtype
 
 _STATIC = {"static": True}
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
-from nnkit._core.budget import is_rehearsal
+from nnkit._core.budget import is_dry_run
 from nnkit._core.host import zero_key
 from nnkit._core.modules import copy_of
 from nnkit.graph import ops
@@ -241,7 +241,7 @@ class Draft:
 
     def _verified(self, node: Node, widths: Mapping[str, int], in_loop: bool) -> Node:
         """A user's module that turns out to mix frames gets whole sequences, or is refused."""
-        if not isinstance(node.op, ops.Layer | ops.Custom | ops.Recurrent) or is_rehearsal():
+        if not isinstance(node.op, ops.Layer | ops.Custom | ops.Recurrent) or is_dry_run():
             return node
         module = self.components[node.op.component]
         if isinstance(module, Absent | LSTM) or not is_users_own(module):

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Int
 
 from nnkit._core.checks import is_traced
-from nnkit.functional.sequences import checked_lengths
+from nnkit._core.lengths import checked_lengths
 from nnkit.graph.run.call import Feed, Plan
 from nnkit.graph.run.streams import NetworkState, purpose_of
 from nnkit.graph.schedule.lags import lags_for, unbounded_node

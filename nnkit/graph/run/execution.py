@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from nnkit.functional.intercept import Mask
+from nnkit.functional.rows import Mask
 from nnkit.functional.windows import Frames
 from nnkit.graph.ops import Windowed
 from nnkit.graph.run.grids import Grid, Value

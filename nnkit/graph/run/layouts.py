@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from nnkit._core.sizes import ceil_div, round_up
-from nnkit.functional.intercept import Mask
+from nnkit.functional.rows import Mask
 from nnkit.functional.windows import gather, take
 from nnkit.graph.run.grids import Grid, Value, fold
 from nnkit.graph.schedule.schedule import Schedule

@@ -17,8 +17,8 @@ from jaxtyping import Array, PRNGKeyArray
 from nnkit._core.modules import Snapshot, modules_of_type
 from nnkit._core.sharding import vary_together
 from nnkit._core.sizes import ceil_div
-from nnkit.functional.intercept import sum_dtype
 from nnkit.functional.recurrence import Matmul, Recurrence, StepContext, plan_loop, recur
+from nnkit.functional.rows import sum_dtype
 from nnkit.functional.windows import Window
 from nnkit.graph.ops import Site
 from nnkit.graph.run.execution import Execution

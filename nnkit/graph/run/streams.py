@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from nnkit._core.sizes import ceil_div, round_up
-from nnkit.functional.intercept import Mask
+from nnkit.functional.rows import Mask
 from nnkit.functional.windows import gather
 from nnkit.graph.run.grids import Grid, Value
 from nnkit.graph.run.layouts import Clock, Layout

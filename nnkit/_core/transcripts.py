@@ -8,21 +8,21 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
 from nnkit._core.checks import is_traced
-from nnkit.functional.sequences import Lengths, frame_mask, lengths_or_full
+from nnkit._core.lengths import Lengths, lengths_or_full
 
 
 class Transcripts(NamedTuple):
     """A batch's labels, with the blank on padding, and its lengths.
 
     Attributes:
-        sound: False for an utterance with an id that is no label, or a length beyond its axis.
-            It can only be so when traced.
+        well_formed: False for an utterance with an id that is no label, or a length beyond
+            its axis. It can only be so when traced.
     """
 
     labels: Int[Array, "batch labels"]
     frame_lengths: Int[Array, " batch"]
     label_lengths: Int[Array, " batch"]
-    sound: Bool[Array, " batch"]
+    well_formed: Bool[Array, " batch"]
 
 
 def checked_blank(blank: int, tokens: int) -> int:
@@ -63,10 +63,10 @@ def checked_transcripts(
                 f"labels[{row}, {column}] is {ids[row, column]}, expected an id from 0 to "
                 f"{tokens - 1} other than the blank, {blank}."
             )
-    used = frame_mask(counts, most)
-    sound = jnp.all(is_label | ~used, axis=1)
+    used = jnp.arange(most)[None] < counts[:, None]
+    well_formed = jnp.all(is_label | ~used, axis=1)
     for given, clamped in (frame_lengths, frames), (label_lengths, counts):
         if is_traced(given):
-            sound &= jnp.asarray(given, jnp.int32) == clamped
+            well_formed &= jnp.asarray(given, jnp.int32) == clamped
     cleaned = jnp.where(used & is_label, jnp.asarray(ids, jnp.int32), blank)
-    return Transcripts(cleaned, frames, counts, sound)
+    return Transcripts(cleaned, frames, counts, well_formed)
