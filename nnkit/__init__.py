@@ -1,8 +1,8 @@
 """A JAX toolkit for speech and sequences."""
 
-import importlib
-import importlib.util
 from typing import TYPE_CHECKING
+
+from nnkit._core.lazy import export_lazily
 
 if TYPE_CHECKING:
     from nnkit import algebra, formats, functional, graph, layers, optim, transducer
@@ -64,15 +64,4 @@ _HOMES = {
 
 # Hidden from type checkers, which would otherwise accept any misspelt name.
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        if name in _HOMES:
-            globals()[name] = getattr(importlib.import_module(f"nnkit.{_HOMES[name]}"), name)
-            return globals()[name]
-        if name.isidentifier() and name[0] != "_" and importlib.util.find_spec(f"nnkit.{name}"):
-            return importlib.import_module(f"nnkit.{name}")
-        raise AttributeError(f"module 'nnkit' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    export_lazily(globals(), {name: f"nnkit.{home}" for name, home in _HOMES.items()})

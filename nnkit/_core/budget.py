@@ -16,7 +16,7 @@ MAX_MODEL_VALUES = 800_000_000
 """In the weights and state of a model that a definition or a config asks for."""
 MAX_UNSTORED_VALUES = 200_000_000
 """In what a model file asks for but does not hold, such as natural gradient's estimates."""
-LEAST_ARRAY_VALUES = 4096
+MIN_ARRAY_VALUES = 4096
 """What a smaller array counts as, since each also takes objects and time."""
 
 
@@ -50,7 +50,7 @@ def is_dry_run() -> bool:
 def reserve(*sizes: int) -> None:
     """Counts arrays with these numbers of values, and raises a `ValueError` if they do not fit."""
     if (budget := _BUDGET.get()) is not None:
-        budget.used += sum(max(size, LEAST_ARRAY_VALUES) for size in sizes)
+        budget.used += sum(max(size, MIN_ARRAY_VALUES) for size in sizes)
         check_values(budget.used, budget.limit, budget.what)
 
 

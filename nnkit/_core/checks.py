@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral
+from typing import Any
 
+import chex
 import jax
 from jax.core import Tracer
 
@@ -34,6 +36,14 @@ def check_range(
     ):
         interval = f"[{least:g}, {most:g}{')' if below else ']'}"
         raise ValueError(f"{name} is {value}, expected a number in {interval}.")
+
+
+def check_same_shapes(found: Any, expected: Any, message: str) -> None:
+    """Two trees have one structure, and their arrays the same shapes."""
+    try:
+        chex.assert_trees_all_equal_shapes(found, expected)
+    except AssertionError as error:
+        raise ValueError(message) from error
 
 
 def check_permutation(column_map: Sequence[int], size: int) -> None:

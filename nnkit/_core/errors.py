@@ -1,6 +1,7 @@
 """The errors for faults in a user's files or model, as opposed to faults in a program."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 MAX_PROBLEMS_SHOWN = 10
 
@@ -34,6 +35,17 @@ class NaNOutputError(ValueError):
 
     def __str__(self) -> str:
         return f"The model's output for utterance {self.utterance} is NaN."
+
+
+@contextmanager
+def errors_at(place: object, *others: type[Exception]) -> Iterator[None]:
+    """Turns a `ValueError`, or one of `others`, into an `InputError` that starts with `place`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (ValueError, *others) as error:
+        raise InputError(f"{place}: {error}") from error
 
 
 def raise_problems(problems: Sequence[str]) -> None:

@@ -17,7 +17,7 @@ from uuid import uuid4
 
 from nnkit._core.errors import InputError
 
-MOST_STREAMED_TEXT_BYTES = 1 << 28
+MAX_STREAMED_TEXT_BYTES = 1 << 28
 # Names here, such as /dev/stdout, stand for an open stream even when they lead to a regular file.
 _STREAM_FOLDERS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
 _ACCESS_LIST = "system.posix_acl_access"
@@ -107,10 +107,10 @@ def read_text(path: Path) -> str:
     note_input(path)
     try:
         with path.open("rb") as file:
-            content = file.read(-1 if path.is_file() else MOST_STREAMED_TEXT_BYTES)
+            content = file.read(-1 if path.is_file() else MAX_STREAMED_TEXT_BYTES)
             if not path.is_file() and file.read(1):
                 raise InputError(
-                    f"{path}: gives more than {MOST_STREAMED_TEXT_BYTES:,} bytes, the limit for "
+                    f"{path}: gives more than {MAX_STREAMED_TEXT_BYTES:,} bytes, the limit for "
                     "text from a pipe or a device; put it in a file."
                 )
         return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()

@@ -3,14 +3,14 @@
 import io
 import json
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nnkit._core.errors import InputError
+from nnkit._core.errors import InputError, errors_at
 from nnkit._core.files import open_atomically, writing
 from nnkit._core.sizes import MAX_BEAM
 from nnkit.cli.app import AllowCommands, app, report
@@ -78,7 +78,7 @@ def decode(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     tally = _Tally(recogniser.vocabulary)
-    with _blaming(model), open_atomically(nbest) if nbest else nullcontext() as lists:
+    with errors_at(model), open_atomically(nbest) if nbest else nullcontext() as lists:
         for transcript in decoding.decode(
             recogniser,
             recordings,
@@ -138,17 +138,6 @@ class _Tally:
 def _holds_lists(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(6) in (b"", b'{"key"')
-
-
-@contextmanager
-def _blaming(model: Path) -> Iterator[None]:
-    """A fault that does not name a file of its own is the model's."""
-    try:
-        yield
-    except InputError:
-        raise
-    except ValueError as error:
-        raise InputError(f"{model}: {error}") from error
 
 
 def _nbest_line(transcript: "Transcript", vocabulary: "Vocabulary", step_seconds: float) -> bytes:

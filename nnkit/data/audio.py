@@ -24,10 +24,10 @@ MAX_OVERSHOOT_SECONDS = 0.5
 # What a header holds, at the least, when it was written to a pipe.
 UNKNOWN_FRAMES = 1 << 40
 SAMPLES_PER_BLOCK = 1 << 16
-MOST_UPSAMPLING = 64
-MOST_DOWNSAMPLING = 1024
+MAX_UPSAMPLING = 64
+MAX_DOWNSAMPLING = 1024
 # Compressed silence can turn kilobytes into gigabytes. Speech at 6 kbit/s has 64 samples a byte.
-MOST_SAMPLES_PER_BYTE = 256
+MAX_SAMPLES_PER_BYTE = 256
 ALWAYS_ALLOWED_SAMPLES = 1 << 27
 
 
@@ -143,16 +143,16 @@ def _sample_range(audio: "Decoder", start: float, end: float | None) -> tuple[in
 
 def _check_size(file: AudioFile, audio: "Decoder", frames: int, sample_rate: int) -> None:
     ratio = sample_rate / audio.samplerate
-    if not 1 / MOST_DOWNSAMPLING <= ratio <= MOST_UPSAMPLING:
+    if not 1 / MAX_DOWNSAMPLING <= ratio <= MAX_UPSAMPLING:
         raise AudioError(
             f"the sample rate is {audio.samplerate} Hz, too far from {sample_rate} Hz: the limit "
-            f"is {MOST_UPSAMPLING} times up or {MOST_DOWNSAMPLING:,} times down. Check its header."
+            f"is {MAX_UPSAMPLING} times up or {MAX_DOWNSAMPLING:,} times down. Check its header."
         )
     samples = round(frames * max(ratio, 1))
-    if samples > max(ALWAYS_ALLOWED_SAMPLES, MOST_SAMPLES_PER_BYTE * file.size):
+    if samples > max(ALWAYS_ALLOWED_SAMPLES, MAX_SAMPLES_PER_BYTE * file.size):
         raise AudioError(
             f"its {file.size:,} bytes would give {samples:,} samples, over the limit of "
-            f"{MOST_SAMPLES_PER_BYTE} a byte. Check its header, or read it in segments."
+            f"{MAX_SAMPLES_PER_BYTE} a byte. Check its header, or read it in segments."
         )
 
 

@@ -13,11 +13,11 @@ from nnkit.tables.source import locate, split_offset
 T = TypeVar("T")
 
 # Scanning a smaller file again costs little.
-LEAST_CACHED_BYTES = 1 << 20
-MOST_CACHED_FILES = 16
-MOST_PADDING_BYTES = 1 << 20
+MIN_CACHED_BYTES = 1 << 20
+MAX_CACHED_FILES = 16
+MAX_PADDING_BYTES = 1 << 20
 # What may follow the audio: a few bytes of anything, or a tag of any size.
-MOST_STRAY_BYTES = 4096
+MAX_STRAY_BYTES = 4096
 TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 CUT = "is shorter than its header says; it may be truncated."
 # By a file's first bytes: the fields that add up to its size, and how many bytes they leave out.
@@ -90,7 +90,7 @@ class AudioFile:
         return self.after(skipped)
 
     def without_padding(self) -> "AudioFile":
-        head = self.at(0, MOST_PADDING_BYTES)
+        head = self.at(0, MAX_PADDING_BYTES)
         return self.after(len(head) - len(head.lstrip(b"\0")))
 
     def after(self, count: int) -> "AudioFile":
@@ -106,11 +106,11 @@ def damaged(file: AudioFile, offset: int) -> AudioError:
 
 def cached_scan(scan: Callable[..., T]) -> Callable[..., T]:
     """Makes the segments of a long recording share one scan of it."""
-    cached = lru_cache(MOST_CACHED_FILES)(scan)
+    cached = lru_cache(MAX_CACHED_FILES)(scan)
 
     @wraps(scan)
     def cached_if_large(file: AudioFile, *arguments: Hashable) -> T:
-        return (scan if file.size < LEAST_CACHED_BYTES else cached)(file, *arguments)
+        return (scan if file.size < MIN_CACHED_BYTES else cached)(file, *arguments)
 
     return cached_if_large
 

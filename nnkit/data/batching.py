@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from nnkit._core.sizes import ceil_div, round_up
 
 # Long recordings go in smaller batches, so that memory does not grow with the batch size.
-MOST_BATCH_FRAMES = 1 << 16
+MAX_BATCH_FRAMES = 1 << 16
 # Batches hold similar lengths, but sort by a length this uncertain so that epochs differ.
 LENGTH_JITTER = 0.15
 DECODING_BATCH_SIZE = 32
@@ -123,7 +123,7 @@ class Batcher:
             time = max(int(self._lengths[remaining].max()), 1)
             fits = (2 * self._lengths[remaining] > time) | (time <= shortest_bucket)
             members, remaining = remaining[fits], remaining[~fits]
-            size = min(batch_size, len(members), max(MOST_BATCH_FRAMES // time, 1))
+            size = min(batch_size, len(members), max(MAX_BATCH_FRAMES // time, 1))
             rows, time = (round_size(size), round_size(time)) if round_shapes else (size, time)
             most_labels = max(len(self._labels[index]) for index in members)
             self._buckets.append(

@@ -31,9 +31,9 @@ logger = logging.getLogger(__name__)
 # Raise it when the same input would give other features or another layout.
 VERSION = 2
 USUAL_SHARD_UTTERANCES = 256
-MOST_SHARD_UTTERANCES = 1024
-MOST_SHARD_AUDIO_BYTES = 1 << 25
-MOST_THREADS = 4
+MAX_SHARD_UTTERANCES = 1024
+MAX_SHARD_AUDIO_BYTES = 1 << 25
+MAX_THREADS = 4
 
 
 def cache_features(
@@ -165,7 +165,7 @@ def _groups(keys: Iterable[CacheKey]) -> Iterator[list[CacheKey]]:
     for key in keys:
         # Most cuts depend on a name alone, so that a new utterance leaves other shards as they are.
         cut = zlib.crc32(ascii(key.utterance).encode()) % USUAL_SHARD_UTTERANCES == 0
-        cut = cut or len(group) >= MOST_SHARD_UTTERANCES or size >= MOST_SHARD_AUDIO_BYTES
+        cut = cut or len(group) >= MAX_SHARD_UTTERANCES or size >= MAX_SHARD_AUDIO_BYTES
         if cut and group and (key.command is None or key.command != group[-1].command):
             yield group
             group, size = [], 0
@@ -225,7 +225,7 @@ class _Writer:
     def _write_all(self, shards: Sequence[_PlannedShard]) -> None:
         stop = threading.Event()
         threads = 1 if self.reader.config.kind == "table" else os.cpu_count() or 1
-        with ThreadPoolExecutor(min(threads, MOST_THREADS)) as pool:
+        with ThreadPoolExecutor(min(threads, MAX_THREADS)) as pool:
             try:
                 list(pool.map(lambda shard: self._write(shard, stop), shards))
             finally:

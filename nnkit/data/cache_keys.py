@@ -16,7 +16,7 @@ from nnkit.tables.source import locate
 
 # Enough for a rough size: 16-bit samples at 16 kHz.
 _BYTES_PER_SECOND = 32000
-_MOST_SECONDS = 1e9
+_MAX_SECONDS = 1e9
 
 
 class CacheKey(NamedTuple):
@@ -48,7 +48,7 @@ class _Stamp(NamedTuple):
 def audio_cache_key(utterance: Utterance, allow_commands: bool) -> CacheKey:
     key, command = utterance.key, utterance.command
     part = utterance.start, utterance.end, utterance.channel
-    seconds = 0 if utterance.end is None else min(utterance.end - part[0], _MOST_SECONDS)
+    seconds = 0 if utterance.end is None else min(utterance.end - part[0], _MAX_SECONDS)
     size = int(seconds * _BYTES_PER_SECOND)
     if command is not None:
         identity = repr((_command_identity(command), part)) if allow_commands else None

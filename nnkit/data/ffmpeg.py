@@ -16,7 +16,7 @@ from jaxtyping import Float
 
 from nnkit.data.audio_files import (
     CUT,
-    MOST_STRAY_BYTES,
+    MAX_STRAY_BYTES,
     TAGS,
     AudioError,
     AudioFile,
@@ -30,7 +30,7 @@ ENDLESS_BYTES = 1 << 42
 LEAD_IN_BYTES = 4096
 LEAD_IN_PACKETS = 2
 # The most that an MP3's length frame can say was added to the end, in samples.
-MOST_PADDING = 4095
+MAX_PADDING = 4095
 FRAME_SYNC = b"\xff\xe0"
 _HEADER_ONLY = {"probesize": "32", "analyzeduration": "1", "max_probe_packets": "0"}
 
@@ -176,7 +176,7 @@ def _index_mpeg(file: AudioFile) -> _Index:
         raise AudioError(CUT)
     _check_frames(file, offsets, tags)
     # More than padding is left over if files were joined, and then the length is the first one's.
-    if stated and frames - stated <= MOST_PADDING:
+    if stated and frames - stated <= MAX_PADDING:
         frames = min(frames, stated)
     times = array("q", range(0, len(offsets) * step, step))
     return _Index(offsets, times, tags, delay, max(frames, 0))
@@ -201,6 +201,6 @@ def _check_frames(file: AudioFile, offsets: "array[int]", strays: frozenset[int]
     parser = av.CodecContext.create("mp3", "r")
     if not parser.parse(file.at(offsets[-2], offsets[-1] - offsets[-2])):
         raise AudioError("ends inside a frame; it may be truncated.")
-    rest = file.at(offsets[-1], 2 * MOST_STRAY_BYTES).strip(b"\0")
-    if len(rest) > MOST_STRAY_BYTES and not rest.startswith(TAGS):
+    rest = file.at(offsets[-1], 2 * MAX_STRAY_BYTES).strip(b"\0")
+    if len(rest) > MAX_STRAY_BYTES and not rest.startswith(TAGS):
         raise damaged(file, offsets[-1])

@@ -8,7 +8,7 @@ import soundfile
 
 from nnkit.data.audio_files import (
     CUT,
-    MOST_STRAY_BYTES,
+    MAX_STRAY_BYTES,
     TAGS,
     AudioError,
     AudioFile,
@@ -102,7 +102,7 @@ def _check_rest(file: AudioFile, end: int) -> None:
     length = min(int.from_bytes(rest[4:8], order) for order in ("little", "big"))
     named = rest[:4].replace(b" ", b"").isalnum() and rest[:4] != file.at(0, 4)
     chunk = named and length <= file.size - end
-    if len(rest) > MOST_STRAY_BYTES and not chunk and not rest.startswith(TAGS):
+    if len(rest) > MAX_STRAY_BYTES and not chunk and not rest.startswith(TAGS):
         raise AudioError(
             f"has {file.size - end:,} bytes more than its header says; it is unfinished, or "
             "several files joined. Write it again, or read it with 'sox --ignore-length'."

@@ -7,12 +7,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nnkit._core.errors import InputError
+from nnkit._core.errors import InputError, errors_at
 from nnkit.formats.file_kinds import KALDI_MODEL, NNKIT_MODEL, refuse_other_kinds
 from nnkit.formats.kaldi_file import read_kaldi, save_kaldi
 from nnkit.formats.native.container import CTC, TRANSDUCER, Container, read_container
 from nnkit.formats.native.network_file import network_from, save_network
-from nnkit.formats.reading import errors_at
 from nnkit.graph import KaldiMetadata, Network
 from nnkit.layers.structure import overrides
 

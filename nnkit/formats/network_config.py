@@ -10,11 +10,11 @@ import pydantic
 from flax import nnx
 
 from nnkit._core.budget import with_dry_run
-from nnkit._core.errors import InputError
+from nnkit._core.errors import InputError, errors_at
 from nnkit._core.settings import Settings
 from nnkit._core.yaml_files import read_yaml
 from nnkit.formats.arguments import Numbers, checked_arguments, layer_arguments, layer_kind
-from nnkit.formats.reading import check_widths, errors_at
+from nnkit.formats.reading import check_widths
 from nnkit.graph import Builder, Network, Operand
 from nnkit.graph.ops import OPS
 from nnkit.layers import Vector

@@ -1,8 +1,7 @@
 """What the readers of every format share."""
 
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,6 @@ import jax
 import numpy as np
 from flax import nnx
 
-from nnkit._core.errors import InputError
 from nnkit.layers.affine import MatrixComponent, starting_at_zero
 from nnkit.layers.arguments import construct
 
@@ -24,17 +22,6 @@ def check_widths(widths: Mapping[str, int]) -> None:
             raise ValueError(
                 f"Node {name!r} has {width:,} features, and the limit is {MAX_SIZE:,}."
             )
-
-
-@contextmanager
-def errors_at(place: object, *others: type[Exception]) -> Iterator[None]:
-    """Turns a `ValueError`, or one of `others`, into an `InputError` that starts with `place`."""
-    try:
-        yield
-    except InputError:
-        raise
-    except (ValueError, *others) as error:
-        raise InputError(f"{place}: {error}") from error
 
 
 def find_file(name: str | Path, folder: Path) -> Path:

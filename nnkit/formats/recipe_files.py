@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 CMVN_FILE, SUBSAMPLING_FILE = "cmvn_opts", "frame_subsampling_factor"
 COUNTS_FILE, TRANSFORM_FILE = "pdf.counts", "final.feature_transform"
-MOST_SUBSAMPLING = 100
+MAX_SUBSAMPLING = 100
 
 
 def cmvn_beside(model: Path) -> CmvnConfig | None:
@@ -42,9 +42,9 @@ def subsampling_beside(model: Path) -> int | None:
     path = model.with_name(SUBSAMPLING_FILE)
     if not path.exists():
         return None
-    if (text := read_text(path).strip()) not in map(str, range(1, MOST_SUBSAMPLING + 1)):
+    if (text := read_text(path).strip()) not in map(str, range(1, MAX_SUBSAMPLING + 1)):
         raise InputError(
-            f"{path}: has {text[:40]!r}, expected a number from 1 to {MOST_SUBSAMPLING}."
+            f"{path}: has {text[:40]!r}, expected a number from 1 to {MAX_SUBSAMPLING}."
         )
     return int(text)
 

@@ -10,7 +10,7 @@ from nnkit.functional.rows import along_rows, sum_dtype
 
 Inputs = Float[Array, "*rows in_features"]
 Outputs = Float[Array, "*rows out_features"]
-LEAST_SCALE = 1e-4
+MIN_SCALE = 1e-4
 
 
 def affine(
@@ -141,9 +141,9 @@ def scale_and_offset(
     Returns:
         An array shaped like `x`.
     """
-    least = jnp.where(scales < 0, -LEAST_SCALE, LEAST_SCALE).astype(scales.dtype)
+    least = jnp.where(scales < 0, -MIN_SCALE, MIN_SCALE).astype(scales.dtype)
     lifted = least + (scales - lax.stop_gradient(scales))
-    scales = jnp.where(jnp.abs(scales) < LEAST_SCALE, lifted, scales)
+    scales = jnp.where(jnp.abs(scales) < MIN_SCALE, lifted, scales)
     return per_element_offset(per_element_scale(x, scales), offsets)
 
 

@@ -31,9 +31,9 @@ from nnkit.functional.windows import Frames, Rows, spliced_affine
 
 WARM_UP_PASSES = 3
 EAGER_STEPS = 10
-MOST_FORGETTING = 0.9
-LEAST_VARIANCE = 1e-10
-LEAST_VARIANCE_RATIO = 5e-4
+MAX_FORGETTING = 0.9
+MIN_VARIANCE = 1e-10
+MIN_VARIANCE_RATIO = 5e-4
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ def init_fisher(dimension: int, options: FisherOptions, dtype: DTypeLike = jnp.f
     dtype = sum_dtype(jnp.result_type(dtype))
     check_size("dimension", dimension)
     rank = min(options.rank, dimension - 1)
-    variances, floor = (filled(shape, LEAST_VARIANCE, dtype) for shape in (rank, ()))
+    variances, floor = (filled(shape, MIN_VARIANCE, dtype) for shape in (rank, ()))
     warm_ups, steps = (filled((), 0, jnp.int32) for _ in range(2))
     return Fisher(_interleaved_basis(rank, dimension, dtype), variances, floor, warm_ups, steps)
 
@@ -378,7 +378,7 @@ def _update(fisher: Fisher, sums: FisherSums, options: FisherOptions) -> Fisher:
     """One step of subspace iteration on the blend of the estimate with the rows' covariance."""
     basis, variances, floor = fisher[:3]
     rank, dimension = basis.shape
-    forgetting = jnp.minimum(-jnp.expm1(-sums.rows / options.num_samples_history), MOST_FORGETTING)
+    forgetting = jnp.minimum(-jnp.expm1(-sums.rows / options.num_samples_history), MAX_FORGETTING)
     if options.num_minibatches_history:
         forgetting = 1 / options.num_minibatches_history
     new, old = forgetting / sums.rows, 1 - forgetting
@@ -388,7 +388,7 @@ def _update(fisher: Fisher, sums: FisherSums, options: FisherOptions) -> Fisher:
     values = jnp.maximum(values, old * floor)
     trace = new * sums.energy + old * (dimension * floor + variances.sum())
     floor = (trace - values.sum()) / (dimension - rank)
-    least = jnp.maximum(LEAST_VARIANCE, LEAST_VARIANCE_RATIO * values.max())
+    least = jnp.maximum(MIN_VARIANCE, MIN_VARIANCE_RATIO * values.max())
     return fisher._replace(
         basis=vectors.T,
         variances=jnp.maximum(values - floor, least),

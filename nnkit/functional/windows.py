@@ -14,7 +14,7 @@ from nnkit.functional.affine_maps import affine, blocks, per_element_offset
 from nnkit.functional.rows import sum_dtype
 
 Rows = Float[Array, "batch time features"]
-MOST_ADDED_SHIFTS = 32
+MAX_ADDED_SHIFTS = 32
 MAX_SHIFT = 100_000
 
 
@@ -80,7 +80,7 @@ class Frames(NamedTuple):
         """The sum over the window."""
         shifts = self.window.shifts
         frames = self._replace(data=self.data.astype(sum_dtype(self.data.dtype)))
-        if len(shifts) <= MOST_ADDED_SHIFTS:
+        if len(shifts) <= MAX_ADDED_SHIFTS:
             return sum(map(frames.at, shifts[1:]), frames.at(shifts[0]))
         earliest, latest = self.locate(shifts[0])[None], self.locate(shifts[-1])[None]
         stride = int(self.locate(shifts[1])[0] - earliest[0, 0])

@@ -12,7 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from nnkit._core.checks import check_size
-from nnkit._core.modules import copy_of, modules_of_type
+from nnkit._core.modules import copy_of, inference_copy, modules_of_type
 from nnkit.graph import ops
 from nnkit.graph.build.draft import Draft
 from nnkit.graph.edit import factorising, precomputing, settings, weights, wiring
@@ -767,8 +767,9 @@ class Network(Module):
         """
         network = self.finished(self.draft())
         for sources in precomputing.passes(self.topology, batches, again):
-            (runner := copy_of(network, buffers=False)).eval()
-            network = network._edited(precomputing.estimate, sources, runner, batches)
+            network = network._edited(
+                precomputing.estimate, sources, inference_copy(network), batches
+            )
         return network
 
     def factorise(

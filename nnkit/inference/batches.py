@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 Tag = TypeVar("Tag")
 
-READ_AHEAD_BYTES, MOST_READ_AHEAD_FRAMES = 1 << 28, 100_000
+READ_AHEAD_BYTES, MAX_READ_AHEAD_FRAMES = 1 << 28, 100_000
 # One batch's products fill the cores that the other's small kernels, and writing, leave idle.
 AT_ONCE = 2
 
@@ -36,7 +36,7 @@ class BatchQueue:
         self._input, self._ivector, (output,) = network.signature()
         self._subsampling = step = schedule.subsampling
         frame_bytes = 4 * (network.width(self._input) + network.width(output) // step)
-        self._affordable = min(READ_AHEAD_BYTES // frame_bytes, MOST_READ_AHEAD_FRAMES)
+        self._affordable = min(READ_AHEAD_BYTES // frame_bytes, MAX_READ_AHEAD_FRAMES)
         self._choice = PlannerChoice(network, schedule, self._affordable // AT_ONCE)
         self._planners, self._programs = dict[Context, Planner](), dict[Any, Callable]()
 

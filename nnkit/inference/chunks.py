@@ -14,9 +14,9 @@ from nnkit.inference.utterances import Frames, Utterance
 Context = tuple[int, int] | None
 KALDI_FRAMES_PER_CHUNK = 50
 # The most frames that an option may add to a chunk, as context or as padding.
-MOST_ADDED_FRAMES = 10_000
+MAX_ADDED_FRAMES = 10_000
 # Online i-vectors may stop this many frames before their features do.
-MOST_MISSING_FRAMES = 50
+MAX_MISSING_FRAMES = 50
 
 
 class Timing(NamedTuple):
@@ -86,11 +86,11 @@ class Chunking:
     def __post_init__(self) -> None:
         for name, frames in vars(self).items():
             if name.startswith("extra") and frames is not None:
-                check_range(name, frames, 0, MOST_ADDED_FRAMES)
+                check_range(name, frames, 0, MAX_ADDED_FRAMES)
         if self.frames_per_chunk is not None:
             check_size("frames_per_chunk", self.frames_per_chunk)
             if self.batch and not self.exact_final_context:
-                check_range("frames_per_chunk", self.frames_per_chunk, 1, MOST_ADDED_FRAMES)
+                check_range("frames_per_chunk", self.frames_per_chunk, 1, MAX_ADDED_FRAMES)
 
 
 WHOLE = Chunking()
@@ -150,7 +150,7 @@ def _ivector_at(utterance: Utterance, frame: int) -> np.ndarray | None:
     if ivectors is None or ivectors.ndim == 1:
         return ivectors
     row = frame // period
-    if not len(ivectors) or (row - len(ivectors) + 1) * period > MOST_MISSING_FRAMES:
+    if not len(ivectors) or (row - len(ivectors) + 1) * period > MAX_MISSING_FRAMES:
         raise InputError(
             f"Utterance {key} has {len(ivectors)} online i-vectors, too few for frame {frame} at "
             f"a period of {period}."

@@ -12,7 +12,7 @@ from nnkit._core.checks import check_range, check_size
 from nnkit._core.errors import InputError
 from nnkit._core.sizes import ceil_div
 from nnkit.graph import Network
-from nnkit.inference.chunks import MOST_ADDED_FRAMES, WHOLE, Chunk, Chunking, cut_xvector_chunks
+from nnkit.inference.chunks import MAX_ADDED_FRAMES, WHOLE, Chunk, Chunking, cut_xvector_chunks
 from nnkit.inference.normalisation import Cmvn
 from nnkit.inference.runner import Runner
 from nnkit.inference.scores import UNCHANGED, Scores, apply_scores
@@ -187,7 +187,7 @@ def compute_xvectors(
             infinity.
     """
     check_size("chunk_size", 1 if chunk_size is None else chunk_size)
-    check_range("min_chunk_size", min_chunk_size, 0, MOST_ADDED_FRAMES)
+    check_range("min_chunk_size", min_chunk_size, 0, MAX_ADDED_FRAMES)
     if not pad_input and (chunk_size or min_chunk_size) < min_chunk_size:
         raise ValueError(
             f"Without padding, chunks of {chunk_size} frames are all below the minimum chunk size "

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from nnkit._core.errors import InputError
+from nnkit._core.errors import errors_at
 from nnkit.formats import nnet1
 from nnkit.formats.models import read_model
 from nnkit.graph import Network
@@ -43,10 +43,8 @@ def load_model(
         network = nnet1.with_transform(network, transform)
     if not no_softmax:
         return network
-    try:
+    with errors_at(model):
         edited = nnet1.without_softmax(network, output)
-    except ValueError as error:
-        raise InputError(f"{model}: {error}") from error
     if edited is network:
         logger.warning(f"{model}: does not end in a softmax, so --no-softmax changes nothing.")
     return edited

@@ -18,20 +18,20 @@ from nnkit.inference.chunks import Chunk, Context
 
 # A loop needs many rows for its products to run at speed. Anything else is best kept in cache.
 RECURRENT_BATCH_FRAMES, BATCH_FRAMES = 10_000, 2_500
-MOST_ROWS = 128
+MAX_ROWS = 128
 # The rows' context may come to this many times a batch's frames.
-MOST_CONTEXT_RATIO = 4
+MAX_CONTEXT_RATIO = 4
 # Compiling takes about as long as computing this many frames.
 COMPILE_FRAMES = 25_000
 # After this many padded shapes, one is added only for a longer chunk, and is much longer.
-MOST_OPTIONAL_SHAPES = 6
+MAX_OPTIONAL_SHAPES = 6
 SHORT_JOB_FRAMES = 2048
 TIME_STEP = 64
 
 PACKED_LOOP_ROWS, PACKED_TIME = 8, 2048
-MOST_CANDIDATES = 2048
+MAX_CANDIDATES = 2048
 # A packed row takes as many sequences as would fit if they averaged this many frames.
-LEAST_MEAN_FRAMES = 16
+MIN_MEAN_FRAMES = 16
 # About the share of a packed row that is left empty.
 SLACK = 0.04
 TRIED_TIMES = 6
@@ -70,8 +70,8 @@ class PaddedPlanner(Planner):
 
     def __init__(self, batch_frames: int, context: Context):
         self.batch_frames = batch_frames
-        rows = MOST_CONTEXT_RATIO * batch_frames // max(sum(context or ()), 1)
-        self._most_rows = min(rows, MOST_ROWS)
+        rows = MAX_CONTEXT_RATIO * batch_frames // max(sum(context or ()), 1)
+        self._most_rows = min(rows, MAX_ROWS)
         self._shapes, self._lengths = list[Shape](), Counter[int]()
 
     def note(self, length: int) -> None:
@@ -89,9 +89,9 @@ class PaddedPlanner(Planner):
         lengths, counts = np.array(sorted(self._lengths.items())).T
         longest = self._shapes[-1].time if self._shapes else 0
         if lengths[-1] > longest:
-            growth = 4 if len(self._shapes) >= MOST_OPTIONAL_SHAPES else 1.5
+            growth = 4 if len(self._shapes) >= MAX_OPTIONAL_SHAPES else 1.5
             self._add(max(lengths[-1], 0 if ended else int(growth * longest)), counts.sum(), ended)
-        while len(self._shapes) < MOST_OPTIONAL_SHAPES:
+        while len(self._shapes) < MAX_OPTIONAL_SHAPES:
             times = np.array([shape.time for shape in self._shapes])
             padded = times[np.searchsorted(times, lengths)]
             # A new shape takes the chunks up to its length that share their present shape.
@@ -125,7 +125,7 @@ class PackedPlanner(Planner):
     time: int
 
     def plan(self, waiting: Iterator[Chunk], ended: bool) -> Plan:
-        chunks = [*islice(waiting, MOST_CANDIDATES)]
+        chunks = [*islice(waiting, MAX_CANDIDATES)]
         shape, rows = self._fill([self.slot(chunk.length) for chunk in chunks])
         return Plan(shape, [[chunks[index] for index in row] for row in rows])
 
@@ -170,7 +170,7 @@ class PackedPlanner(Planner):
         time = self.time
         while time < slot:
             time *= 2
-        return Shape(time, max(self.batch_frames // time, 1), time // LEAST_MEAN_FRAMES)
+        return Shape(time, max(self.batch_frames // time, 1), time // MIN_MEAN_FRAMES)
 
 
 class PlannerChoice:
@@ -196,5 +196,5 @@ class PlannerChoice:
         """For chunks with this context, by the lengths of the first that were read."""
         if context is not None or not self.packed_frames or not self._packed.saves_work(lengths):
             return PaddedPlanner(self.padded_frames, context)
-        all_known = ended and len(lengths) <= MOST_CANDIDATES
+        all_known = ended and len(lengths) <= MAX_CANDIDATES
         return self._packed.fitted(lengths) if all_known else self._packed

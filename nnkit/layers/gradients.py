@@ -25,7 +25,7 @@ from nnkit.layers.rules import Rule, RuleState
 Stats = dict[str, Any]
 """Each training rule's next state, by its dotted path in the model."""
 
-MOST_PASSES = WARM_UP_PASSES + 1
+MAX_PASSES = WARM_UP_PASSES + 1
 
 
 def value_and_grad(
@@ -162,7 +162,7 @@ class _Call:
         # Under `jit`, even arithmetic on constants is traced.
         if not is_traced(jnp.add(0, 0), self._params, self._rest, self._leaves):
             result = self._pass(stats)
-            for _ in range(MOST_PASSES - 1):
+            for _ in range(MAX_PASSES - 1):
                 result = self._pass(result.stats) if result.again else result
             return result
         # A loop, so that warming up adds nothing to compile. `jit` lets its body be traced once.
@@ -170,7 +170,7 @@ class _Call:
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(run_pass, stats))
         first = blank._replace(stats=stats, again=~blank.again)
         return lax.while_loop(
-            lambda carry: carry[1].again & (carry[0] < MOST_PASSES),
+            lambda carry: carry[1].again & (carry[0] < MAX_PASSES),
             lambda carry: (carry[0] + 1, run_pass(carry[1].stats)),
             (0, first),
         )[1]

@@ -20,7 +20,7 @@ from nnkit.layers.component import Component
 from nnkit.layers.preconditioners import NaturalGradient, set_side_by_side, side_by_side
 
 # Each is a copy of the input in the compiled program.
-MOST_ATTENDED_FRAMES = 4096
+MAX_ATTENDED_FRAMES = 4096
 
 
 class WindowComponent(Component):
@@ -269,7 +269,7 @@ class RestrictedAttention(WindowComponent):
         check_range("left_required", self.left_required, 0, left)
         check_range("right_required", self.right_required, 0, right)
         check_range("The window's length", (left + right) * time_stride, 0, MAX_SHIFT)
-        check_range("left + right", left + right, 0, MOST_ATTENDED_FRAMES)
+        check_range("left + right", left + right, 0, MAX_ATTENDED_FRAMES)
         self.output_context = output_context
         self.key_scale = key_features**-0.5 if key_scale is None else key_scale
         context = left + 1 + right

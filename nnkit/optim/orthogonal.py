@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from nnkit.optim.settings import PerComponent, check_settings, rebuild, resolve, widened
 
-LEAST_TRACE = 1e-15
+MIN_TRACE = 1e-15
 
 
 class OrthogonalState(NamedTuple):
@@ -46,7 +46,7 @@ def semi_orthogonal_step(
         target, ratio = squared_trace / trace, len(gram) * squared_trace / trace**2
         speed = jnp.select([ratio > 1.1, ratio > 1.02], [speed / 4, speed / 2], speed)
     moved = wide - speed * (jnp.matmul(gram, wide, precision="highest") / target - wide)
-    return jnp.where(trace < LEAST_TRACE, wide, moved).astype(matrix.dtype)
+    return jnp.where(trace < MIN_TRACE, wide, moved).astype(matrix.dtype)
 
 
 def semi_orthogonal(

@@ -14,7 +14,7 @@ from nnkit.transducer.joint_weights import Activation
 from nnkit.transducer.model import SimpleJoint, Transducer
 from nnkit.transducer.predictors import LSTMPredictor, StatelessPredictor
 
-MOST_SYMBOLS = 100
+MAX_SYMBOLS_LIMIT = 100
 _WIDEST = 1 << 14
 _ONLY_FOR = {"context": "stateless", "embedding_features": "lstm", "layers": "lstm"}
 

@@ -14,11 +14,11 @@ from nnkit.recognition.search import Search
 from nnkit.transducer import Hypotheses, Hypothesis, Transducer, beam_search, greedy_search
 
 # A wide beam gets fewer utterances at a time, so that memory stays level.
-MOST_HYPOTHESES = 256
+MAX_HYPOTHESES = 256
 # Each new size of a stream's token axis is compiled anew, so it starts with room for an hour of
 # characters, or for less if the beam is wide.
 FIRST_CAPACITY = 1 << 16
-MOST_FIRST_TOKENS = 1 << 19
+MAX_FIRST_TOKENS = 1 << 19
 
 
 class TransducerSearch(Search):
@@ -26,7 +26,7 @@ class TransducerSearch(Search):
 
     @property
     def batch_size(self) -> int:
-        return min(super().batch_size, max(MOST_HYPOTHESES // (self.beam or 1), 1))
+        return min(super().batch_size, max(MAX_HYPOTHESES // (self.beam or 1), 1))
 
     def encode(self, features: Any, lengths: Any) -> tuple[Array, Array]:
         return self.model.encode(features, lengths)
@@ -48,7 +48,7 @@ class TransducerSearch(Search):
 
     def advance(self, outputs: Float[Array, "1 steps width"], steps: Int[Array, "1"]) -> None:
         state = self._result and self._result.state
-        first = min(FIRST_CAPACITY, MOST_FIRST_TOKENS // (self.beam or 1))
+        first = min(FIRST_CAPACITY, MAX_FIRST_TOKENS // (self.beam or 1))
         capacity = None if state else max(first, outputs.shape[1] * self.max_symbols)
         search = _search_for(*self._options)
         self._result = search(self.model, outputs, steps, state, max_tokens=capacity)

@@ -22,7 +22,7 @@ _KNOTS = np.array([0, 64, 192, 255])
 _SHARES = np.array([np.interp(np.arange(256), _KNOTS, row) for row in np.eye(4)], np.float32)
 _TABLE_STARTS = 256 * np.arange(256)
 # Looking a one-byte code up takes an index of eight.
-_MOST_CODES_AT_ONCE = 1 << 24
+_MAX_CODES_AT_ONCE = 1 << 24
 # Below this many rows, the quantiles take more space than one-byte codes save.
 _FEWEST_ROWS_FOR_QUANTILES = 9
 
@@ -44,7 +44,7 @@ def _interpolate(quantiles: np.ndarray, codes: np.ndarray) -> np.ndarray:
     if len(codes) > len(_TABLE_STARTS):
         cuts = range(len(_TABLE_STARTS), len(codes), len(_TABLE_STARTS))
         return np.hstack([*map(_interpolate, np.split(quantiles, cuts), np.split(codes, cuts))])
-    if codes.size > _MOST_CODES_AT_ONCE:
+    if codes.size > _MAX_CODES_AT_ONCE:
         return np.vstack([_interpolate(quantiles, half) for half in np.array_split(codes, 2, 1)])
     places = np.add(codes.T, _TABLE_STARTS[: len(codes)], order="C")
     return (quantiles @ _SHARES).take(places, mode="wrap")

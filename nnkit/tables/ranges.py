@@ -7,7 +7,7 @@ import numpy as np
 from nnkit._core.errors import InputError
 
 # Like Kaldi, forgive a last row that was worked out from rounded times.
-MOST_ROWS_OVERSHOT = 3
+MAX_ROWS_OVERSHOT = 3
 _WITH_RANGE = re.compile(r"(.+)\[([^\[\]]*)\]")
 _SPAN = re.compile(r"\s*([0-9]{1,10})\s*:\s*([0-9]{1,10})\s*")
 
@@ -21,7 +21,7 @@ def split_range(name: str) -> tuple[str, str | None]:
 def select(value: np.ndarray, ranges: str) -> np.ndarray:
     """The part that `first:last` or `first:last,first:last` names. The last is included."""
     shape, parts, slices = np.shape(value), ranges.split(","), []
-    for part, size, overshoot in zip(parts, shape, (MOST_ROWS_OVERSHOT, 0), strict=False):
+    for part, size, overshoot in zip(parts, shape, (MAX_ROWS_OVERSHOT, 0), strict=False):
         if part.strip() == ":":
             slices.append(slice(None))
         elif span := _SPAN.fullmatch(part):

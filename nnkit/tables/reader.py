@@ -17,11 +17,11 @@ from nnkit.tables.ranges import select, split_range
 from nnkit.tables.source import Source, open_source
 
 BINARY_HEADER = b"\0B"
-MOST_TOKEN_BYTES = 4096
+MAX_TOKEN_BYTES = 4096
 # Python takes many times the bytes for these that a file does.
-MOST_LINE_BYTES = 1 << 25
-MOST_LIST_ITEMS = 1 << 22
-MOST_SHOWN = 40
+MAX_LINE_BYTES = 1 << 25
+MAX_LIST_ITEMS = 1 << 22
+MAX_SHOWN = 40
 _WORD = re.compile(rb"\s*(\S*)")
 # Nearly every token has this form, which needs no further check.
 _PLAIN_TOKEN = re.compile(rb"([!-~]{1,256}) ")
@@ -238,7 +238,7 @@ class TokenReader:
         start = self.offset
         if not self.source.look(1):
             raise self.error("a line")
-        content = self.source.until(_LINE_END, MOST_LINE_BYTES)
+        content = self.source.until(_LINE_END, MAX_LINE_BYTES)
         if not self.source.accept(b"\n") and (ended or self.source.look(1)):
             raise self.error("the end of a line of text")
         try:
@@ -268,9 +268,9 @@ class TokenReader:
 
     def _word(self) -> re.Match[bytes]:
         while True:
-            word = self.source.match(_WORD, 2 * MOST_TOKEN_BYTES)
+            word = self.source.match(_WORD, 2 * MAX_TOKEN_BYTES)
             spaces = word.start(1) - word.start()
-            if spaces < MOST_TOKEN_BYTES:
+            if spaces < MAX_TOKEN_BYTES:
                 return word
             self.source.skip(spaces)
 
@@ -304,12 +304,12 @@ class TokenReader:
 
     def _items(self, what: str) -> int:
         start, size = self.offset, self.size(what)
-        if size > MOST_LIST_ITEMS:
-            raise self.error(f"{what} of at most {MOST_LIST_ITEMS:,}", f"one of {size:,}", start)
+        if size > MAX_LIST_ITEMS:
+            raise self.error(f"{what} of at most {MAX_LIST_ITEMS:,}", f"one of {size:,}", start)
         return size
 
     def _parse_list(self, parse: Callable[[bytes], T], what: str) -> list[T]:
-        return self._parse_brackets(lambda text: [*map(parse, text.split())], what, MOST_LINE_BYTES)
+        return self._parse_brackets(lambda text: [*map(parse, text.split())], what, MAX_LINE_BYTES)
 
     def _parse_brackets(self, parse: Callable[[bytes], T], what: str, most: int | None = None) -> T:
         self.source.until(_NOT_SPACE)
@@ -388,7 +388,7 @@ def parse_int32(word: bytes | str) -> int:
 
 
 def _decode_token(word: bytes) -> str:
-    if not 0 < len(word) < MOST_TOKEN_BYTES or _CONTROL.search(word):
+    if not 0 < len(word) < MAX_TOKEN_BYTES or _CONTROL.search(word):
         raise ValueError(word)
     return word.decode()
 
@@ -414,4 +414,4 @@ def _parse_vector(text: bytes) -> np.ndarray:
 def _describe(content: bytes) -> str:
     if not content:
         return "the end of the file"
-    return repr(content[:MOST_SHOWN])[1:] + ("..." if len(content) > MOST_SHOWN else "")
+    return repr(content[:MAX_SHOWN])[1:] + ("..." if len(content) > MAX_SHOWN else "")

@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from nnkit._core.errors import InputError
-from nnkit._core.files import MOST_STREAMED_TEXT_BYTES, note_input
+from nnkit._core.files import MAX_STREAMED_TEXT_BYTES, note_input
 from nnkit.tables.commands import open_command
 
 CHUNK_BYTES = 1 << 16
 # A plain file's size bounds what it can ask for, but a pipe's or a gzip file's does not.
-MOST_STREAMED_VALUES = 1 << 27
+MAX_STREAMED_VALUES = 1 << 27
 _GZIP_MAGIC = b"\x1f\x8b"
 _WITH_OFFSET = re.compile(r"(.+):([0-9]{1,18})")
 _READ_ERRORS = (OSError, EOFError, zlib.error)
@@ -97,7 +97,7 @@ class Source:
             most: How many they may be. By default only a stream has a limit.
         """
         parts, start = [], self.offset
-        most = most or (MOST_STREAMED_TEXT_BYTES if self._size is None else None)
+        most = most or (MAX_STREAMED_TEXT_BYTES if self._size is None else None)
         while True:
             found = stop.search(self._buffer, self._position)
             parts.append(self._buffer[self._position : found.start() if found else None])
@@ -118,10 +118,10 @@ class Source:
             content = bytearray(self._buffer[self._position - count : self._position])
             return np.ndarray(shape, dtype, content)
         if self._size is None:
-            if math.prod(shape) > MOST_STREAMED_VALUES:
+            if math.prod(shape) > MAX_STREAMED_VALUES:
                 raise InputError(
                     f"{self.name}: at byte {start}, {what} is over the limit of "
-                    f"{MOST_STREAMED_VALUES:,} values from a pipe or a gzip file. Unless that size "
+                    f"{MAX_STREAMED_VALUES:,} values from a pipe or a gzip file. Unless that size "
                     "is damage, read it from a plain file."
                 )
             content = bytearray()

@@ -15,7 +15,7 @@ from nnkit.training.prefetch import Prefetched
 from nnkit.training.step import Loss, StepResult, Trainer, TrainState
 from nnkit.training.tasks import Task
 
-MOST_FRAMES = 1 << 20
+MAX_FRAMES = 1 << 20
 """About three hours, beyond which the statistics no longer change."""
 
 _Gathered = dict[str, BatchStatistics]
@@ -46,12 +46,12 @@ class BatchStatisticsPass:
             with team.context():
                 gathered, result = self._gather(trainer.state, gathered, inputs)
             task.finish_step(batch, result)
-            if (frames := frames + int(batch.lengths.sum())) >= MOST_FRAMES:
+            if (frames := frames + int(batch.lengths.sum())) >= MAX_FRAMES:
                 break
         task.carry = carry
         with team.context():
             trainer.state = trainer.state._replace(rest=self._store(trainer.state, gathered))
-        return frames >= MOST_FRAMES or len(makers[:batches]) == len(makers)
+        return frames >= MAX_FRAMES or len(makers[:batches]) == len(makers)
 
     def _add_batch(
         self, state: TrainState, gathered: _Gathered, inputs: Any

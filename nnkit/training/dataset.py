@@ -14,7 +14,7 @@ from nnkit.graph.edit.precomputing import Accumulator
 from nnkit.training.devices import Team
 
 # Enough for a mean and a deviation, and few enough that a large corpus starts quickly.
-MOST_SAMPLED = 4096
+MAX_SAMPLED = 4096
 
 
 class Dataset(ABC):
@@ -50,7 +50,7 @@ class Dataset(ABC):
     @cached_property
     def statistics(self) -> Accumulator:
         """The features' `mean` and `inverse_deviation`, over at most 4,096 spread utterances."""
-        count = min(size := len(self.features), MOST_SAMPLED)
+        count = min(size := len(self.features), MAX_SAMPLED)
         return Accumulator.of(self.features[index * size // count] for index in range(count))
 
 

@@ -34,10 +34,10 @@ from nnkit.training.tasks import Task, Validation, task_for
 logger = logging.getLogger(__name__)
 
 # The learning rate of each is listed beforehand.
-MOST_UPDATES = 20_000_000
+MAX_UPDATES = 20_000_000
 # Before a validation, batch statistics are taken from this share of an epoch, and this many
 # batches at least. A whole pass would add a third to the epoch's time.
-_STATISTICS_SHARE, _LEAST_STATISTICS_BATCHES = 1 / 8, 8
+_STATISTICS_SHARE, _MIN_STATISTICS_BATCHES = 1 / 8, 8
 
 
 _Sums = tuple[float, ...]
@@ -158,10 +158,10 @@ class _Loop:
     def __init__(self, task: Task, monitor: Monitor, run: Run | None):
         self.task, self.monitor, self.run, self.team = task, monitor, run, task.team
         self.settings = settings = task.config.training
-        if (total := settings.epochs * ceil_div(task.steps(1), settings.accumulate)) > MOST_UPDATES:
+        if (total := settings.epochs * ceil_div(task.steps(1), settings.accumulate)) > MAX_UPDATES:
             raise InputError(
                 f"training.epochs is {settings.epochs:,}, which makes {total:,} updates, and the "
-                f"limit is {MOST_UPDATES:,}."
+                f"limit is {MAX_UPDATES:,}."
             )
         steps = [task.steps(epoch) for epoch in range(1, settings.epochs + 1)]
         updates = [ceil_div(count, settings.accumulate) for count in steps]
@@ -274,7 +274,7 @@ class _Loop:
         task, position, settings = self.task, self.position, self.settings
         if task.valid is not None:
             steps = self.first_steps[epoch] - self.first_steps[epoch - 1]
-            batches = max(int(_STATISTICS_SHARE * steps), _LEAST_STATISTICS_BATCHES)
+            batches = max(int(_STATISTICS_SHARE * steps), _MIN_STATISTICS_BATCHES)
             self.has_final_statistics = self.statistics.run(epoch, self._progress(), batches)
         validation = self._validate()
         metrics = dict(zip(("loss", *task.metric_names), _means(position.epoch_sums), strict=False))

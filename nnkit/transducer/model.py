@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nnkit._core.checks import check_range
 from nnkit._core.lengths import Lengths, lengths_or_full
-from nnkit._core.modules import copy_of
+from nnkit._core.modules import inference_copy
 from nnkit._core.transcripts import checked_blank
 from nnkit.transducer import losses
 from nnkit.transducer.encoders import run_encoder
@@ -320,8 +320,7 @@ class Transducer(nnx.Module):
         return losses.posteriors(self._inference_logits(features, lengths, labels, label_lengths))
 
     def _inference_logits(self, *batch: Any) -> LatticeLogits:
-        model = copy_of(self, buffers=False)
-        model.eval()
+        model = inference_copy(self)
         return model._logits(model._inputs(*batch, key=None))
 
     def _inputs(

@@ -18,7 +18,7 @@ from nnkit.transducer.module_checks import check_searchable
 from nnkit.transducer.predictors import Stepper
 
 # A model that rules out the blank would otherwise leave no hypothesis at all.
-LEAST_BLANK_SCORE = -1e4
+MIN_BLANK_SCORE = -1e4
 _ODD_BATCH = 37
 
 
@@ -106,7 +106,7 @@ class Scorer:
         else:
             logits = self.joint.weights(frames, prediction.predicted)
         scores = jax.nn.log_softmax(logits.astype(sum_dtype(logits.dtype)))
-        blank = jnp.maximum(scores[..., self.blank], LEAST_BLANK_SCORE)
+        blank = jnp.maximum(scores[..., self.blank], MIN_BLANK_SCORE)
         is_blank = jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1) == self.blank
         if prediction.lm_scores is not None:
             lm_scores = jnp.where(is_blank, 0, prediction.lm_scores).astype(scores.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
-from nnkit._core.checks import check_range, check_size, is_traced
+from nnkit._core.checks import check_range, check_same_shapes, check_size, is_traced
 from nnkit._core.lengths import Lengths, lengths_or_full
 from nnkit._core.sizes import MAX_BEAM
 from nnkit.transducer.beam import beam_chunk, beam_memory
@@ -221,8 +221,8 @@ def _run(
         room = (0, 0), (0, 0), (0, plan.capacity - state.tokens.shape[2])
         tokens, frames = (jnp.pad(each, room, constant_values=-1) for each in state[:2])
         state = state._replace(tokens=tokens, frames=frames)
-        if jax.tree.structure(state) != jax.tree.structure(fresh):
-            raise ValueError("state is of a search with another predictor or language model.")
+        message = "state is of a search with another predictor or language model."
+        check_same_shapes(state, fresh, message)
         state = state if reset is None else where_rows(reset, fresh, state)
     assert state is not None
     run_chunk = greedy_chunk if plan.beam is None else beam_chunk

@@ -36,7 +36,7 @@ FRAMES = {"c": noise(0, 5, 4), "empty": np.zeros((0, 0)), "a": noise(1, 9, 4), "
 
 @pytest.fixture(autouse=True)
 def _small_shards(monkeypatch):
-    monkeypatch.setattr(cache, "MOST_SHARD_UTTERANCES", 2)
+    monkeypatch.setattr(cache, "MAX_SHARD_UTTERANCES", 2)
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def test_a_store_is_a_sequence_of_the_features(utterances, folder):
 def test_the_fingerprint_is_of_the_features_alone(utterances, folder, tmp_path, monkeypatch):
     store = cache_features(utterances, CONFIG, folder)
     copies = [Utterance("k", Path(shutil.copy(u.path, f"{u.path}.copy"))) for u in utterances]
-    monkeypatch.setattr(cache, "MOST_SHARD_UTTERANCES", 3)
+    monkeypatch.setattr(cache, "MAX_SHARD_UTTERANCES", 3)
     assert cache_features(copies, CONFIG, None).fingerprint == store.fingerprint
     assert cache_features(copies[2:], CONFIG, None).fingerprint == store[2:].fingerprint
     assert store[::-1].fingerprint != store.fingerprint
@@ -264,7 +264,7 @@ from pathlib import PosixPath
 from nnkit.data import *
 from nnkit.data import cache
 os.environ["DOOMED"] = str(os.getpid())
-cache.MOST_SHARD_UTTERANCES, cache.MOST_THREADS = 2, 1
+cache.MAX_SHARD_UTTERANCES, cache.MAX_THREADS = 2, 1
 config, folder = FeatureConfig(sample_rate=8000), PosixPath("{folder}")
 cache_features({utterances}, config, folder, allow_commands=True)
 """

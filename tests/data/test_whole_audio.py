@@ -225,7 +225,7 @@ def test_only_a_placeholder_size_means_a_stream():
 
 
 def test_a_long_recording_s_segments_share_a_scan_until_it_changes(monkeypatch):
-    monkeypatch.setattr(audio_files, "LEAST_CACHED_BYTES", 0)
+    monkeypatch.setattr(audio_files, "MIN_CACHED_BYTES", 0)
     demuxed, open_container = [], av.open
     monkeypatch.setattr(av, "open", lambda *a, **k: demuxed.append(1) or open_container(*a, **k))
     whole = read(mp3()[1])

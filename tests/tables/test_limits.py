@@ -53,16 +53,16 @@ def test_a_header_is_refused_before_its_values_are_read(header, method, name):
     ],
 )
 def test_endless_text_is_refused(monkeypatch, specifier, kind):
-    monkeypatch.setattr(source, "MOST_STREAMED_TEXT_BYTES", 100_000)
-    monkeypatch.setattr(reader, "MOST_LINE_BYTES", 100_000)
+    monkeypatch.setattr(source, "MAX_STREAMED_TEXT_BYTES", 100_000)
+    monkeypatch.setattr(reader, "MAX_LINE_BYTES", 100_000)
     with pytest.raises(InputError, match="the limit of 100,000 bytes"):
         next(read_table(specifier, kind, allow_commands=True))
 
 
 @pytest.mark.parametrize("form", ["ark", "ark,t"])
 def test_a_plain_file_holds_a_matrix_of_any_size(monkeypatch, form):
-    monkeypatch.setattr(source, "MOST_STREAMED_VALUES", 10)
-    monkeypatch.setattr(source, "MOST_STREAMED_TEXT_BYTES", 10)
+    monkeypatch.setattr(source, "MAX_STREAMED_VALUES", 10)
+    monkeypatch.setattr(source, "MAX_STREAMED_TEXT_BYTES", 10)
     write(f"{form}:a", table := {"a": noise(0, 5000, 5)})
     assert_holds("ark:a", table)
 

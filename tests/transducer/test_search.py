@@ -265,5 +265,9 @@ def test_a_state_of_another_search_is_refused():
     state = greedy_search(model, encoded, language_model=Bigram(np.zeros((3, 3)))).state
     with pytest.raises(ValueError, match="with another predictor or language model"):
         greedy_search(model, encoded, state=state)
+    state = greedy_search(model, encoded).state
+    wider = state._replace(memory=jax.tree.map(lambda each: each.repeat(2, -1), state.memory))
+    with pytest.raises(ValueError, match="with another predictor or language model"):
+        greedy_search(model, encoded, state=wider)
     with pytest.raises(ValueError, match="cannot grow; pass max_tokens"):
         nnx.jit(greedy_search)(model, encoded, state=state)

@@ -14,12 +14,13 @@ from flax import nnx
 
 from nnkit import layers
 from nnkit._core.budget import limiting_unstored
+from nnkit._core.errors import errors_at
 from nnkit._core.modules import copy_of, modules_of_type
 from nnkit._core.settings import Settings
 from nnkit.formats.arguments import checked_arguments, encoded, layer_arguments, layer_kind
 from nnkit.formats.native.container import NETWORK, Container, check_tensors, write_container
 from nnkit.formats.native.migrations import move_settings_to_layers
-from nnkit.formats.reading import check_widths, errors_at
+from nnkit.formats.reading import check_widths
 from nnkit.graph import Network
 from nnkit.graph.build.draft import Absent, Draft, Function
 from nnkit.graph.ops import OPS
@@ -28,7 +29,7 @@ from nnkit.layers.arguments import abstract_layer
 from nnkit.layers.preconditioners import Preconditioner
 from nnkit.optim import UpdateOptions
 
-_MOST_MISSING_TENSORS = 50_000
+_MAX_MISSING_TENSORS = 50_000
 
 
 class _Node(Settings):
@@ -254,8 +255,8 @@ def _abstract_components(
             known[text] = _abstract_layer(each.layer, f"{source}: component {each.name!r}")
         modules[each.name] = known[text]
         unclaimed -= len(jax.tree.leaves(known[text]))
-        if unclaimed < -_MOST_MISSING_TENSORS:
-            raise ValueError(f"lacks over {_MOST_MISSING_TENSORS:,} of its components' tensors.")
+        if unclaimed < -_MAX_MISSING_TENSORS:
+            raise ValueError(f"lacks over {_MAX_MISSING_TENSORS:,} of its components' tensors.")
     return modules
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from nnkit._core.errors import InputError
+from nnkit._core.errors import InputError, errors_at
 from nnkit._core.settings import Settings
 from nnkit.data import FeatureConfig, Vocabulary
 from nnkit.formats.file_kinds import KALDI_MODEL, refuse_other_kinds
@@ -15,7 +15,6 @@ from nnkit.formats.native.container import CTC, TRANSDUCER, Container, read_cont
 from nnkit.formats.native.network_file import network_from, save_network
 from nnkit.formats.native.transducer_file import save_transducer, transducer_from
 from nnkit.formats.native.weights import check_finite, fill_weights
-from nnkit.formats.reading import errors_at
 from nnkit.recognition import CTCModel, ModelConfig, Recogniser
 from nnkit.recognition.encoder import encoder_network, new_lstm, set_normalisation
 from nnkit.transducer import Transducer

@@ -7,16 +7,16 @@ from typing import Any
 import pydantic
 from flax import nnx
 
+from nnkit._core.errors import errors_at
 from nnkit._core.settings import Settings
 from nnkit.data import FeatureConfig, Vocabulary
 from nnkit.formats.native.container import NETWORK, TRANSDUCER, Container, write_container
 from nnkit.formats.native.network_file import network_from, stored_form
 from nnkit.formats.native.weights import check_finite, fill_weights, weights_of
-from nnkit.formats.reading import errors_at
 from nnkit.graph import Network
 from nnkit.layers.structure import overrides
 from nnkit.recognition import Recogniser
-from nnkit.recognition.architecture import MOST_SYMBOLS, Architecture
+from nnkit.recognition.architecture import MAX_SYMBOLS_LIMIT, Architecture
 from nnkit.recognition.encoder import encoder_width
 from nnkit.transducer import Transducer
 
@@ -26,7 +26,7 @@ _ENCODER = "encoder/"
 class _Description(Settings):
     features: FeatureConfig
     vocabulary: Vocabulary
-    max_symbols: int = pydantic.Field(ge=1, le=MOST_SYMBOLS)
+    max_symbols: int = pydantic.Field(ge=1, le=MAX_SYMBOLS_LIMIT)
     architecture: Architecture
     encoder: dict[str, Any]
 

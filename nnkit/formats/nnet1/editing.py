@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from nnkit._core.errors import InputError
-from nnkit.formats.reading import errors_at
+from nnkit._core.errors import InputError, errors_at
 from nnkit.graph import Network, ops
 from nnkit.graph.build.draft import Draft
 from nnkit.graph.topology import below, look_through

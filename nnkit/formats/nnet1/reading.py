@@ -2,7 +2,7 @@
 
 import re
 
-from nnkit._core.errors import InputError
+from nnkit._core.errors import InputError, errors_at
 from nnkit.formats.nnet1.building import build_network
 from nnkit.formats.nnet1.checks import check_data, check_header, check_settings
 from nnkit.formats.nnet1.fields import MAX_NESTING, Record
@@ -14,7 +14,6 @@ from nnkit.formats.nnet1.table import (
     store_setting,
     type_named,
 )
-from nnkit.formats.reading import errors_at
 from nnkit.graph import Network
 from nnkit.tables import TokenReader
 

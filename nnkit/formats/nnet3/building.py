@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from flax import nnx
 
+from nnkit._core.errors import errors_at
 from nnkit.formats.nnet3.components import FileComponent
 from nnkit.formats.nnet3.descriptors import Descriptors
 from nnkit.formats.nnet3.fields import SIZE
 from nnkit.formats.nnet3.lines import Line
 from nnkit.formats.nnet3.switches import check_switches
 from nnkit.formats.nnet3.table import INPUTLESS
-from nnkit.formats.reading import check_widths, errors_at
+from nnkit.formats.reading import check_widths
 from nnkit.graph import KaldiMetadata, Network, ops
 from nnkit.graph.build.draft import Draft
 

@@ -14,7 +14,7 @@ from nnkit._core.budget import check_values
 from nnkit._core.checks import check_range
 from nnkit.formats.nnet3.fields import Values
 
-MOST_TAPS = 10_000
+MAX_TAPS = 10_000
 
 
 def matrix_sizes(values: Values) -> Values:
@@ -120,7 +120,7 @@ def _check_convolution(values: Values) -> None:
     taps = len(values.get("offsets", ())) or math.prod(
         len(values[name]) for name in ("time_offsets", "height_offsets")
     )
-    check_range("The number of offsets", taps, 1, MOST_TAPS)
+    check_range("The number of offsets", taps, 1, MAX_TAPS)
     check_values(taps * values["filters_in"] * values["filters_out"])
 
 

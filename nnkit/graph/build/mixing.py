@@ -22,7 +22,7 @@ from nnkit.layers.component import Place, masked
 from nnkit.layers.dropout import RandomComponent
 
 # A sequence is longer by twice the module's widest window, and so ends up with this many frames.
-LEAST_FRAMES, MOST_FRAMES = 13, 4099
+MIN_FRAMES, MAX_FRAMES = 13, 4099
 _WINDOW_PARAMETERS = "padding", "padding_config", "rhs_dilation", "window_dimensions"
 _DROPOUTS = nnx.Dropout, nnx.MultiHeadAttention, RandomComponent, LSTM
 
@@ -77,7 +77,7 @@ def _judge(
         return _Verdict(op)
     # A module may have a longest sequence.
     failures = []
-    for time in (min(LEAST_FRAMES + 2 * window, MOST_FRAMES), probe.time):
+    for time in (min(MIN_FRAMES + 2 * window, MAX_FRAMES), probe.time):
         try:
             verdict = _verdict(probe._replace(time=time), in_loop)
         except Exception as error:

@@ -12,7 +12,7 @@ from nnkit.graph.build.draft import Draft
 from nnkit.graph.topology import Topology, listed
 
 # Keeps a feature that never varied from being amplified without bound.
-LEAST_DEVIATION = 1e-3
+MIN_DEVIATION = 1e-3
 
 
 class Accumulator:
@@ -43,7 +43,7 @@ class Accumulator:
     @property
     def inverse_deviation(self) -> Float[np.ndarray, " features"]:
         variance = self._squares / self.count - np.square(self._sum / self.count)
-        return 1 / np.sqrt(np.maximum(variance, LEAST_DEVIATION**2))
+        return 1 / np.sqrt(np.maximum(variance, MIN_DEVIATION**2))
 
 
 def passes(topology: Topology, batches: Iterable, again: bool) -> Iterator[dict[str, str]]:

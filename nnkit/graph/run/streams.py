@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from nnkit._core.checks import check_same_shapes
 from nnkit._core.sizes import ceil_div, round_up
 from nnkit.functional.rows import Mask
 from nnkit.functional.windows import gather
@@ -229,9 +230,5 @@ def _last(frames: Array, ends: Array, count: int) -> Array:
 
 
 def _conformed(name: str, stored: Any, zeros: Any) -> Any:
-    found, expected = (jax.tree.map(jnp.shape, tree) for tree in (stored, zeros))
-    if found != expected:
-        raise ValueError(
-            f"state has {found} for node {name!r}, expected {expected}: it is of another network."
-        )
+    check_same_shapes(stored, zeros, f"state does not fit node {name!r}: it is of another network.")
     return jax.tree.map(lambda old, new: old.astype(new.dtype), stored, zeros)

@@ -16,7 +16,7 @@ from nnkit.functional import LSTMSpec
 from nnkit.graph import Network
 from nnkit.recognition import Recogniser
 from nnkit.recognition.architecture import (
-    MOST_SYMBOLS,
+    MAX_SYMBOLS_LIMIT,
     Architecture,
     JointConfig,
     PredictorConfig,
@@ -86,7 +86,7 @@ class TransducerConfig(RecogniserConfig):
     joint: JointConfig = JointConfig()
     loss: LossConfig = LossConfig()
     mbr: RiskConfig = RiskConfig()
-    max_symbols: int = pydantic.Field(default=MAX_SYMBOLS, ge=1, le=MOST_SYMBOLS)
+    max_symbols: int = pydantic.Field(default=MAX_SYMBOLS, ge=1, le=MAX_SYMBOLS_LIMIT)
 
     @pydantic.model_validator(mode="after")
     def _check_losses(self) -> Self:

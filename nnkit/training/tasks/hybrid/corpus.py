@@ -14,7 +14,7 @@ from nnkit._core.sizes import ceil_div
 from nnkit.data import FeatureStore, cache_feature_table, read_alignments
 from nnkit.data.cmvn import NO_CMVN, cmvn_of
 from nnkit.data.stored import aligner_archives, read_originals
-from nnkit.formats.recipe_files import MOST_SUBSAMPLING
+from nnkit.formats.recipe_files import MAX_SUBSAMPLING
 from nnkit.graph import Network
 from nnkit.tables import read_table
 from nnkit.training.dataset import Dataset
@@ -83,7 +83,7 @@ class AlignedCorpus(Dataset):
             utterance.
         """
         labels = np.array([len(each.labels) for each in self.examples])
-        steps = range(1, MOST_SUBSAMPLING + 1)
+        steps = range(1, MAX_SUBSAMPLING + 1)
         fitting = [n for n in steps if (ceil_div(self.features.lengths, n) == labels).all()]
         return fitting[0] if len(fitting) == 1 else None
 

@@ -16,7 +16,7 @@ Kind = Literal["pdfs", "transitions"]
 # A step from one pdf to another that is seen this often is no slip of an aligner or an edit.
 _RECURRING = 8
 # A chain model's own best pdf of each frame takes a quarter, and another tree's ids over 40%.
-_MOST_IMPOSSIBLE_SHARE = 1 / 3
+_MAX_IMPOSSIBLE_SHARE = 1 / 3
 _OTHER_TREE = (
     "If they are of another tree, set model.replace_output, and name the .mdl that aligned them "
     "as model.transition_model."
@@ -60,7 +60,7 @@ def check_same_tree(corpus: AlignedCorpus, transitions: TransitionIds) -> None:
     )
     pairs, counts = np.unique(steps[steps[:, 0] != steps[:, 1]], axis=0, return_counts=True)
     impossible = counts[(counts >= _RECURRING) & ~transitions.may_follow(pairs)].sum()
-    if impossible > _MOST_IMPOSSIBLE_SHARE * counts.sum():
+    if impossible > _MAX_IMPOSSIBLE_SHARE * counts.sum():
         raise InputError(
             f"{corpus.directory}: its pdf ids do not follow the HMMs of the model's transition "
             f"model. {_OTHER_TREE} Otherwise set data.alignments to pdfs."

@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nnkit._core.errors import InputError
+from nnkit._core.errors import InputError, errors_at
 from nnkit.data.batching import WHOLE
 from nnkit.formats import nnet3
 from nnkit.formats.nnet3.transition_ids import TransitionIds
 from nnkit.formats.nnet3.transitions import pdf_count
-from nnkit.formats.reading import errors_at
 from nnkit.graph import Network
 from nnkit.training.dataset import cache_options
 from nnkit.training.devices import Team

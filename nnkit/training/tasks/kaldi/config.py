@@ -10,12 +10,12 @@ from jaxtyping import Float
 
 from nnkit._core.settings import Settings
 from nnkit.data import CmvnConfig
-from nnkit.formats.recipe_files import MOST_SUBSAMPLING
+from nnkit.formats.recipe_files import MAX_SUBSAMPLING
 from nnkit.training.augment import MaskConfig
 from nnkit.training.config import DataConfig, LoopConfig, Seed, TaskConfig
 from nnkit.training.tasks.kaldi.dropout import parse_schedules
 
-MOST_PDFS = 1 << 20
+MAX_PDFS = 1 << 20
 
 
 class KaldiDataConfig(DataConfig):
@@ -52,10 +52,10 @@ class KaldiModelConfig(Settings):
     init: Path | None = None
     feature_transform: Path | None = None
     replace_output: bool = False
-    pdfs: int | None = pydantic.Field(default=None, ge=1, le=MOST_PDFS)
+    pdfs: int | None = pydantic.Field(default=None, ge=1, le=MAX_PDFS)
     freeze: tuple[str, ...] = ()
     freeze_hidden: bool = False
-    subsampling: int | None = pydantic.Field(default=None, ge=1, le=MOST_SUBSAMPLING)
+    subsampling: int | None = pydantic.Field(default=None, ge=1, le=MAX_SUBSAMPLING)
     transition_model: Path | None = None
 
     @pydantic.model_validator(mode="after")

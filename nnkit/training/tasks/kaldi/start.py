@@ -10,11 +10,10 @@ from flax import nnx
 
 from nnkit import formats, layers
 from nnkit._core.budget import check_values
-from nnkit._core.errors import InputError
+from nnkit._core.errors import InputError, errors_at
 from nnkit.data.cmvn import NO_CMVN, CmvnConfig
 from nnkit.formats import nnet1, recipe_files
 from nnkit.formats.file_kinds import is_container
-from nnkit.formats.reading import errors_at
 from nnkit.graph import Network
 from nnkit.graph.topology import listed
 from nnkit.layers.affine import starting_at_zero
