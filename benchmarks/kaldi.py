@@ -15,6 +15,7 @@ from benchmarks.cases import Case, Target, Workload, between, noise, on_gpu
 from benchmarks.kaldi_models import FEATURES, NAMES, PDFS, model_file
 from benchmarks.processes import CORES, NNKIT, new_folder, run_kaldi, run_python
 from nnkit import inference, tables
+from nnkit.formats.nnet1 import without_softmax
 
 HOUR_FRAMES = 360_000
 STEPS = 2
@@ -126,7 +127,7 @@ def _training(model: tuple, chunks: tuple[int, int], interface: str) -> Workload
 
     path, x = model_file(*model), noise(model[1], *chunks, FEATURES)
     labels = np.random.default_rng(model[1]).integers(PDFS, size=chunks, dtype=np.int32)
-    network = nnkit.formats.nnet1.without_softmax(nnkit.load(path))
+    network = without_softmax(nnkit.load(path))
     peers, start_ups = kaldi_peer.training(path, x, labels, STEPS, network.context())
     flops = 3 * STEPS * _flops(network, labels.size)
     network = network.add("labels", nnkit.graph.ops.Input(PDFS), tags="label")

@@ -108,8 +108,8 @@ def _steps(shape: Shape) -> Workload:
     lstm, x = lstm_work.module_of(shape), jnp.asarray(shape.frames(shape.features)[:, :1])
     network = lstm_work.network_of(shape)
 
-    def network_step(frame: Any, state: Any) -> tuple:
-        result = network(frame, state=state, final=False)
+    def network_step(call: Callable, frame: Any, state: Any) -> tuple:
+        result = call(frame, state=state, final=False)
         return result.outputs["h"], result.state
 
     def stream(step: Callable, frame: Any) -> None:
@@ -122,7 +122,8 @@ def _steps(shape: Shape) -> Workload:
     ours = {
         "function": partial(stream, function, x[:, 0]),
         "module": partial(stream, lstm.step, x[:, 0]),
-        "Network": partial(stream, network_step, x),
+        "Network": partial(stream, partial(network_step, network), x),
+        "`Network.compile`": partial(stream, partial(network_step, network.compile()), x),
     }
     peers = {"PyTorch": step_call(shape)} | onnx_calls(shape, stepping=True)
     return Workload(ours, peers, flops=shape.flops(False))

@@ -141,7 +141,7 @@ def cells_of(case: Case, row: Mapping[str, Any]) -> list[str]:
 
 def _verdict(case: Case, ratios: Mapping[str, float], best: str | None, share: float) -> str:
     verdicts = {}
-    if case.target and (against := case.target.against or best) in ratios:
+    if case.target and (against := case.target.against or best or "") in ratios:
         name = f"{case.target.ratio:.2g}x {case.target.against or ''}".strip()
         verdicts[name] = ratios[against] >= case.target.ratio
     if case.roofline_share:

@@ -16,6 +16,7 @@ from benchmarks.processes import new_folder
 from benchmarks.search_task import search_task
 from benchmarks.transducer import Lattice, fused_loss, gradient
 from nnkit import inference, layers, transducer
+from nnkit.graph.schedule.schedule import schedule_for
 
 TENTH = "a tenth"
 
@@ -81,7 +82,7 @@ def _scheduling(seed: int, nodes: int) -> Call:
         for _ in range(nodes // 2):
             h = g.past(h) + x
         g.sum(h, name="y", tags="output")
-        nnkit.graph.schedule.schedule.schedule_for.cache_clear()
+        schedule_for.cache_clear()
         g.build().look_ahead()
 
     return call

@@ -9,12 +9,13 @@ import re
 
 import pytest
 
-from docs.generate_api import entries_of, home_of, items_of, public_modules, sections_of
+from docs.generate_api import entries_of, items_of, public_modules, sections_of
 
 MAIN_ENTRY_POINTS = [
     "nnkit:LSTM",
     "nnkit:Builder",
     "nnkit:Network",
+    "nnkit:Network.compile",
     "nnkit:Transducer",
     "nnkit:rnnt_loss",
     "nnkit:value_and_grad",
@@ -76,10 +77,9 @@ def test_public_names_are_described(module):
 
 
 def test_the_main_entry_points_have_examples():
-    homes = {name: ".".join(home_of(pkgutil.resolve_name(name))) for name in MAIN_ENTRY_POINTS}
-    lacking = [
-        name for name, home in homes.items() if "Example" not in sections_of(EXAMPLES.get(home, ""))
-    ]
+    docstrings = {name: inspect.getdoc(pkgutil.resolve_name(name)) for name in MAIN_ENTRY_POINTS}
+    examples = {name: sections_of(text).get("Example", "") for name, text in docstrings.items()}
+    lacking = [name for name, example in examples.items() if ">>>" not in example]
     if lacking:
         pytest.fail(f"No Example: with >>> in {', '.join(lacking)}", pytrace=False)
 
