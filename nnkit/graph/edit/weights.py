@@ -49,7 +49,7 @@ def weights_of(module: Any) -> dict[str, nnx.Variable]:
     return {path: x for path, x in variables if not isinstance(x, layers.RuleState | nnx.RngState)}
 
 
-def _fresh(module: nnx.Module, rngs: nnx.Rngs) -> nnx.Module:
+def _fresh(module: Any, rngs: nnx.Rngs) -> nnx.Module:
     arguments = module.constructor_arguments()
     if isinstance(module, layers.Composite):
         arguments["components"] = [_fresh(child, rngs) for child in module.components]
