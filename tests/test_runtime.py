@@ -304,5 +304,5 @@ def step(layer, optimiser, x):
 step(layer, optimiser, np.random.default_rng(0).normal(size=(5, 4)))
 assert layer.preconditioner.inputs.summary()["steps"] > 0
 result = before, state()
-""", JAX_DISABLE_MAX_OPTIMIZATIONS="1")  # fmt: skip
+""", JAX_DISABLE_MOST_OPTIMIZATIONS="1")  # fmt: skip
     assert {name: value for name, value in after.items() if value != before[name]} == {}
