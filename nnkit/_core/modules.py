@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from flax import nnx
 
 Objects = TypeVar("Objects")
@@ -19,10 +20,14 @@ def copy_of(objects: Objects, buffers: bool = True) -> Objects:
     """Copies modules. With `buffers` their arrays are copied too, so either can be donated."""
     graph, state = nnx.split(objects)
     if buffers:
-        state = jax.tree.map(
-            lambda leaf: leaf.copy() if isinstance(leaf, jax.Array) else leaf, state
-        )
+        state = jax.tree.map(_copied, state)
     return nnx.merge(graph, state, copy=True)
+
+
+def _copied(leaf: Any) -> Any:
+    # A NumPy array cannot be donated, but `variable[...] = value` writes into it.
+    is_writable = isinstance(leaf, np.ndarray) and leaf.flags.writeable
+    return leaf.copy() if is_writable or isinstance(leaf, jax.Array) else leaf
 
 
 def inference_copy(module: Module) -> Module:

@@ -24,6 +24,7 @@ from nnkit.graph.inspect.table import Table
 from nnkit.graph.metadata import KaldiMetadata, to_json
 from nnkit.graph.run import running
 from nnkit.graph.run.call import Call, Result
+from nnkit.graph.run.randomness import is_random
 from nnkit.graph.run.running import CompiledNetwork, Inputs
 from nnkit.graph.run.streams import NetworkState
 from nnkit.graph.schedule.lags import lags_for, unbounded_node
@@ -133,14 +134,18 @@ class Network(Module):
     def compile(self, *, copy_weights: bool = True) -> CompiledNetwork:
         """Fixes the network as it is now, for many calls with little overhead.
 
-        A plain call looks through every module for changes. The result of this does so only once.
-        Later changes to the network's weights, settings or mode do not reach it: compile again,
-        which reuses XLA's programs. In training mode it updates batch statistics of its own, and
-        not the network's. It shares the network's random stream, so no two calls draw alike.
+        A plain call looks through every module for changes. The result of this does so only once,
+        unless its calls update statistics or a subclass has its own `__call__`. Later changes to
+        the network's weights, settings or mode do not reach it: compile again, which reuses XLA's
+        programs.
+
+        In training mode it updates batch statistics of its own, and not the network's. It shares
+        the network's random stream, so no two calls draw alike. Pass a `key` to draw inside a JAX
+        transform, or once that stream has been donated.
 
         Args:
-            copy_weights: If false it shares the arrays, which saves memory. It still keeps
-                today's values, but fails once the network is donated to a jitted function.
+            copy_weights: If false it shares the arrays, which saves memory. JAX's arrays still
+                keep their values, but it fails once the network is donated to a jitted function.
 
         Returns:
             A function with the arguments and the result of the network's own call. XLA compiles
@@ -162,7 +167,7 @@ class Network(Module):
         """
         network = copy_of(self, buffers=copy_weights)
         network.rngs = self.rngs
-        return CompiledNetwork(network)
+        return CompiledNetwork(network, type(self).__call__ is not Network.__call__)
 
     def loss(self, inputs: Inputs, lengths: Any = None, **options: Any) -> Float[Array, ""]:
         """Computes the nodes tagged `criterion`, and sums them over all valid frames.
@@ -981,4 +986,6 @@ class Network(Module):
         inputs, key = running.by_name(self.topology, inputs), options.pop("key", None)
         outputs = queries.computable_roots(self.topology, inputs) if outputs is None else outputs
         call = running.prepare(self, inputs, lengths, outputs, **options)
+        if not any(map(is_random, call.components.values())):
+            return call
         return call.with_key(copy_of(self.rngs)() if key is None else key)

@@ -184,6 +184,54 @@ def test_a_compiled_call_outlives_the_donation_of_its_network():
     chex.assert_trees_all_equal(step(BATCH), before)
 
 
+def test_weights_that_are_numpy_arrays_are_copied_too():
+    network = around(layers.Affine(4, 2, rngs=nnx.Rngs(0)))
+    nnx.update(network, jax.tree.map(np.array, nnx.state(network, nnx.Param)))
+    before = np.array(network(X).outputs["y"])
+    copies = network.compile(), network.with_metadata(note="edited")
+    network.layer("y").kernel[...] = np.zeros((2, 4), np.float32)
+    assert not np.allclose(network(X).outputs["y"], before)
+    for each in copies:
+        np.testing.assert_array_equal(each(X).outputs["y"], before)
+
+
+def test_compiling_keeps_the_call_of_a_subclass():
+    class Scaled(nnkit.Network):
+        def __call__(self, x, gain):
+            return super().__call__(gain * x)
+
+    plain = around(Own())
+    step = Scaled(plain.topology, plain.components, rngs=plain.rngs).compile()
+    expected = plain(3 * X)
+    plain.layer("y").scale = 5.0
+    chex.assert_trees_all_equal(step(X, gain=3), expected)
+
+
+def test_a_compiled_call_inside_jit_and_grad_leaves_no_tracer_behind():
+    network = around(nnx.Sequential(Own(), nnx.Dropout(0.5, rngs=nnx.Rngs(0))))
+    step, key = network.compile(), jax.random.key(1)
+
+    def slope(call):
+        return jax.jit(jax.grad(lambda x: call(x, key=key).total("y")))(X)
+
+    with jax.checking_leaks():
+        assert_close(slope(step), slope(network))
+    chex.assert_trees_all_equal(step(X, key=key), network(X, key=key))
+
+
+def test_a_trace_draws_as_the_call_does_where_a_module_draws_in_inference_mode():
+    class AlwaysDrops(nnx.Module):
+        def __init__(self):
+            self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return self.dropout(x, deterministic=False)
+
+    network = around(AlwaysDrops())
+    network.eval()
+    assert_close(network.trace("y", X)["y"].values, network(X).outputs["y"])
+
+
 def test_compiled_dropout_draws_afresh_unless_it_has_a_key():
     network = around(layers.InvertedDropout(4, 0.5))
     step, key = network.compile(), jax.random.key(1)

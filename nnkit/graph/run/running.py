@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
-from jaxtyping import PRNGKeyArray
 
 from nnkit._core.checks import check_range, check_size
 from nnkit.graph.ops import Input
@@ -31,22 +30,26 @@ class CompiledNetwork:
 
     Args:
         network: A copy that nothing else changes.
+        overridden: Its class has a `__call__` of its own, which must run.
     """
 
-    def __init__(self, network: "Network"):
-        self._network, self._flattened = network, dict[tuple[str, ...], Flattened]()
+    def __init__(self, network: "Network", overridden: bool):
+        self._network, self._overridden = network, overridden
+        self._flattened: dict[tuple[str, ...], Flattened] = {}
 
-    def __call__(self, *arguments: Any, key: PRNGKeyArray | None = None, **options: Any) -> Result:
+    def __call__(self, *arguments: Any, **options: Any) -> Result:
         """Computes what the network would have computed when it was compiled.
 
         Args:
             *arguments: Those of `Network.__call__`.
-            key: Seeds the random components in training mode, instead of the network's stream.
-            **options: Its other keyword arguments.
+            **options: Its keyword arguments.
 
         Returns:
             The outputs' frames, their lengths, and the state for a next chunk.
         """
+        if self._overridden:
+            return self._network(*arguments, **options)
+        key = options.pop("key", None)
         call = prepare(self._network, *arguments, **options)
         return run(self._network, call, key, self._flattened)
 
