@@ -871,7 +871,10 @@ class Network(Module):
         Returns:
             The text, with a few lines for each node.
         """
-        return describing.dump(self.topology, self.components, self._matched(pattern), values)
+        return "\n".join(
+            describing.dump(self.node(name), self.width(name), self.components, values)
+            for name in self._matched(pattern)
+        )
 
     def trace(
         self, pattern: str, inputs: Inputs, lengths: Any = None, **options: Any

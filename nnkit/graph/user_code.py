@@ -11,8 +11,8 @@ from jax import lax
 from jaxtyping import Array
 
 from nnkit._core.modules import copy_of, modules_of_type
+from nnkit.functional import frame_mask
 from nnkit.functional.rows import Mask
-from nnkit.functional.sequences import frame_mask
 
 # Their `mask` picks features, not frames.
 FEATURE_NORMS = nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm

@@ -2,12 +2,12 @@
 
 import io
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from nnkit._core.errors import InputError
 from nnkit._core.files import write_atomically
+from nnkit.graph import topology
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
@@ -81,8 +81,7 @@ def add_legend(axes: "Axes", artists: Mapping[str, "Artist"]) -> None:
 
 def matching(table: Mapping[str, Value], pattern: str, what: str) -> dict[str, Value]:
     """Selects entries by name. As in a network's edits, only `*` is special, and one must match."""
-    literal = pattern.replace("[", "[[]").replace("?", "[?]")
-    found = {name: value for name, value in table.items() if fnmatchcase(name, literal)}
+    found = {name: table[name] for name in topology.matching(table, pattern)}
     if not found:
         known = f" that matches {pattern!r}, among {[*table][:10]}" if table else ""
         raise ValueError(f"There is no {what}{known}.")

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from nnkit.functional import LSTMStatistics, Moments
-from nnkit.graph.inspect.diagnosis import Traced
+from nnkit.graph import Traced
 from nnkit.plots.figures import add_legend, figure_and_axes, matching, name_rows
 
 if TYPE_CHECKING:

@@ -7,8 +7,7 @@ import numpy as np
 
 from nnkit._core.scoring import word_errors
 from nnkit.plots.figures import VERBATIM, figure_and_axes, name_rows
-from nnkit.transducer import Alignment, Hypothesis
-from nnkit.transducer.lattice import Edges
+from nnkit.transducer import Alignment, Edges, Hypothesis
 from nnkit.transducer.risk import Spell, Words
 
 if TYPE_CHECKING:

@@ -63,6 +63,15 @@ def test_each_form_of_a_cycle_is_found(line):
         TopologicalSorter(dependencies(sources)).prepare()
 
 
+def test_no_cycle_among_the_stages():
+    stages = {name: set() for name in ("build", "schedule", "run", "edit", "inspect")}
+    for module, needs in dependencies(SOURCES).items():
+        if (stage := module.split(".")[2]) in stages:
+            stages[stage] |= {each.split(".")[2] for each in needs} - {stage}
+    assert "schedule" in stages["run"]
+    TopologicalSorter(stages).prepare()
+
+
 def test_only_the_builder_imports_the_network():
     importers = {name for name, needs in dependencies(SOURCES).items() if NETWORK in needs}
     assert importers == {"nnkit.graph.__init__", nnkit.Builder.__module__}

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from nnkit.functional.sequences import frame_mask
+from nnkit.functional import frame_mask
 from nnkit.graph.user_code import (
     LENGTH_PARAMETERS,
     MaskShape,

@@ -13,7 +13,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from jaxtyping import Array
 
 from nnkit._core.modules import Snapshot, modules_of_type
-from nnkit.functional.sequences import frame_mask
+from nnkit.functional import frame_mask
 from nnkit.graph import ops
 from nnkit.graph.build.probing import NUDGE, StandIn, differs, probed
 from nnkit.graph.user_code import call_on_sequences

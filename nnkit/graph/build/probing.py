@@ -13,7 +13,7 @@ from flax import nnx
 
 from nnkit._core.checks import is_traced
 from nnkit._core.modules import modules_of_type
-from nnkit.layers.rules import RuleState
+from nnkit.layers import RuleState
 
 Finding = TypeVar("Finding")
 

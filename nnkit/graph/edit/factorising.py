@@ -22,9 +22,11 @@ class Factorised(NamedTuple):
     """What became of one matrix.
 
     Attributes:
-        rank: `None` if it was left alone: factorising would have saved nothing, two layers share
-            it, or its layer is not of a kind that can be split.
-        saved: In parameters.
+        component: The name of the component that has it.
+        shape: Its rows and columns before the change.
+        rank: The number of singular values kept, or `None` if it was left alone: factorising would
+            have saved nothing, two layers share it, or its layer is of a kind that cannot be split.
+        saved: How many fewer parameters its factors have.
         error: The Frobenius norm of the change, over that of the matrix.
     """
 
@@ -40,9 +42,15 @@ class FactorisationReport(tuple[Factorised, ...]):
 
     @property
     def saved(self) -> int:
+        """How many fewer parameters the new network has."""
         return sum(each.saved for each in self)
 
     def table(self) -> Table:
+        """Lays the report out.
+
+        Returns:
+            A table with a row for each matrix.
+        """
         rows = [
             (name, "{} x {}".format(*shape), rank or "kept", saved, f"{error:.3f}")
             for name, shape, rank, saved, error in self

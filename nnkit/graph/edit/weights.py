@@ -11,6 +11,7 @@ from nnkit import layers
 from nnkit._core.modules import modules_of_type
 from nnkit.graph import ops
 from nnkit.graph.build.draft import Draft
+from nnkit.graph.inspect.queries import weights_of
 from nnkit.graph.topology import Topology
 from nnkit.layers.arguments import construct
 
@@ -41,12 +42,6 @@ def reload(draft: Draft, nodes: list[str], source: Topology, components: Mapping
     for name in nodes:
         if isinstance(op := draft.nodes[name].op, ops.Precomputed):
             draft.change(name, op=replace(op, ready=ready[op.component]))
-
-
-def weights_of(module: Any) -> dict[str, nnx.Variable]:
-    """Its parameters and statistics by path, without the state of training rules or of keys."""
-    variables = modules_of_type(module, nnx.Variable).items()
-    return {path: x for path, x in variables if not isinstance(x, layers.RuleState | nnx.RngState)}
 
 
 def _fresh(module: Any, rngs: nnx.Rngs) -> nnx.Module:

@@ -13,8 +13,7 @@ from nnkit import layers
 from nnkit._core.modules import modules_of_type
 from nnkit.functional import moments
 from nnkit.graph import ops
-from nnkit.graph.edit.weights import weights_of
-from nnkit.graph.inspect.queries import kind_of
+from nnkit.graph.inspect.queries import kind_of, weights_of
 from nnkit.graph.inspect.table import Table
 from nnkit.graph.schedule.loops import Block, find_blocks
 from nnkit.graph.topology import Node, Topology
@@ -61,13 +60,7 @@ def summary(topology: Topology, components: Mapping[str, Any]) -> Table:
     return Table(columns, rows, f"{len(rows):,} nodes, {loops:,} loops, {total:,} parameters")
 
 
-def dump(topology: Topology, components: Mapping[str, Any], names: list[str], values: bool) -> str:
-    return "\n".join(
-        _dump(topology.nodes[n], topology.widths[n], components, values) for n in names
-    )
-
-
-def _dump(node: Node, width: int, components: Mapping[str, Any], values: bool) -> str:
+def dump(node: Node, width: int, components: Mapping[str, Any], values: bool) -> str:
     inputs = f" <- {', '.join(node.inputs)}" if node.inputs else ""
     tags = f" [{', '.join(sorted(node.tags))}]" if node.tags else ""
     lines = [f"{node.name} = {describe_op(node, components)}{inputs}: width {width}{tags}"]

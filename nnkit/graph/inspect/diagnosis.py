@@ -26,6 +26,7 @@ class Traced(NamedTuple):
     """The frames of a node that a call computed, which may reach outside the sequence.
 
     Attributes:
+        values: The frames.
         times: Each frame's time in its sequence.
         valid: The frames that were of use. The others are zero.
     """
@@ -36,7 +37,14 @@ class Traced(NamedTuple):
 
 
 class NonFinite(NamedTuple):
-    """Where a value first was NaN or infinite."""
+    """Where a value first was NaN or infinite.
+
+    Attributes:
+        node: The node that computed it.
+        row: Its row of the batch.
+        time: Its frame's time in the sequence.
+        value: The value itself.
+    """
 
     node: str
     row: int
@@ -132,13 +140,19 @@ def _wait_for(program: Any, arguments: tuple) -> None:
 
 
 class GradientCheck(NamedTuple):
-    """For each parameter and input, how far its gradient is from finite differences."""
+    """How far gradients are from finite differences. It is true if all are near enough.
+
+    Attributes:
+        errors: The relative error of each parameter and input, by name.
+        tolerance: The largest error that passes.
+    """
 
     errors: dict[str, float]
     tolerance: float
 
     @property
     def failed(self) -> list[str]:
+        """The names of the arrays whose error is above the tolerance, or NaN."""
         return [name for name, error in self.errors.items() if not error <= self.tolerance]
 
     def __bool__(self) -> bool:

@@ -28,12 +28,28 @@ _COLOURS = {
 
 @dataclass(frozen=True, repr=False)
 class Drawing:
-    """Shows itself in a notebook. Pictures need the `plot` extra; `dot` is their source."""
+    """A picture of a network, which shows itself in a notebook.
+
+    Attributes:
+        dot: Its source, in Graphviz's DOT language.
+        nodes: How many boxes it has.
+    """
 
     dot: str
     nodes: int
 
     def render(self, picture_format: str = "svg") -> bytes:
+        """Lays the graph out with Graphviz.
+
+        Args:
+            picture_format: `svg`, `png` or `pdf`.
+
+        Returns:
+            The contents of the picture's file.
+
+        Raises:
+            InputError: The `plot` extra is missing, or there are more than 3,000 boxes.
+        """
         if self.nodes > MAX_DRAWN_NODES:
             raise InputError(
                 f"{self.nodes:,} nodes are more than the {MAX_DRAWN_NODES:,} that can be laid out; "
@@ -46,7 +62,14 @@ class Drawing:
         return graphviz.AGraph(string=self.dot).draw(format=picture_format, prog="dot")
 
     def save(self, path: str | Path) -> None:
-        """The suffix gives the format."""
+        """Writes the picture, or its source, to a file.
+
+        Args:
+            path: The file's name, which ends in `.svg`, `.png`, `.pdf` or `.dot`.
+
+        Raises:
+            InputError: The suffix is another, `render` fails, or the file cannot be written.
+        """
         path = Path(path)
         suffix = path.suffix.lower().removeprefix(".")
         if suffix not in (*PICTURE_FORMATS, "dot"):

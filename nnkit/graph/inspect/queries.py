@@ -1,12 +1,16 @@
-"""Finding nodes by name, kind or place in the graph."""
+"""Finding nodes by name, kind or place in the graph, and what their components hold."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from flax import nnx
+
+from nnkit._core.modules import modules_of_type
 from nnkit.graph import ops
 from nnkit.graph.schedule.loops import find_blocks
 from nnkit.graph.topology import INPUT_TAGS, Names, Node, Topology, matching
 from nnkit.graph.user_code import Function
+from nnkit.layers import RuleState
 
 
 def kind_of(node: Node, components: Mapping[str, Any]) -> str:
@@ -15,6 +19,12 @@ def kind_of(node: Node, components: Mapping[str, Any]) -> str:
     module = components[node.op.component]
     function = module.function if isinstance(module, Function) else None
     return getattr(function, "__name__", type(module).__name__)
+
+
+def weights_of(module: Any) -> dict[str, nnx.Variable]:
+    """Its parameters and statistics by path, without the state of training rules or of keys."""
+    variables = modules_of_type(module, nnx.Variable).items()
+    return {path: x for path, x in variables if not isinstance(x, RuleState | nnx.RngState)}
 
 
 def find(

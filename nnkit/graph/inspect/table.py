@@ -8,11 +8,27 @@ from typing import Any
 
 @dataclass(frozen=True, repr=False)
 class Table:
+    """Rows of values that print as aligned text, and show as HTML in a notebook.
+
+    Attributes:
+        columns: The headings.
+        rows: A value for each heading. `None` shows as an empty cell.
+        caption: A line that goes with the table, such as its totals.
+    """
+
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
     caption: str = ""
 
     def column(self, name: str) -> list[Any]:
+        """Takes one column's values.
+
+        Args:
+            name: Its heading.
+
+        Returns:
+            A value for each row.
+        """
         return [row[self.columns.index(name)] for row in self.rows]
 
     def __repr__(self) -> str:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from nnkit.functional.natural_gradient import AffineWatch, Watch
+from nnkit.functional import AffineWatch, Watch
 from nnkit.functional.recurrence import Matmul
 from nnkit.graph.ops import Append, Layer
 from nnkit.graph.schedule.loops import Block
