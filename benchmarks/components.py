@@ -65,9 +65,8 @@ def _trainer(x: np.ndarray, rules: bool = False, natural: bool = False) -> Call:
 
     def step(state: tuple, x: jax.Array) -> tuple:
         model, optimiser = state
-        _, grads, stats = nnkit.value_and_grad(lambda model: jnp.square(model(x)).sum())(model)
+        _, grads, _ = nnkit.value_and_grad(lambda model: jnp.square(model(x)).sum())(model)
         optimiser.update(model, grads)
-        nnkit.apply_stats(model, stats)
         return state
 
     model = nnx.Sequential(*parts)

@@ -73,8 +73,7 @@ def losses(data: Frames, natural: bool, width: int, steps: int) -> np.ndarray:
     def run(model: nnx.Module, rate: float, batches: Frames, held_out: Frames) -> jax.Array:
         def step(model: nnx.Module, inputs: tuple) -> tuple[nnx.Module, None]:
             rate, batch = inputs
-            _, grads, stats = nnkit.value_and_grad(loss)(model, batch)
-            nnkit.apply_stats(model, stats)
+            _, grads, _ = nnkit.value_and_grad(loss)(model, batch)
             return nnkit.algebra.add(model, grads, -rate), None
 
         model, _ = jax.lax.scan(step, model, (rate * jnp.linspace(1, 0, steps), batches))
@@ -87,6 +86,7 @@ def losses(data: Frames, natural: bool, width: int, steps: int) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directory", type=Path)
+    nnkit.configure(cache=False)
     with tempfile.TemporaryDirectory() as scratch:
         data = load(
             parser.parse_args().directory,

@@ -5,6 +5,7 @@ all, so that several workers can do that at once, and then be timed in turn.
 """
 
 import argparse
+import gc
 import json
 import sys
 import time
@@ -12,6 +13,7 @@ import traceback
 import warnings
 from typing import Any
 
+import nnkit
 from benchmarks.cases import Case
 from benchmarks.catalogue import cases_for
 from benchmarks.timing import Measurement
@@ -27,6 +29,11 @@ def main() -> None:
     parser.add_argument("numbers", type=int, nargs="+")
     parser.add_argument("--together", type=float, help="the time at which to stop compiling")
     options = parser.parse_args()
+    # Natural gradient needs the limit on LAPACK's threads. A cache or rarer garbage collection
+    # would hide some of the time that compiling takes.
+    thresholds = gc.get_threshold()
+    nnkit.configure(cache=False)
+    gc.set_threshold(*thresholds)
     warnings.filterwarnings("ignore", "LSTM with projections is not supported with oneDNN")
     warnings.filterwarnings("ignore", "torchaudio.* has been deprecated")
     cases = cases_for(options.seed, options.scale)

@@ -1,5 +1,7 @@
 """The table's arithmetic and its command. Nothing here depends on how long anything takes."""
 
+import json
+import os
 import re
 import subprocess
 import sys
@@ -87,6 +89,27 @@ def test_the_command(tmp_path, workers):
     assert f"nnkit {nnkit.__version__}" in page
     assert [row["Interface"] for row in rows] == ["`read_table`", "`open_table`"]
     assert all(float(row["nnkit, ms"]) > 0 for row in rows)
+
+
+def test_a_worker_limits_lapack_for_natural_gradient_and_hides_no_compiling():
+    code = """
+import gc, json, pathlib, sys, jax, scipy.linalg, threadpoolctl
+from benchmarks import worker
+threadpoolctl.threadpool_limits(2, "blas")
+before, sys.argv[1:] = gc.get_threshold(), ["1", "0.01", "1", "0", "--together=1"]
+worker.main()
+found = threadpoolctl.threadpool_info()
+threads = {pathlib.Path(each["filepath"]).parent.name: each["num_threads"] for each in found}
+print(json.dumps([threads, jax.config.jax_compilation_cache_dir, gc.get_threshold() == before]))
+"""
+    environment = {n: v for n, v in os.environ.items() if not n.startswith(("OPENBLAS", "JAX_"))}
+    command = [sys.executable, "-c", code]
+    output = subprocess.check_output(command, cwd=ROOT, env=environment, input=b"")
+    threads, cache, same_collection = json.loads(output.splitlines()[-1])
+    assert (cache, same_collection) == (None, True)
+    if "scipy.libs" not in threads:
+        pytest.skip("SciPy is not a Linux wheel, with an OpenBLAS of its own")
+    assert threads["scipy.libs"] == 1
 
 
 def test_it_stops_when_its_time_is_up_and_leaves_the_manual_alone():
