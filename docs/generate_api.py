@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import pydantic
 
 # Public, though they are not packages at the top.
-OTHER_MODULES = "decoding", "formats.nnet1", "formats.nnet3", "layers.nnet1", "training.hybrid"
+OTHER_MODULES = "decoding", "formats.nnet1", "formats.nnet3", "layers.nnet1", "training.tasks"
 LONGEST_SIGNATURE = 100
 # The second line keeps ruff from rewriting the signatures.
 NOTICE = "<!-- `make api` writes this page from the docstrings. Edit those. -->\n<!-- fmt:off -->"
@@ -100,8 +100,7 @@ def entries_of(module: str) -> Iterator[Entry]:
         elif function := _written_function(value):
             yield _function_entry(name, function, inspect.getdoc(function) or "")
         else:
-            signature = "" if _is_jaxs(value) else f"{name} = {value!r}"
-            yield Entry(name, value, signature, _summary(value), (), {})
+            yield _constant_entry(name, value)
 
 
 def sections_of(docstring: str) -> dict[str, str]:
@@ -140,6 +139,22 @@ def _function_entry(name: str, function: Any, docstring: str, bound: bool = Fals
         items_of(docstring, "Args"),
         result not in (None, "None", "NoReturn"),
     )
+
+
+def _constant_entry(name: str, value: Any) -> Entry:
+    """Shows the assignment, since a `repr` can hold a path, and any string that follows it."""
+    if getattr(inspect.unwrap(value), "__module__", "").startswith("jax."):
+        return Entry(name, value, "", f"This is JAX's own `{value.__name__}`.", (), {})
+    for key, module in sorted(sys.modules.items()):
+        if key.startswith("nnkit") and vars(module).get(name) is value:
+            body = ast.parse(inspect.getsource(module)).body
+            for node, after in zip(body, [*body[1:], None], strict=True):
+                if re.match(rf"{name}\b", signature := ast.unparse(node)):
+                    docstring = ast.get_docstring(ast.Module([after], []))
+                    return Entry(
+                        name, value, signature, docstring or "A constant or a type.", (), {}
+                    )
+    raise LookupError(f"No module of nnkit assigns {name}.")
 
 
 def _class_entry(name: str, kind: type) -> Entry:
@@ -214,10 +229,6 @@ def _written_function(member: Any) -> Any:
     return function if written and "nnkit" in Path(function.__code__.co_filename).parts else None
 
 
-def _is_jaxs(value: Any) -> bool:
-    return getattr(inspect.unwrap(value), "__module__", "").startswith("jax.")
-
-
 @functools.cache
 def _definition(value: Any) -> Any:
     return ast.parse(textwrap.dedent(inspect.getsource(value))).body[0]
@@ -255,7 +266,7 @@ def _page(module: str) -> Iterator[str]:
     anchors = _anchors(module)
     rows = ["| Name | Summary |", "|---|---|"]
     for name, value in public_modules()[module].items():
-        rows.append(f"| {_link(name, value, module)} | {_summary(value)} |")
+        rows.append(f"| {_link(name, value, module)} | {_summary(name, value)} |")
     yield "\n".join(rows)
     yield "[All modules](../api.md)"
     for entry in entries:
@@ -297,15 +308,14 @@ def _link(text: str, value: Any, page: str) -> str:
     return f"[`{text}`]({'' if module == page else f'{module}.md'}#{_anchors(module)[name]})"
 
 
-def _summary(value: Any) -> str:
-    if _is_jaxs(value):
-        return f"This is JAX's own `{value.__name__}`."
+def _summary(name: str, value: Any) -> str:
     if inspect.isclass(value):
         docstring = ast.get_docstring(_definition(value))
+    elif described := value if inspect.ismodule(value) else _written_function(value):
+        docstring = inspect.getdoc(described)
     else:
-        described = value if inspect.ismodule(value) else _written_function(value)
-        docstring = described and inspect.getdoc(described)
-    paragraph = " ".join((docstring or "A constant or a type.").partition("\n\n")[0].split())
+        docstring = _constant_entry(name, value).docstring
+    paragraph = " ".join((docstring or "").partition("\n\n")[0].split())
     return re.split(r"(?<=\.) (?=[A-Z`])", paragraph)[0].replace("|", r"\|")
 
 

@@ -246,4 +246,7 @@ def test_the_api_reference_describes_each_name_once():
     assert "\n- `has_aux`: " in text
     assert "apply_stats(model: nnx.Module, stats: Stats) -> None" in text
     assert "```pycon\n>>> " in text
+    assert "\n### `Task.loss`\n" in text
+    assert "\nThe config of `nnkit train demo`.\n" in text
+    assert str(ROOT) not in text
     assert ">>>" not in re.sub(r"```.*?```", "", text, flags=re.S)
