@@ -2,10 +2,9 @@
 
 import itertools
 import logging
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,43 +83,28 @@ def index_script(name: str, allow_commands: bool) -> dict[str, ScriptEntry]:
     return entries
 
 
-def open_script(name: str, allow_commands: bool, search: Sequence[Path]) -> Iterator[ScriptEntry]:
-    """`read_script`, which first notes the files that it points into, so no output gets there.
+def note_table(name: str, is_script: bool, search: Sequence[Path] = ()) -> None:
+    """Notes the files that a table will be read from, so that no output replaces one of them.
 
-    That takes reading the whole script now, which is done only if inputs are protected. A pipe's
-    entries may be slow to come, so its files are noted as they are opened.
+    A script is read through for that, and again for its values, so that it is never in memory. One
+    from a pipe cannot be, and its files are noted as they are opened.
     """
-    note_table(name, search)
-    entries = read_script(name, allow_commands)
-    if not inputs_are_protected() or name == "-" or not os.path.isfile(split_offset(name)[0]):  # noqa: PTH113
-        return entries
-    read, fault = list[ScriptEntry](), None
-    try:
-        read.extend(entries)
-    except InputError as error:
-        fault = error
-    note_targets(read, search)
-    return _then_raising(read, fault)
-
-
-def _then_raising(entries: list[ScriptEntry], fault: InputError | None) -> Iterator[ScriptEntry]:
-    """Whoever reads the values gets those before a fault."""
-    yield from entries
-    if fault is not None:
-        raise fault
-
-
-def note_table(name: str, search: Sequence[Path] = ()) -> None:
-    """Notes a table's own file, or the scripts that its command names and their archives."""
     if not inputs_are_protected() or name == "-":
         return
-    if not name.endswith("|"):
-        note_input(Path(split_offset(name)[0]))
+    if name.endswith("|"):
+        for script in _SCRIPT_IN_COMMAND.findall(name):
+            note_table(script, True, search)
         return
-    for script in _SCRIPT_IN_COMMAND.findall(name):
-        # On macOS, the command's opening of such a name would go on from where ours stopped.
-        if not script.startswith(("/dev/stdin", "/dev/fd/")):
-            open_script(script, False, search)
+    note_input(path := Path(split_offset(name)[0]))
+    # On macOS, each opening of such a name goes on from where the last stopped.
+    if is_script and path.is_file() and not name.startswith(("/dev/stdin", "/dev/fd/")):
+        note_targets(_entries_before_a_fault(name), search)
+
+
+def _entries_before_a_fault(name: str) -> Iterator[ScriptEntry]:
+    """Whoever reads the values meets the fault in its turn."""
+    with suppress(InputError):
+        yield from read_script(name, allow_commands=False)
 
 
 def note_targets(entries: Iterable[ScriptEntry], search: Sequence[Path]) -> None:

@@ -1,13 +1,13 @@
 """Reading a table from start to end, one entry in memory at a time."""
 
 import logging
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
 from nnkit._core.errors import InputError
 from nnkit.tables.reader import TokenReader
-from nnkit.tables.scripts import EntryLoader, ScriptEntry, note_table, open_script
+from nnkit.tables.scripts import EntryLoader, note_table, read_script
 from nnkit.tables.source import ArchiveOpener, open_source
 from nnkit.tables.specifiers import parse_specifier
 from nnkit.tables.values import Kind, read_value
@@ -53,17 +53,17 @@ def read_table(
     """
     archive, script, options = parse_specifier(rspecifier)
     if script is not None:
-        loader = EntryLoader(kind, "p" in options, allow_commands, search)
-        return _script_entries(open_script(script, allow_commands, search), loader)
+        note_table(script, True, search)
+        return _script_entries(script, EntryLoader(kind, "p" in options, allow_commands, search))
     assert archive is not None
-    note_table(archive)
+    note_table(archive, False)
     return _archive_entries(archive, kind, "p" in options, allow_commands)
 
 
-def _script_entries(entries: Iterable[ScriptEntry], loader: EntryLoader) -> Entries:
+def _script_entries(name: str, loader: EntryLoader) -> Entries:
     with ArchiveOpener() as opener:
         loader = loader._replace(open=opener)
-        for entry in entries:
+        for entry in read_script(name, loader.allow_commands):
             if (value := loader.load(entry)) is not None:
                 yield entry.key, value
 

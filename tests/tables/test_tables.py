@@ -3,6 +3,7 @@ import io
 import os
 import re
 import tracemalloc
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -229,12 +230,25 @@ def test_an_archive_may_grow_while_its_script_is_read():
     np.testing.assert_array_equal(next(entries)[1], table["b"])
 
 
-def test_a_command_reads_a_script_once_and_meets_its_fault_in_turn():
+def test_a_command_meets_a_scripts_fault_in_turn():
     write("ark,scp:a.ark,a.scp", {"a": np.ones((1, 2))})
     Path("a.scp").write_text(Path("a.scp").read_text() + "lone\n")
     with protecting_inputs():
         entries = read_table("scp:a.scp")
-        Path("a.scp").unlink()
         assert next(entries)[0] == "a"
         with pytest.raises(InputError, match=r"a\.scp:2: expected 'key file'"):
             next(entries)
+
+
+@pytest.mark.parametrize("table", ["scp:a.scp", "ark:cat a.ark # scp:a.scp |"])
+def test_a_command_never_holds_a_script_in_memory(table):
+    write("ark,scp:a.ark,a.scp", {"a": np.ones((1, 2))})
+    Path("a.scp").write_text(Path("a.scp").read_text() * 20_000)
+    tracemalloc.start()
+    try:
+        with protecting_inputs(), closing(read_table(table, allow_commands=True)) as entries:
+            assert next(entries)[0] == "a"
+        # The entries would take 5 MB.
+        assert tracemalloc.get_traced_memory()[1] < 1_000_000
+    finally:
+        tracemalloc.stop()
