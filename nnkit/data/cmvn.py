@@ -50,7 +50,8 @@ def cmvn_of(metadata: Mapping[str, Any]) -> CmvnConfig | None:
 class CmvnTable(NamedTuple):
     """Statistics by speaker, if the config is per speaker and there are `speakers`, or by key.
 
-    The names are those of the two tables, for errors.
+    The names are those of the two tables, for errors. With no speakers, the second says what would
+    give them.
     """
 
     config: CmvnConfig
@@ -62,7 +63,7 @@ class CmvnTable(NamedTuple):
     def statistics_for(self, key: str) -> np.ndarray:
         owner, hint = key, ""
         if self.config.per_speaker and self.speakers is None:
-            hint = " If they are by speaker, give the directory an utt2spk, or pass --utt2spk."
+            hint = f" If they are by speaker, they need {self.speakers_name}."
         elif self.config.per_speaker and self.speakers is not None:
             if key not in self.speakers:
                 raise InputError(f"{self.speakers_name}: {key} has no speaker.")

@@ -29,7 +29,7 @@ class Scores:
         apply_exp: Exponentiates the result.
 
     Raises:
-        ValueError: A scale is NaN or infinite.
+        ValueError: A scale is NaN or infinite, or a log prior is NaN or minus infinity.
     """
 
     apply_log: bool = False
@@ -42,6 +42,11 @@ class Scores:
         for name in ("prior_scale", "acoustic_scale"):
             if not np.isfinite(getattr(self, name)):
                 raise ValueError(f"{name} is {getattr(self, name)}, expected a finite number.")
+        if self.log_priors is not None and not np.greater(self.log_priors, -np.inf).all():
+            raise ValueError(
+                "log_priors has NaN or minus infinity, as from a prior of 0. Floor the priors, or "
+                "use log_priors_from_counts."
+            )
 
 
 UNCHANGED = Scores()

@@ -1,17 +1,18 @@
 """The input of inference: utterances' features and i-vectors, from memory or from tables."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from nnkit import tables
 from nnkit._core.errors import InputError
-from nnkit.data.cmvn import CmvnConfig, CmvnTable
+from nnkit.data import CmvnConfig
+from nnkit.data.cmvn import CmvnTable
 from nnkit.data.stored import read_cmvn
 from nnkit.tables.specifiers import parse_specifier
 
@@ -84,6 +85,7 @@ def open_utterances(
 
     Raises:
         InputError: A table cannot be read, or lacks an utterance's i-vector or speaker.
+        ValueError: The utterances are read after the block has ended.
     """
     with ExitStack() as stack:
 
@@ -94,13 +96,24 @@ def open_utterances(
         online, period = ivector_period is not None, 1 if ivector_period is None else ivector_period
         vectors = lookup(ivectors, "matrix" if online else "vector") if ivectors else None
         speakers = lookup(utt2spk, "token") if utt2spk else None
+        features = tables.read_table(rspecifier, allow_commands=allow_commands)
+        stack.enter_context(closing(features))
 
-        def ivectors_of(key: str) -> Any:
-            return vectors and vectors[speakers[key] if speakers and not online else key]
+        def utterances() -> Iterator[Utterance]:
+            for key, frames in features:
+                found = vectors and vectors[speakers[key] if speakers and not online else key]
+                yield Utterance(key, frames, found, period)
+            # A closed table would otherwise look like one that has ended.
+            if closed:
+                raise ValueError(
+                    f"{rspecifier} is closed. Take the results inside the `with` block of "
+                    "open_utterances, since they are computed as they are asked for."
+                )
 
         def find_cmvn(config: CmvnConfig, cmvn: str | Path | None) -> CmvnTable:
             if isinstance(cmvn, str) and not Path(cmvn).is_dir():
-                return CmvnTable(config, lookup(cmvn, "matrix"), cmvn, speakers, utt2spk or "")
+                statistics = lookup(cmvn, "matrix")
+                return CmvnTable(config, statistics, cmvn, speakers, utt2spk or "--utt2spk")
             if cmvn is not None:
                 return read_cmvn(Path(cmvn), config, allow_commands)
             if (script := Path(parse_specifier(rspecifier).script or "")).name != "feats.scp":
@@ -110,6 +123,8 @@ def open_utterances(
             except InputError as error:
                 raise ValueError(f"{_CMVN_ADVICE}\n{error}") from error
 
-        features = tables.read_table(rspecifier, allow_commands=allow_commands)
-        utterances = (Utterance(key, frames, ivectors_of(key), period) for key, frames in features)
-        yield TableUtterances(utterances, find_cmvn)
+        closed = False
+        try:
+            yield TableUtterances(utterances(), find_cmvn)
+        finally:
+            closed = True

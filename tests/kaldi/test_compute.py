@@ -157,6 +157,23 @@ def test_python_reads_ivectors_and_writes_blocks_as_the_command_does(model, tmp_
     assert_close(archive("out"), dict(inference.compute(network, given)), 0)
 
 
+def test_leaving_the_block_stops_the_features_command_and_refuses_more_reading(tmp_path):
+    write_archive(tmp_path / "in", DATA)
+    table = f"ark:echo $$ > {tmp_path}/pid; cat {tmp_path}/in; exec sleep 60 |"
+    with inference.open_utterances(table, allow_commands=True) as utterances:
+        assert next(iter(utterances)).key == "utt0"
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
+    with pytest.raises(ValueError, match="inside the `with` block"):
+        dict(inference.compute(around(L.Tanh), utterances))
+
+
+@pytest.mark.parametrize("bad", [-np.inf, np.nan])
+def test_a_log_prior_that_would_spoil_the_scores_is_refused(bad):
+    with pytest.raises(ValueError, match="log_priors has NaN or minus infinity"):
+        inference.Scores(log_priors=np.array([-1, bad]))
+
+
 @pytest.mark.optimised
 def test_info_and_plot(model, tmp_path, capsys):
     assert run("info", model) == run("plot", model, tmp_path / "a.svg") == 0

@@ -87,7 +87,7 @@ def test_nothing_is_normalised_unasked(means, flag, table):
     [
         (True, "ark:feats.ark", "--cmvn=applied if they are normalised already"),
         (True, "scp:feats.scp", "--cmvn=applied if they are normalised already"),
-        (True, "--cmvn=ark:speakers.ark ark:feats.ark", "pass --utt2spk"),
+        (True, "--cmvn=ark:speakers.ark ark:feats.ark", "they need --utt2spk."),
         (True, "--cmvn=. ark:feats.ark", "has none of cmvn.scp"),
         (False, "--cmvn=data ark:feats.ark", "leave out --cmvn"),
     ],
@@ -98,6 +98,14 @@ def test_otherwise_it_says_what_to_pass(capsys, means, arguments, message):
     assert run("compute", "model", *arguments.split(), "ark:out") == 1
     assert message in capsys.readouterr().err
     assert not Path("out").exists()
+
+
+def test_a_directory_without_speakers_asks_for_its_own_file_and_not_the_flag(capsys):
+    saved()
+    Path("data/utt2spk").rename("utt2spk")
+    Path("speakers.ark").replace("data/cmvn.ark")
+    assert run("compute", "--utt2spk=ark:utt2spk", "model", FEATURES, "ark:out") == 1
+    assert "by speaker, they need data/utt2spk." in capsys.readouterr().err
 
 
 def test_python_has_to_be_told():
