@@ -8,10 +8,10 @@ from jaxtyping import Float
 
 from nnkit._core.errors import InputError
 from nnkit._core.files import is_stream, read_text
-from nnkit.data.cmvn import CmvnConfig, cmvn_of
+from nnkit.data import CmvnConfig
+from nnkit.data.cmvn import cmvn_of
 from nnkit.graph import Network
-from nnkit.tables.counts import read_counts
-from nnkit.tables.options import parse_boolean
+from nnkit.tables import parse_boolean, read_counts
 
 logger = logging.getLogger(__name__)
 

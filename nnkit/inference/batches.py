@@ -29,10 +29,10 @@ AT_ONCE = 2
 
 
 class BatchQueue:
-    """Runs one series of chunks through a network that has one output, as it is now."""
+    """Runs one series of chunks through a network that has one output."""
 
     def __init__(self, network: Network, schedule: Schedule):
-        self.structure, self.weights = flatten({"network": network})
+        self._structure, self._weights = flatten({"network": network})
         self._input, self._ivector, (output,) = network.signature()
         self._subsampling = step = schedule.subsampling
         frame_bytes = 4 * (network.width(self._input) + network.width(output) // step)
@@ -88,12 +88,12 @@ class BatchQueue:
 
     def _prepare(self, plan: Plan, context: Context) -> Callable[[], None]:
         """It is compiled in the caller's thread, whose JAX settings the others do not have."""
-        arguments = self.weights, *self._arrays(plan, context)
+        arguments = self._weights, *self._arrays(plan, context)
         if (program := self._programs.get((plan.shape, context))) is None:
             time, rows, packed = plan.shape
             logger.debug(f"New {'packed' if packed else 'padded'} shape: {rows} x {time} frames.")
             with full_precision():
-                lowered = _output.lower(self.structure, self._subsampling, context, *arguments)
+                lowered = _output.lower(self._structure, self._subsampling, context, *arguments)
                 program = self._programs[plan.shape, context] = lowered.compile()
 
         def compute() -> None:
@@ -129,17 +129,10 @@ def full_precision() -> AbstractContextManager:
     return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
 
 
-def in_inference_mode(structure: Structure, weights: list) -> Network:
-    """A copy of the network that a `BatchQueue` flattened."""
-    network = structure.filled(weights)["network"]
-    network.eval()
-    return network
-
-
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _output(
     structure: Structure, step: int, context: Context, weights: list, inputs: dict, lengths: Any
 ) -> Any:
-    network = in_inference_mode(structure, weights)
+    network = structure.filled(weights)["network"]
     (output,) = run_packed(network, inputs, lengths, step, context).outputs.values()
     return output

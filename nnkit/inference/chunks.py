@@ -43,7 +43,7 @@ class Chunk:
     Attributes:
         context: The frames that `frames` has before and after those. `None` if it is all there is.
         used: The output frames that are kept.
-        output: Those frames, in blocks, once there is no need to put the chunk in a batch.
+        output: Those frames, in blocks; `None` while the chunk waits for a batch.
     """
 
     frames: Frames
@@ -97,7 +97,7 @@ WHOLE = Chunking()
 
 
 def cut_chunks(utterance: Utterance, chunking: Chunking, timing: Timing) -> Iterator[Chunk]:
-    """Each takes the online i-vector at its middle."""
+    """Cuts as nnet3-compute does. Each chunk takes the online i-vector at its middle."""
     frames = utterance.frames
     step, end = timing.subsampling, round_up(len(frames), timing.subsampling)
     size = round_up(chunking.frames_per_chunk or KALDI_FRAMES_PER_CHUNK, timing.modulus)
@@ -131,7 +131,7 @@ def cut_chunks(utterance: Utterance, chunking: Chunking, timing: Timing) -> Iter
 def cut_xvector_chunks(
     utterance: Utterance, size: int, min_size: int, timing: Timing
 ) -> Iterator[tuple[int, Chunk]]:
-    """Each after its weight. Only a short chunk is padded, and its first frame is time 0."""
+    """Yields each chunk's weight with it. Only a short one is padded; its first frame is time 0."""
     frames, (left, right) = utterance.frames, timing.context
     for start in range(0, len(frames), size):
         chunk = frames[start : start + size]

@@ -40,7 +40,8 @@ def compute(
 
     Args:
         network: The network. It is run in inference mode, with the weights that it has at this
-            call, and is not changed.
+            call, and is not changed. Its arrays are not copied, so do not donate them to a
+            training step before the last result is taken.
         utterances: Each is an `Utterance`, or a key with its features, `[frames, features]`.
             `open_utterances` reads them from Kaldi's tables.
         output: The node to compute; by default the main output.

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from nnkit.data.cmvn import CmvnConfig, cmvn_of
+from nnkit.data import CmvnConfig
+from nnkit.data.cmvn import cmvn_of
 from nnkit.data.stored import read_cmvn
 from nnkit.graph import Network
 from nnkit.inference.utterances import Frames, TableUtterances, Utterances

@@ -130,13 +130,13 @@ class PackedPlanner(Planner):
         return Plan(shape, [[chunks[index] for index in row] for row in rows])
 
     def saves_work(self, lengths: Sequence[int]) -> bool:
-        """Than padding to the longest, where a layer computes on average half of the context."""
+        """Whether it beats padding to the longest, where a layer computes half of the context."""
         packed = sum(map(self.slot, lengths)) * (1 + SLACK)
         padded = len(lengths) * (max(lengths) + self.slot(max(lengths))) / 2
         return self.batch_frames / 2 < packed < padded
 
     def fitted(self, lengths: Sequence[int]) -> "PackedPlanner":
-        """For these utterances and no more, so that the last batch is not mostly empty."""
+        """A planner for these utterances and no more, whose last batch is not mostly empty."""
         slots, rows = [*map(self.slot, lengths)], self._shape(0).rows
         even = ceil_div(sum(slots), ceil_div(sum(slots), self.batch_frames) * rows)
         least = max(even, min(max(slots), self.time))
@@ -193,7 +193,7 @@ class PlannerChoice:
         self._packed = PackedPlanner(Margins.of(schedule).slot, rows * time, time)
 
     def choose(self, context: Context, lengths: Sequence[int], ended: bool) -> Planner:
-        """For chunks with this context, by the lengths of the first that were read."""
+        """Picks the planner for chunks with this context, by the lengths of the first ones."""
         if context is not None or not self.packed_frames or not self._packed.saves_work(lengths):
             return PaddedPlanner(self.padded_frames, context)
         all_known = ended and len(lengths) <= MAX_CANDIDATES

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from nnkit._core.checks import check_range, check_size
 from nnkit._core.errors import InputError
-from nnkit._core.modules import copy_of
+from nnkit._core.modules import inference_copy
 from nnkit._core.sizes import ceil_div
 from nnkit.graph import Network, ops
 from nnkit.graph.edit.precision import set_compute_dtype
@@ -31,6 +31,8 @@ class Runner:
 
     Attributes:
         width: That of the output.
+        timing: What cutting has to know of the network.
+        batches: Computes the chunks.
     """
 
     def __init__(
@@ -59,9 +61,9 @@ class Runner:
         modulus = math.lcm(step, _modulus(network))
         check_range("subsampling", step, 1, MAX_MODULUS)
         check_range("The common multiple of subsampling and the modulus", modulus, 1, MAX_MODULUS)
-        network = _with_only(network, output)
+        self._network = network = inference_copy(_with_only(network, output))
         if dtype is not None:
-            set_compute_dtype(network := copy_of(network, buffers=False), dtype, cast_weights=True)
+            set_compute_dtype(network, dtype, cast_weights=True)
         schedule = schedule_for(network.topology, (output,), frozenset(), step, None)
         inside = any(edge.read.inside for node in schedule.nodes.values() for edge in edges(node))
         look_ahead = network.look_ahead(subsampling=step)
@@ -80,7 +82,7 @@ class Runner:
             chunks = cut_chunks(utterance, chunking, self.timing)
         for chunk in chunks:
             if self._streams(chunk, len(frames)):
-                chunk.output = streamed(self.batches, frames, chunk.ivector, step)
+                chunk.output = streamed(self._network, frames, chunk.ivector, step)
             yield chunk
 
     def prepared(self, given: Utterance | tuple[str, Frames]) -> Utterance:

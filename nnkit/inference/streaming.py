@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nnkit.inference.batches import BatchQueue, full_precision, in_inference_mode
+from nnkit.graph import Network
+from nnkit.inference.batches import full_precision
 from nnkit.inference.utterances import Frames
 
 logger = logging.getLogger(__name__)
@@ -14,10 +15,9 @@ STEP_FRAMES = 2048
 
 
 def streamed(
-    batches: BatchQueue, frames: Frames, ivector: np.ndarray | None, subsampling: int
+    network: Network, frames: Frames, ivector: np.ndarray | None, subsampling: int
 ) -> Iterator[Frames]:
-    """The output of the network of `batches`, in blocks."""
-    network = in_inference_mode(batches.structure, batches.weights)
+    """Yields the network's one output, in blocks."""
     name, ivector_name, (output,) = network.signature()
     # Each step also gives the frames that an ending stream owes, which must not dominate it.
     size = max(STEP_FRAMES, network.look_ahead(subsampling=subsampling) or 0)

@@ -55,7 +55,10 @@ def open_table(
     compress: bool | Form = False,
     allow_commands: bool = False,
 ) -> Iterator[TableWriter]:
-    """Opens a Kaldi archive or script for writing. Its files appear only if the block succeeds.
+    """Opens a Kaldi archive or script for writing.
+
+    An archive and its script appear only if the block succeeds. With `scp:FILE`, each entry's file
+    appears as that entry is written.
 
     Args:
         wspecifier: The table, such as `ark:out.ark`, `ark,t:-` for text on standard output, or

@@ -15,8 +15,8 @@ from nnkit.formats.nnet1.from_layers import (
     records_of,
     why_unsupported,
 )
-from nnkit.graph import Network, ops
-from nnkit.graph.topology import Node, below, listed
+from nnkit.graph import Network, Node, ops
+from nnkit.graph.topology import below, listed
 
 
 class NotNnet1(ValueError):
@@ -97,10 +97,9 @@ class _Walk:
                 return self.parallel(node, depth + 1)
             case ops.Delay():
                 raise NotNnet1(f"nnet1 cannot express {node.name!r}, a delay outside a tanh loop.")
-        return self.recurrent(node) or (
-            self.with_metadata(records_of(self.layer(node)), node),
-            source,
-        )
+        if loop := self.recurrent(node):
+            return loop
+        return self.with_metadata(records_of(self.layer(node)), node), source
 
     def parallel(self, node: Node, depth: int) -> tuple[list[Record], str]:
         if depth > MAX_NESTING:
