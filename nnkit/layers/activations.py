@@ -35,11 +35,10 @@ class Activation(Component):
             check_divides("block_features", block_features, "features", features)
         self.repair = SelfRepair(features, options)
 
-    def constructor_arguments(self) -> dict[str, Any]:
+    def _derived_arguments(self) -> dict[str, Any]:
         options = dataclasses.asdict(self.repair.options)
         del options["kind"]
-        scale = {"self_repair_scale": options.pop("scale")}
-        return super().constructor_arguments() | scale | options
+        return {"self_repair_scale": options.pop("scale"), **options}
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return self.repair.activate(x, mask)

@@ -95,9 +95,8 @@ class PreconditionedMatrix(MatrixComponent, Preconditioned):
             [self.kernel[...]], self.bias is not None, options
         )
 
-    def constructor_arguments(self) -> dict[str, Any]:
-        settings = {"natural_gradient": options_of(self.preconditioner)}
-        return super().constructor_arguments() | settings
+    def _derived_arguments(self) -> dict[str, Any]:
+        return {"natural_gradient": options_of(self.preconditioner)}
 
     def precondition(self) -> None:
         if self.preconditioner is not None:
@@ -253,8 +252,8 @@ class FixedAffine(Component):
         self.kernel, self.bias = Fixed(kernel), Fixed(bias)
         self.dtype, self.precision = dtype, precision
 
-    def constructor_arguments(self) -> dict[str, Any]:
-        return super().constructor_arguments() | {"matrix": side_by_side([self.kernel], self.bias)}
+    def _derived_arguments(self) -> dict[str, Any]:
+        return {"matrix": side_by_side([self.kernel], self.bias)}
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return affine(
@@ -292,9 +291,8 @@ class BlockAffine(MatrixComponent):
         _check_parts(self, "blocks", blocks)
         self._create_weights((out_features, in_features // blocks), 1.0, options, rngs)
 
-    def constructor_arguments(self) -> dict[str, Any]:
-        settings = {"blocks": self.in_features // self.kernel.shape[1]}
-        return super().constructor_arguments() | settings
+    def _derived_arguments(self) -> dict[str, Any]:
+        return {"blocks": self.in_features // self.kernel.shape[1]}
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return self._apply(block_affine, x)
@@ -329,9 +327,8 @@ class RepeatedAffine(MatrixComponent):
         _check_parts(self, "repeats", repeats)
         self._create_weights((out_features // repeats, in_features // repeats), 0.0, options, rngs)
 
-    def constructor_arguments(self) -> dict[str, Any]:
-        repeats = self.in_features // self.kernel.shape[1]
-        return super().constructor_arguments() | {"repeats": repeats}
+    def _derived_arguments(self) -> dict[str, Any]:
+        return {"repeats": self.in_features // self.kernel.shape[1]}
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return self._apply(repeated_affine, x)

@@ -50,8 +50,8 @@ class ClipGradient(Component):
         super().__init__(features)
         self.counter = ClipCounter(ClipOptions(**options))
 
-    def constructor_arguments(self) -> dict[str, Any]:
-        return super().constructor_arguments() | dataclasses.asdict(self.counter.options)
+    def _derived_arguments(self) -> dict[str, Any]:
+        return dataclasses.asdict(self.counter.options)
 
     def forward(self, x: Array, mask: Mask) -> Array:
         counter = self.counter

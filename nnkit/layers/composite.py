@@ -53,8 +53,8 @@ class Composite(Component):
         super().__init__(components[0].in_features, components[-1].out_features)
         self.components, self.max_rows = nnx.List(components), max_rows
 
-    def constructor_arguments(self) -> dict[str, Any]:
-        return super().constructor_arguments() | {"components": list(self.components)}
+    def _derived_arguments(self) -> dict[str, Any]:
+        return {"components": list(self.components)}
 
     def forward(self, x: Array, mask: Mask) -> Array:
         def chain(x: Array, mask: Mask) -> Array:

@@ -74,9 +74,8 @@ class PerElementScale(Component, Preconditioned):
             self.scales, natural_gradient, self.default_natural_gradient
         )
 
-    def constructor_arguments(self) -> dict[str, Any]:
-        settings = {"natural_gradient": options_of(self.preconditioner)}
-        return super().constructor_arguments() | settings
+    def _derived_arguments(self) -> dict[str, Any]:
+        return {"natural_gradient": options_of(self.preconditioner)}
 
     def forward(self, x: Array, mask: Mask) -> Array:
         y = per_element_scale(x, self.scales[...])
@@ -156,8 +155,8 @@ class PerElementOffset(Component, Preconditioned):
             self.offsets, natural_gradient, self.default_natural_gradient
         )
 
-    def constructor_arguments(self) -> dict[str, Any]:
-        return super().constructor_arguments() | {
+    def _derived_arguments(self) -> dict[str, Any]:
+        return {
             "block_features": self.offsets.size,
             "natural_gradient": options_of(self.preconditioner),
         }
@@ -207,8 +206,8 @@ class ScaleAndOffset(Component, Preconditioned):
             self.offsets, natural_gradient, self.default_natural_gradient
         )
 
-    def constructor_arguments(self) -> dict[str, Any]:
-        return super().constructor_arguments() | {
+    def _derived_arguments(self) -> dict[str, Any]:
+        return {
             "block_features": self.scales.size,
             "natural_gradient": options_of(self.scale_preconditioner),
         }
@@ -267,8 +266,8 @@ class ConstantFunction(Component, Preconditioned):
             self.output, updatable and natural_gradient, self.default_natural_gradient
         )
 
-    def constructor_arguments(self) -> dict[str, Any]:
-        return super().constructor_arguments() | {
+    def _derived_arguments(self) -> dict[str, Any]:
+        return {
             "updatable": isinstance(self.output, nnx.Param),
             "natural_gradient": options_of(self.preconditioner),
         }
@@ -294,8 +293,8 @@ class FixedScale(Component):
         self.scales = Fixed(given("scales", scales, 1, param_dtype))
         super().__init__(self.scales.size)
 
-    def constructor_arguments(self) -> dict[str, Any]:
-        return super().constructor_arguments() | {"scales": self.scales[...]}
+    def _derived_arguments(self) -> dict[str, Any]:
+        return {"scales": self.scales[...]}
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return per_element_scale(x, self.scales[...])
@@ -313,8 +312,8 @@ class FixedBias(Component):
         self.bias = Fixed(given("bias", bias, 1, param_dtype))
         super().__init__(self.bias.size)
 
-    def constructor_arguments(self) -> dict[str, Any]:
-        return super().constructor_arguments() | {"bias": self.bias[...]}
+    def _derived_arguments(self) -> dict[str, Any]:
+        return {"bias": self.bias[...]}
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return per_element_offset(x, self.bias[...])

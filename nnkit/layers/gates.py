@@ -92,9 +92,8 @@ class LstmNonlinearity(Component, Preconditioned):
             self.peepholes, natural_gradient, self.default_natural_gradient
         )
 
-    def constructor_arguments(self) -> dict[str, Any]:
-        settings = {"natural_gradient": options_of(self.preconditioner)}
-        return super().constructor_arguments() | settings
+    def _derived_arguments(self) -> dict[str, Any]:
+        return {"natural_gradient": options_of(self.preconditioner)}
 
     def forward(self, x: Array, mask: Mask) -> Array:
         columns, mask = x.reshape(-1, self.in_features).T, None if mask is None else mask.ravel()
@@ -188,9 +187,8 @@ class GruNonlinearity(_Gru):
         settings = chosen_options(natural_gradient, self.default_natural_gradient)
         self.preconditioner = settings and AffinePreconditioner([self.kernel[...]], False, settings)
 
-    def constructor_arguments(self) -> dict[str, Any]:
-        settings = {"natural_gradient": options_of(self.preconditioner)}
-        return super().constructor_arguments() | settings
+    def _derived_arguments(self) -> dict[str, Any]:
+        return {"natural_gradient": options_of(self.preconditioner)}
 
     def forward(self, x: Array, mask: Mask) -> Array:
         cell, width = self.cell_features, self.recurrent_features
@@ -250,9 +248,8 @@ class OutputGruNonlinearity(_Gru):
             self.scales, natural_gradient, self.default_natural_gradient
         )
 
-    def constructor_arguments(self) -> dict[str, Any]:
-        settings = {"natural_gradient": options_of(self.preconditioner)}
-        return super().constructor_arguments() | settings
+    def _derived_arguments(self) -> dict[str, Any]:
+        return {"natural_gradient": options_of(self.preconditioner)}
 
     def forward(self, x: Array, mask: Mask) -> Array:
         z, h_part, c = jnp.split(x, 3, axis=-1)

@@ -39,8 +39,8 @@ class GMMLogLikelihood(Component):
         self.means = nnx.Param(normal("means", (components * features,), 0, 1, param_dtype, rngs))
         self.log_stddevs = nnx.Param(jnp.zeros(components, param_dtype))
 
-    def constructor_arguments(self) -> dict[str, Any]:
-        return super().constructor_arguments() | {"components": self.prior_logits.size}
+    def _derived_arguments(self) -> dict[str, Any]:
+        return {"components": self.prior_logits.size}
 
     def __call__(
         self,

@@ -98,8 +98,8 @@ class SumGroup(Component):
             check_size("A group's size", size)
         super().__init__(sum(self.sizes), len(self.sizes))
 
-    def constructor_arguments(self) -> dict[str, Any]:
-        return super().constructor_arguments() | {"in_features": None, "out_features": None}
+    def _derived_arguments(self) -> dict[str, Any]:
+        return {"in_features": None, "out_features": None}
 
     def forward(self, x: Array, mask: Mask) -> Array:
         return activations.sum_group(x, self.sizes)

@@ -21,7 +21,8 @@ class Layer(Module):
         Model files, edits and summaries read a layer's settings here. By default, each argument
         has the value of the attribute of its name, `features` is `in_features`, and `param_dtype`
         is the type of the weights. A class that keeps a setting elsewhere overrides this method,
-        and adds that setting to its base's result.
+        and adds that setting to its base's result. A subclass of one of nnkit's layers inherits
+        only the settings that its own constructor takes.
 
         Returns:
             Values by the argument's name. It leaves out `rngs`, `update`, and any argument that
@@ -33,10 +34,16 @@ class Layer(Module):
         weights = nnx.state(self, nnx.Not(nnx.Any(RuleState, nnx.RngState)))
         if leaves := jax.tree.leaves(weights):
             attributes["param_dtype"] = leaves[0].dtype
-        return {
+        plain = {
             name: attributes[name]
             for name in (*parameters, *(_MATRIX_OPTIONS if takes_any else ()))
             if name in attributes
             and name not in ("rngs", "update")
             and not isinstance(attributes[name], nnx.Variable)
         }
+        derived = self._derived_arguments().items()
+        return plain | {name: value for name, value in derived if takes_any or name in parameters}
+
+    def _derived_arguments(self) -> dict[str, Any]:
+        """The settings that one of nnkit's layers does not keep in attributes of their names."""
+        return {}

@@ -205,6 +205,7 @@ class LSTM(Layer):
         self.rngs = rngs.dropout.fork() if dropout or zoneout else None
 
     def constructor_arguments(self) -> dict[str, Any]:
+        # All of them, whatever a subclass's constructor takes: edits spell the cell out from these.
         settings = {"natural_gradient": options_of(self.cells[0].gate_preconditioner)}
         return super().constructor_arguments() | vars(self.spec) | vars(self.options) | settings
 

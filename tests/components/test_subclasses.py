@@ -66,5 +66,33 @@ def save_and_load_a_registered_layer(tmp_path):
     assert_close(nnkit.load(tmp_path / "model").layer("y")(np.ones(3)), np.full(3, 8.5))
 
 
+def save_and_load_registered_subclasses(tmp_path):
+    @layers.register
+    class Square(layers.Affine):
+        def __init__(self, features: int, *, rngs: nnx.Rngs):
+            super().__init__(features, features, natural_gradient=True, rngs=rngs)
+
+    @layers.register
+    class Gain(layers.ReLU):
+        def __init__(self, features: int, gain: float, self_repair_scale: float = 0.0):
+            super().__init__(features, self_repair_scale=self_repair_scale, lower_threshold=0.1)
+            self.gain = gain
+
+        def forward(self, x, mask):
+            return self.gain * super().forward(x, mask)
+
+    g = nnkit.Builder(rngs=nnx.Rngs(0))
+    g.layer(Gain(3, 2.0, 1e-5), g.layer(Square, g.input("x", 3)), name="y", tags="output")
+    nnkit.save(net := g.build(), tmp_path / "model")
+    loaded, x = nnkit.load(tmp_path / "model"), noise(0, 2, 4, 3)
+    assert_close(loaded(x).outputs, net(x).outputs, 0)
+    settings = {"features": 3, "gain": 2.0, "self_repair_scale": 1e-5}
+    assert loaded.layer("y").constructor_arguments() == settings
+
+
 def test_a_registered_layer_says_its_own_settings(tmp_path):
     in_new_process(save_and_load_a_registered_layer, tmp_path)
+
+
+def test_a_registered_subclass_keeps_only_the_settings_that_its_constructor_takes(tmp_path):
+    in_new_process(save_and_load_registered_subclasses, tmp_path)
