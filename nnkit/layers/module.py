@@ -4,16 +4,9 @@ import functools
 import inspect
 from typing import Any
 
-import yaml
 from flax import nnx
 
-from nnkit._core.named_tuples import FieldName
-
 _FORWARD_PASSES = "step", "loss"
-
-# The cells of `nnx.tabulate` are YAML, whose dumper refuses a subclass of `str`. Flax takes no
-# other dumper, so nnkit's own type is registered with it. Other values are written as they were.
-yaml.SafeDumper.add_multi_representer(FieldName, lambda dumper, name: dumper.represent_str(name))
 
 
 class Module(nnx.Module):

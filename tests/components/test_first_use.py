@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 import threadpoolctl
+import yaml
 from flax import nnx
 
 import nnkit
@@ -24,6 +25,16 @@ def test_a_seed_or_a_key_is_not_taken_for_rngs(kind):
     for rngs in (0, jax.random.key(0)):
         with pytest.raises(ValueError, match=r"expected nnx\.Rngs"):
             kind(2, 1, rngs=rngs)
+
+
+def test_a_table_shows_an_lstms_state_and_yaml_is_left_alone():
+    lstm, plain = nnkit.LSTM(2, 3, rngs=nnx.Rngs(0)), {"force_terminal": False, "width": 200}
+    state = lstm.initial_state(1)
+    table = nnx.tabulate(lstm, np.ones((1, 4, 2)), state=state, console_kwargs=plain)
+    assert table.count("float32[1,1,3]") == 4
+    assert not any("nnkit" in str(kind) for kind in yaml.SafeDumper.yaml_multi_representers)
+    paths = jax.tree.leaves_with_path(nnkit.LSTMState("first", "second"))
+    assert yaml.safe_dump([path[0].name for path, _ in paths]) == "- h\n- c\n"
 
 
 def test_natural_gradient_leaves_the_threads_of_lapack_alone():

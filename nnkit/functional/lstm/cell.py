@@ -10,11 +10,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import GetAttrKey, SequenceKey
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from nnkit._core.checks import check_range
-from nnkit._core.named_tuples import indexable_paths
 from nnkit._core.xla import keep_flat, on_accelerator, one_pass_tanh
 from nnkit.functional.activations import clip_straight_through
 from nnkit.functional.clipping import clip_elements
@@ -74,7 +74,6 @@ class LSTMWeights(NamedTuple):
         return self.bias + self.recurrent_bias
 
 
-@indexable_paths
 class LSTMState(NamedTuple):
     """What an LSTM carries from one frame to the next.
 
@@ -88,6 +87,19 @@ class LSTMState(NamedTuple):
 
     h: Float[Array, "*cells batch output"]
     c: Float[Array, "*cells batch hidden"]
+
+
+def _keyed_fields(state: LSTMState) -> tuple[list, None]:
+    # `nnx.tabulate` turns arrays into this markup, then indexes a tuple within a tuple by its keys.
+    # Anywhere else the keys are the fields' names, which model files and checkpoints hold.
+    tabulated = isinstance(state.h, str) and state.h.startswith("[dim]")
+    keys = map(SequenceKey, range(2)) if tabulated else map(GetAttrKey, state._fields)
+    return [*zip(keys, state, strict=True)], None
+
+
+jax.tree_util.register_pytree_with_keys(
+    LSTMState, _keyed_fields, lambda _, parts: LSTMState(*parts), lambda state: (state, None)
+)
 
 
 @dataclass(frozen=True, kw_only=True)
