@@ -368,10 +368,10 @@ def warmed_up(fisher: Fisher, rows: Float[Array, "n dimension"], options: Fisher
 def _interleaved_basis(rank: int, dimension: int, dtype: DTypeLike) -> Array:
     """Row `r` has every `rank`th column from `r` on, the first of them 1.1 times the others."""
     xp: Any = jnp if is_large_and_traced((rank, dimension)) else np
-    rows, columns = xp.arange(rank)[:, None], xp.arange(dimension)[None]
-    norms = xp.sqrt(ceil_div(dimension - rows, max(rank, 1)) - 1 + 1.1**2)
-    entries = xp.where(columns == rows, (1.1 / norms).astype(dtype), (1 / norms).astype(dtype))
-    return on_device(entries * (columns % max(rank, 1) == rows))
+    columns, step = xp.arange(dimension)[None], max(rank, 1)
+    norms = xp.sqrt(ceil_div(dimension - columns % step, step) - 1 + 1.1**2)
+    entries = (xp.where(columns < rank, 1.1, 1) / norms).astype(dtype)
+    return on_device(xp.where(columns % step == xp.arange(rank)[:, None], entries, 0))
 
 
 def _update(fisher: Fisher, sums: FisherSums, options: FisherOptions) -> Fisher:

@@ -1,5 +1,7 @@
 """Natural gradient against the paper's dense statement in float64."""
 
+import tracemalloc
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,17 @@ from tests.helpers import assert_close, noise
 
 R = {"rngs": nnx.Rngs(0)}
 TOLERANCE = 1e-4
+
+
+def test_a_new_estimate_is_orthonormal_and_takes_one_spare_copy_to_make():
+    tracemalloc.start()
+    try:
+        basis = F.init_fisher(20_000, F.FisherOptions(80)).basis
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 2.5 * basis.nbytes
+    assert_close(np.float64(basis) @ np.float64(basis).T, np.eye(80))
 
 
 def joined(grads):
