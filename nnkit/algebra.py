@@ -17,8 +17,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from nnkit._core.checks import check_range
 from nnkit._core.modules import copy_of, modules_of_type
-from nnkit.functional import Moments, moments
-from nnkit.functional.batch_norm import pool_statistics
+from nnkit.functional import Moments, moments, pool_statistics
 from nnkit.functional.rows import sum_dtype
 from nnkit.layers import BatchNorm
 from nnkit.layers.preconditioners import Preconditioner

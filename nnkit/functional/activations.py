@@ -198,8 +198,8 @@ def inverted_dropout(x: Rows, rate: float, key: PRNGKeyArray | None) -> Rows:
 
     Args:
         x: Rows, `[..., width]`.
-        rate: The chance of zeroing an element, from 0 to below 1. The others are divided by `1 -
-            rate`.
+        rate: The chance of zeroing an element, from 0 to below 1. The others are divided by
+            `1 - rate`.
         key: Seeds the draws. `None` means inference, where `x` is returned as it is.
 
     Returns:

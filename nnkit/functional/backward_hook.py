@@ -17,12 +17,12 @@ from jaxtyping import Array
 from nnkit._core.sharding import manual_axes, vary_like
 from nnkit.functional.rows import Mask, Rows, Valid, valid_rows
 
-Rule = Callable[[Array, Valid, Any], tuple[Array, Any]]
+_Rule = Callable[[Array, Valid, Any], tuple[Array, Any]]
 """From `(derivative, valid, context)` to the derivative to pass on, and the statistics."""
 
 
 def backward_hook(
-    rule: Rule, value: Rows, mask: Mask = None, accumulator: Any = None, context: Any = None
+    rule: _Rule, value: Rows, mask: Mask = None, accumulator: Any = None, context: Any = None
 ) -> Rows:
     """Returns `value`, and runs `rule` on its derivative. Both are zero on padding."""
     valid = valid_rows(value, mask)
@@ -34,15 +34,15 @@ def backward_hook(
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _hooked(rule: Rule, value: Array, valid: Array, accumulator: Any, context: Any) -> Array:
+def _hooked(rule: _Rule, value: Array, valid: Array, accumulator: Any, context: Any) -> Array:
     return value
 
 
-def _forward(rule: Rule, value: Array, valid: Array, accumulator: Any, context: Any) -> tuple:
+def _forward(rule: _Rule, value: Array, valid: Array, accumulator: Any, context: Any) -> tuple:
     return value, (valid, accumulator, context)
 
 
-def _backward(rule: Rule, residuals: tuple, derivative: Array) -> tuple:
+def _backward(rule: _Rule, residuals: tuple, derivative: Array) -> tuple:
     valid, accumulator, context = residuals
     changed, sums = rule(jnp.where(valid, derivative, 0), valid, context)
     if accumulator is not None:

@@ -27,7 +27,7 @@ from nnkit._core.xla import stored_transpose
 from nnkit.functional.affine_maps import blocks
 from nnkit.functional.backward_hook import backward_hook
 from nnkit.functional.rows import Mask, Valid, sum_dtype, valid_rows
-from nnkit.functional.windows import Frames, Rows, spliced_affine
+from nnkit.functional.windows import Frames, Sequences, spliced_affine
 
 WARM_UP_PASSES = 3
 EAGER_STEPS = 10
@@ -221,8 +221,8 @@ def watch_affine(
 
 
 def watch_spliced(
-    offsets: Sequence[int], frames: Frames, y: Rows, mask: Mask, watch: AffineWatch
-) -> Rows:
+    offsets: Sequence[int], frames: Frames, y: Sequences, mask: Mask, watch: AffineWatch
+) -> Sequences:
     """`watch_affine` for a `spliced_affine`, without putting its inputs side by side."""
 
     def sums(derivative: Array, valid: Valid, context: tuple) -> tuple:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from nnkit.functional.affine_maps import affine, blocks, per_element_offset
 from nnkit.functional.rows import sum_dtype
 
-Rows = Float[Array, "batch time features"]
+Sequences = Float[Array, "batch time features"]
 MAX_ADDED_SHIFTS = 32
 MAX_SHIFT = 100_000
 
@@ -71,12 +71,12 @@ class Frames(NamedTuple):
         index = self.locate(shift)[None]
         return ((self.first <= index) & (index < self.stop))[..., None]
 
-    def at(self, shift: int) -> Rows:
+    def at(self, shift: int) -> Sequences:
         """Zero where the frame is not defined."""
         frames = take(self.data, self.locate(shift))
         return frames if self.window.needs(shift) else jnp.where(self.defined(shift), frames, 0)
 
-    def total(self) -> Rows:
+    def total(self) -> Sequences:
         """The sum over the window."""
         shifts = self.window.shifts
         frames = self._replace(data=self.data.astype(sum_dtype(self.data.dtype)))
@@ -96,7 +96,7 @@ class Frames(NamedTuple):
         return jnp.asarray(total)
 
 
-def frames_of(x: Rows, lengths: Any, window: Window) -> Frames:
+def frames_of(x: Sequences, lengths: Any, window: Window) -> Frames:
     """A window on whole sequences, which are zero outside."""
     times = np.arange(x.shape[1]) // window.period * window.period
     return Frames(x, window._replace(required=None), lambda shift: times + shift, 0, lengths)
@@ -122,7 +122,7 @@ def gather(data: Array, index: Int[Array, "batch taken"]) -> Array:
     return jnp.take_along_axis(data, index[..., None], axis=1, mode="promise_in_bounds")
 
 
-def splice(frames: Frames, offsets: Sequence[int]) -> Rows:
+def splice(frames: Frames, offsets: Sequence[int]) -> Sequences:
     """Frames side by side, the nearest in the sequence standing for any outside it."""
     shape = len(frames.data), len(frames.locate(0))
 
@@ -139,7 +139,7 @@ def spliced_affine(
     kernel: Float[Array, "out_features offsets*in_features"],
     bias: Float[Array, " out_features"] | None = None,
     **options: Any,
-) -> Rows:
+) -> Sequences:
     """`affine` of the frames at `offsets`, side by side."""
     (_, size, features), outs = frames.data.shape, len(kernel)
     if outs >= features or size > 1.1 * len(frames.locate(0)):
@@ -191,7 +191,7 @@ def restricted_attention(
     value_features: int,
     key_scale: float,
     output_context: bool = True,
-) -> Rows:
+) -> Sequences:
     """Povey et al., 2018. A head's input is its key, value and query, and a score per shift."""
     size, ends = (
         frames.data.shape[2] // heads,
@@ -212,7 +212,7 @@ def restricted_attention(
     return y.reshape(*y.shape[:2], -1)
 
 
-def extract_statistics(frames: Frames, include_variance: bool = True) -> Rows:
+def extract_statistics(frames: Frames, include_variance: bool = True) -> Sequences:
     """The window's count, sum and, if asked, sum of squares."""
     x = frames.data.astype(sum_dtype(frames.data.dtype))
     parts = [jnp.ones_like(x[..., :1]), x, *([jnp.square(x)] if include_variance else [])]
@@ -221,7 +221,7 @@ def extract_statistics(frames: Frames, include_variance: bool = True) -> Rows:
 
 def pool_statistics_over_time(
     frames: Frames, log_counts: int = 0, deviations: bool = False, variance_floor: float = 1e-10
-) -> Rows:
+) -> Sequences:
     """Turns the window's `extract_statistics` into copies of the log count, and means.
 
     With `deviations`, the mean squares become those.

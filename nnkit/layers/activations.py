@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 from jaxtyping import Array
 
 from nnkit._core.checks import check_divides, check_range
-from nnkit.functional import activations
+from nnkit.functional import RepairOptions, activations
 from nnkit.functional.rows import Mask
-from nnkit.functional.self_repair import Kind, RepairOptions
+from nnkit.functional.self_repair import Kind
 from nnkit.layers.component import Component, Place
 from nnkit.layers.rules import SelfRepair
 

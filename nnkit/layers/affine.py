@@ -11,8 +11,7 @@ from jaxtyping import Array
 
 from nnkit._core.checks import check_divides
 from nnkit._core.host import on_device
-from nnkit.functional.affine_maps import affine, block_affine, repeated_affine
-from nnkit.functional.natural_gradient import FisherOptions, watch_affine
+from nnkit.functional import FisherOptions, affine, block_affine, repeated_affine, watch_affine
 from nnkit.functional.rows import Mask
 from nnkit.layers.component import PLAIN_UPDATE, Component, Fixed, given, normal
 from nnkit.layers.preconditioners import (
@@ -308,8 +307,8 @@ class RepeatedAffine(MatrixComponent):
             widths.
         rngs: Supplies the `params` stream that draws the weights.
         **options: Any of `param_stddev`, the deviation of the kernel's normal initial values (by
-            default one over the root of its number of columns), `bias_mean` and `bias_stddev` (0
-            and 0 by default) of the bias's, `update` for `nnkit.optim.kaldi_sgd`, `dtype` of the
+            default one over the root of its number of columns), `bias_mean` and `bias_stddev`
+            (0 by default) of the bias's, `update` for `nnkit.optim.kaldi_sgd`, `dtype` of the
             product's operands and output (by default their common type), `param_dtype` of the
             weights (float32), and `precision` as in `jax.lax.dot`.
     """
@@ -346,8 +345,8 @@ class NaturalGradientRepeatedAffine(RepeatedAffine, Preconditioned):
             widths.
         rngs: Supplies the `params` stream that draws the weights.
         **options: Any of `param_stddev`, the deviation of the kernel's normal initial values (by
-            default one over the root of its number of columns), `bias_mean` and `bias_stddev` (0
-            and 0 by default) of the bias's, `update` for `nnkit.optim.kaldi_sgd`, `dtype` of the
+            default one over the root of its number of columns), `bias_mean` and `bias_stddev`
+            (0 by default) of the bias's, `update` for `nnkit.optim.kaldi_sgd`, `dtype` of the
             product's operands and output (by default their common type), `param_dtype` of the
             weights (float32), and `precision` as in `jax.lax.dot`.
     """

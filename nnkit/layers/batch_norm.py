@@ -11,12 +11,7 @@ from jaxtyping import Array
 
 from nnkit._core.checks import check_divides, check_range
 from nnkit._core.host import filled
-from nnkit.functional.batch_norm import (
-    BatchStatistics,
-    batch_normalise,
-    batch_statistics,
-    pool_statistics,
-)
+from nnkit.functional import BatchStatistics, batch_normalise, batch_statistics, pool_statistics
 from nnkit.functional.rows import Mask
 from nnkit.layers.component import Component
 

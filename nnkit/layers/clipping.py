@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from nnkit._core.checks import check_range, check_size
-from nnkit.functional.clipping import ClipOptions, clip_gradient, scale_gradient, truncate_gradient
+from nnkit.functional import ClipOptions, clip_gradient, scale_gradient, truncate_gradient
 from nnkit.functional.rows import Mask
 from nnkit.layers.component import Component, Place, masked
 from nnkit.layers.rules import ClipCounter

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from nnkit._core.checks import check_range, check_size
 from nnkit._core.host import filled, on_device
-from nnkit.functional.lstm.cell import LSTMState
+from nnkit.functional import LSTMState
 from nnkit.functional.rows import Mask
 from nnkit.layers.layer import Layer
 from nnkit.layers.plain_gradients import warn_if_rules_are_off

@@ -7,7 +7,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from nnkit._core.checks import check_size
-from nnkit.functional.chunks import map_row_chunks
+from nnkit.functional import map_row_chunks
 from nnkit.functional.rows import Mask
 from nnkit.layers.batch_norm import BatchNorm
 from nnkit.layers.clipping import BackpropTruncation

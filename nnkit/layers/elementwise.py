@@ -9,13 +9,13 @@ from jaxtyping import Array
 
 from nnkit._core.checks import check_divides
 from nnkit._core.host import filled
-from nnkit.functional.affine_maps import (
+from nnkit.functional import (
+    FisherOptions,
     constant_function,
     per_element_offset,
     per_element_scale,
     scale_and_offset,
 )
-from nnkit.functional.natural_gradient import FisherOptions
 from nnkit.functional.rows import Mask, valid_rows
 from nnkit.layers.component import PLAIN_UPDATE, Component, Fixed, given, normal
 from nnkit.layers.preconditioners import (

@@ -10,11 +10,16 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from nnkit._core.checks import check_range, check_size
-from nnkit.functional.affine_maps import affine, per_element_scale
-from nnkit.functional.lstm.cell import CellVectors, LSTMOptions, gated
-from nnkit.functional.natural_gradient import FisherOptions, watch_affine
+from nnkit.functional import (
+    FisherOptions,
+    LSTMOptions,
+    RepairOptions,
+    affine,
+    per_element_scale,
+    watch_affine,
+)
+from nnkit.functional.lstm.cell import CellVectors, gated
 from nnkit.functional.rows import Mask
-from nnkit.functional.self_repair import RepairOptions
 from nnkit.layers.component import PLAIN_UPDATE, Component, Place, normal
 from nnkit.layers.preconditioners import (
     AffinePreconditioner,
@@ -102,7 +107,7 @@ class LstmNonlinearity(Component, Preconditioned):
     def on_columns(self, x: Array, mask: Mask, place: Place | None) -> Array:
         *products, cell, scales = jnp.split(x, self.cell_features * np.arange(1, 6))
 
-        def probe(name: str, function: Callable[[Array], Array], value: Array) -> Array:
+        def hook(name: str, function: Callable[[Array], Array], value: Array) -> Array:
             repair = (
                 self.repairs[LSTM_ACTIVATIONS.index(name)] if name in LSTM_ACTIVATIONS else None
             )
@@ -115,7 +120,7 @@ class LstmNonlinearity(Component, Preconditioned):
             return value
 
         vectors = CellVectors(None, list(self.peepholes[...][..., None]), None, None)
-        hidden, cell = gated(vectors, products, cell, LSTMOptions(), probe)
+        hidden, cell = gated(vectors, products, cell, LSTMOptions(), hook)
         return jnp.concatenate([cell, hidden])
 
     def precondition(self) -> None:

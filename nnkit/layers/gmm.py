@@ -8,7 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from nnkit._core.checks import check_size
-from nnkit.functional.gmm import gmm_log_likelihood
+from nnkit.functional import gmm_log_likelihood
 from nnkit.layers.component import Component, masked, normal
 
 

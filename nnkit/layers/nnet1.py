@@ -64,8 +64,7 @@ class ParametricRelu(Component):
 
 
 class HiddenSoftmax(Softmax):
-    """A softmax that is never removed to give logits, even if it is last: nnet1's
-    `<HiddenSoftmax>`.
+    """A softmax that is never removed to give logits, even if last: nnet1's `<HiddenSoftmax>`.
 
     Args:
         features: The width of the input and of the output.
@@ -207,8 +206,7 @@ class Pooling(Component):
 
 
 class MaxPooling(Pooling):
-    """Takes the elementwise maximum of neighbouring blocks, as nnet1's `<MaxPoolingComponent>`
-    does.
+    """Takes the elementwise maximum of neighbouring blocks, like nnet1's `<MaxPoolingComponent>`.
 
     Args:
         in_features: The width of an input frame, which is a row of blocks.

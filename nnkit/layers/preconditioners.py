@@ -11,12 +11,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from nnkit._core.budget import reserve
-from nnkit.functional import natural_gradient
-from nnkit.functional.natural_gradient import (
+from nnkit.functional import (
     AffineWatch,
     Fisher,
     FisherOptions,
     Watch,
+    natural_gradient,
     watch_vector,
 )
 from nnkit.functional.rows import Mask
@@ -27,7 +27,7 @@ Options = TypeVar("Options", FisherOptions, "NaturalGradient")
 
 
 class Preconditioned:
-    """A module whose gradients `nnkit.value_and_grad` hands back to it."""
+    """The base of the modules that can apply natural gradient to their own weights' gradients."""
 
     def precondition(self) -> None:
         """Applies natural gradient, if it is on. Only `nnkit.value_and_grad` calls this.
@@ -67,9 +67,6 @@ class Preconditioner(Rule):
         return self.per_layer(precondition)(
             gradient, self.state.get_value(), self.active_hook().sink
         )
-
-    def apply_to_vector(self, gradient: nnx.Variable) -> None:
-        gradient.set_value(self.apply(gradient[..., None, :])[..., 0, :])
 
     def shrink_own_rows(self, rows: Float[Array, "... n dimension"]) -> tuple[Array, Array]:
         """For an estimate that is of a gradient's own rows: those shrunk, and their scale."""
@@ -211,4 +208,4 @@ def with_vector_hook(
 
 def precondition_vector(preconditioner: Preconditioner | None, gradient: nnx.Variable) -> None:
     if preconditioner is not None:
-        preconditioner.apply_to_vector(gradient)
+        gradient.set_value(preconditioner.apply(gradient[..., None, :])[..., 0, :])

@@ -19,15 +19,17 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from nnkit._core.budget import reserve
 from nnkit._core.host import filled
 from nnkit._core.sharding import BATCH_AXIS, checks_variance, manual_axes
-from nnkit.functional.clipping import ClipCounts, ClipOptions, clip_repair_strength
-from nnkit.functional.rows import Mask
-from nnkit.functional.self_repair import (
-    REPAIR_PROBABILITY,
+from nnkit.functional import (
     ActivationSums,
+    ClipCounts,
+    ClipOptions,
     RepairOptions,
+    clip_repair_strength,
     repair_strengths,
     repaired_activation,
 )
+from nnkit.functional.rows import Mask
+from nnkit.functional.self_repair import REPAIR_PROBABILITY
 from nnkit.layers.module import Module
 
 # Kaldi clears its sums for each training job, about this many frames. So they follow the model,

@@ -10,8 +10,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from nnkit._core.checks import check_divides, check_range, check_size
-from nnkit.functional import windows
-from nnkit.functional.affine_maps import per_element_offset
+from nnkit.functional import per_element_offset, windows
 from nnkit.functional.natural_gradient import watch_spliced
 from nnkit.functional.rows import Mask
 from nnkit.functional.windows import MAX_SHIFT, Frames, Window
@@ -150,8 +149,8 @@ class TimeHeightConvolution(WindowComponent, PreconditionedMatrix):
         rngs: Supplies the `params` stream that draws the weights. It may be `None` if they start
             with a deviation of 0.
         **options: Any of `param_stddev`, the deviation of the kernel's normal initial values (by
-            default one over the root of its number of columns), `bias_mean` and `bias_stddev` (0
-            and 0 by default) of the bias's, `update` for `nnkit.optim.kaldi_sgd`, `dtype` of the
+            default one over the root of its number of columns), `bias_mean` and `bias_stddev`
+            (0 by default) of the bias's, `update` for `nnkit.optim.kaldi_sgd`, `dtype` of the
             product's operands and output (by default their common type), `param_dtype` of the
             weights (float32), and `precision` as in `jax.lax.dot`.
     """

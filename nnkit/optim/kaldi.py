@@ -52,9 +52,9 @@ def kaldi_sgd(
 ) -> optax.GradientTransformationExtraArgs:
     """Stochastic gradient descent with the update rules of Kaldi's nnet3-train.
 
-    Each step adds the l2 term, scales by the learning rate, applies momentum, and limits the change
-    of each component and of the whole model. It then applies any orthonormal constraint or
-    max-norm. An update that is not finite is skipped.
+    Each step adds the l2 term, scales by the learning rate, applies momentum and each component's
+    learning-rate factor, and limits the change of each component and of the whole model. It then
+    applies any orthonormal constraint or max-norm. An update that is not finite is skipped.
 
     Args:
         learning_rate: A rate or an Optax schedule, for a loss that is summed over frames.

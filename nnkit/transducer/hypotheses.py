@@ -55,9 +55,9 @@ class Hypotheses(NamedTuple):
         tokens: Each hypothesis's token ids, `[batch, n, capacity]`; -1 on padding.
         frames: The encoder's frame at which each token was emitted; -1 on padding.
         lengths: The number of tokens in each hypothesis, `[batch, n]`.
-        scores: The log-probability of the paths found, plus any language model's share, `[batch,
-            n]`. It is -inf where a list is short, and NaN for an utterance on which the model gave
-            NaN.
+        scores: The log-probability of the paths found, plus any language model's share,
+            `[batch, n]`. It is -inf where a list is short, and NaN for an utterance on which the
+            model gave NaN.
         posteriors: The softmax of the scores, after any length normalisation.
         state: For the call with the next chunk; `None` from `best_first_search`.
     """

@@ -152,7 +152,7 @@ class Joint(Module):
         Args:
             energy: The share of the squared singular values to keep.
             rank: Or else how many of them.
-            align: The rank is rounded up to a multiple of this.
+            align: The rank is rounded up to a multiple of this, but never beyond the full rank.
 
         Returns:
             A new joint. This one is unchanged.

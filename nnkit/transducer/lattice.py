@@ -20,8 +20,8 @@ from nnkit._core.lengths import Lengths
 from nnkit._core.sharding import vary_like
 from nnkit._core.transcripts import checked_blank, checked_transcripts
 from nnkit._core.xla import on_accelerator, step_barrier
+from nnkit.functional import frame_mask
 from nnkit.functional.log_space import IMPOSSIBLE, log_add, log_likelihoods
-from nnkit.functional.sequences import frame_mask
 
 Labels = Int[ArrayLike, "batch labels"]
 

@@ -59,8 +59,8 @@ def rnnt_loss(
     """Computes the RNN-T loss (Graves, 2012) from the joint network's logits.
 
     Args:
-        logits: The joint's output for each frame after each number of labels, `[batch, time, labels
-            + 1, tokens]`. They need not be normalised.
+        logits: The joint's output for each frame after each number of labels,
+            `[batch, time, labels + 1, tokens]`. They need not be normalised.
         labels: Each transcript's token ids, `[batch, labels]`, with no blanks. Padding may hold
             anything.
         frame_lengths: The number of valid frames in each utterance, `[batch]`; by default all.

@@ -32,8 +32,8 @@ class LSTMWeights(NamedTuple):
 
     Attributes:
         input_kernel: From the frame to the gates, `[4 * hidden_features, in_features]`.
-        recurrent_kernel: From the previous output to the gates, `[4 * hidden_features,
-            out_features]`.
+        recurrent_kernel: From the previous output to the gates,
+            `[4 * hidden_features, out_features]`.
         bias: Added to the gates, after layer norm if there is any, `[4 * hidden_features]`.
         recurrent_bias: The second gate bias of PyTorch and cuDNN; it adds to `bias`.
         peepholes: From the cell to the three sigmoid gates, `[3, hidden_features]`.
