@@ -12,8 +12,8 @@ from nnkit._core.sizes import MAX_BEAM
 
 BLANK = 0
 LogProbs = Float[ArrayLike, "steps tokens"]
-Transcript = tuple[tuple[int, ...], tuple[int, ...], float]
-"""Tokens, the step at which each was emitted, and the log-probability of the paths found."""
+Entry = tuple[tuple[int, ...], tuple[int, ...], float]
+"""Of an n-best list: tokens, the step at which each was emitted, and their log-probability."""
 
 # A prefix is known by the hash of all but its last token, and that token. It is spelt by a linked
 # list of tokens and their steps. So a step's cost does not grow with its length, and a prefix that
@@ -71,7 +71,7 @@ class GreedySearch:
         self._score += float(scores[np.arange(len(best)), best].sum(dtype=np.float64))
         self._last, self._time = best[-1] if len(best) else self._last, self._time + len(best)
 
-    def transcripts(self) -> list[Transcript]:
+    def transcripts(self) -> list[Entry]:
         return [(tuple(self._tokens), tuple(self._steps), self._score)]
 
 
@@ -93,7 +93,7 @@ class PrefixSearch:
             best_tokens = np.argsort(-row[1:], kind="stable")[: self._beam] + 1
             self._step(row.tolist(), best_tokens.tolist())
 
-    def transcripts(self) -> list[Transcript]:
+    def transcripts(self) -> list[Entry]:
         return [
             (*_spell(self._spellings[prefix]), _log_add(*score))
             for prefix, score in self._scores.items()

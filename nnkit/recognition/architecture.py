@@ -9,10 +9,8 @@ from flax import nnx
 from nnkit._core.settings import Settings
 from nnkit.layers import LSTM
 from nnkit.layers.structure import first_difference
-from nnkit.transducer.joint import Joint
+from nnkit.transducer import Joint, LSTMPredictor, SimpleJoint, StatelessPredictor, Transducer
 from nnkit.transducer.joint_weights import Activation
-from nnkit.transducer.model import SimpleJoint, Transducer
-from nnkit.transducer.predictors import LSTMPredictor, StatelessPredictor
 
 MAX_SYMBOLS_LIMIT = 100
 _WIDEST = 1 << 14

@@ -1,7 +1,8 @@
 """A network that scores CTC's tokens, and its search."""
 
+import operator
 from collections.abc import Iterable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from nnkit._core.lengths import Lengths
 from nnkit.ctc.search import GreedySearch, PrefixSearch
 from nnkit.data import Batch
 from nnkit.data.features import Features
-from nnkit.graph import Network
+from nnkit.graph import Accumulator, Network
 from nnkit.graph.build.encoder_calls import OutputError
 from nnkit.graph.build.encoder_probe import verified_call
 from nnkit.layers.structure import first_difference, overrides
@@ -64,7 +65,8 @@ class CTCModel(nnx.Module):
         Args:
             features: A `[frames, features]` matrix for each utterance.
         """
-        encoder.fit_normalisation(self.network, features)
+        seen = Accumulator.of(features)
+        encoder.set_normalisation(self.network, seen.mean, seen.inverse_deviation)
 
     def __call__(
         self,
@@ -109,7 +111,7 @@ class CTCSearch(Search):
     """Runs any model that is called as a `CTCModel` is, and searches its scores on the host."""
 
     def encode(self, features: Any, lengths: Any) -> tuple[Array, Array]:
-        return _run(*self._parts, features, lengths)
+        return self._jitted(operator.call, features, lengths)
 
     def network(self) -> Network:
         return network_of(self.model, self.features.dimension, self.vocabulary.size)
@@ -127,10 +129,6 @@ class CTCSearch(Search):
 
     def hypotheses(self) -> list[Hypothesis]:
         return self._ranked(self._running)
-
-    @cached_property
-    def _parts(self) -> tuple[nnx.GraphDef, nnx.State]:
-        return nnx.split(self.model)
 
     @cached_property
     def _running(self) -> GreedySearch | PrefixSearch:
@@ -178,15 +176,10 @@ class CTCSearch(Search):
 
 
 class _Positional(nnx.Module):
-    """Gives a model its lengths as `_run` does, whatever it calls them."""
+    """Gives a model its lengths as `CTCSearch.encode` does, whatever it calls them."""
 
     def __init__(self, model: nnx.Module):
         self.model: Any = model
 
     def __call__(self, features: Array, lengths: Array) -> tuple[Array, Array]:
         return self.model(features, lengths)
-
-
-@partial(jax.jit, static_argnums=0)
-def _run(graph: nnx.GraphDef, state: nnx.State, *arguments: Any) -> tuple[Array, Array]:
-    return nnx.merge(graph, state, copy=True)(*arguments)

@@ -1,6 +1,5 @@
 """The built-in encoder: a network that normalises features, stacks frames and runs an LSTM."""
 
-from collections.abc import Iterable
 from typing import Literal
 
 import jax.numpy as jnp
@@ -11,8 +10,7 @@ from jax.typing import ArrayLike
 
 from nnkit import layers
 from nnkit._core.settings import Settings
-from nnkit.data.features import Features
-from nnkit.graph import Accumulator, Builder, Network
+from nnkit.graph import Builder, Network
 
 
 class ModelConfig(Settings):
@@ -69,11 +67,6 @@ def encoder_network(lstm: layers.LSTM, stack: int, output: nnx.Linear | None = N
         x = g.layer(layers.Affine.from_matrix(matrix), x, name="logits")
         g.layer(layers.LogSoftmax, x, name="output", tags="output")
     return g.build(subsampling=stack)
-
-
-def fit_normalisation(encoder: Network, features: Iterable[Features]) -> None:
-    seen = Accumulator.of(features)
-    set_normalisation(encoder, seen.mean, seen.inverse_deviation)
 
 
 def set_normalisation(encoder: Network, mean: ArrayLike, scale: ArrayLike) -> None:

@@ -1,9 +1,13 @@
 """What a recogniser needs of a kind of model: n-best lists, for a batch or a chunk at a time."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
+import jax
+from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from nnkit._core.modules import inference_copy
@@ -52,3 +56,16 @@ class Search(ABC):
     @abstractmethod
     def hypotheses(self) -> list[Hypothesis]:
         """The n-best list for the chunks so far."""
+
+    def _jitted(self, function: Callable, features: Any, lengths: Any, *static: Any) -> Any:
+        """`function(model, features, lengths, *static)`. Later searches reuse its program."""
+        return _run(function, static, *self._parts, features, lengths)
+
+    @cached_property
+    def _parts(self) -> tuple[nnx.GraphDef, nnx.State]:
+        return nnx.split(self.model)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(function: Callable, static: tuple, graph: Any, state: nnx.State, *arrays: Any) -> Any:
+    return function(nnx.merge(graph, state, copy=True), *arrays, *static)

@@ -1,10 +1,8 @@
 """A transducer's search, as a recogniser runs it."""
 
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
-import jax
-from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from nnkit.data import Batch
@@ -44,7 +42,7 @@ class TransducerSearch(Search):
         return encoder
 
     def lists(self, batch: Batch) -> list[list[Hypothesis]]:
-        return _run(*self._parts, batch.features, batch.lengths, *self._options).lists()
+        return self._jitted(recognise, batch.features, batch.lengths, *self._options).lists()
 
     def advance(self, outputs: Float[Array, "1 steps width"], steps: Int[Array, "1"]) -> None:
         state = self._result and self._result.state
@@ -55,10 +53,6 @@ class TransducerSearch(Search):
 
     def hypotheses(self) -> list[Hypothesis]:
         return [Hypothesis((), (), 0.0, 1.0)] if self._result is None else self._result.lists()[0]
-
-    @cached_property
-    def _parts(self) -> tuple[nnx.GraphDef, nnx.State]:
-        return nnx.split(self.model)
 
     @property
     def _options(self) -> tuple[int | None, int, bool]:
@@ -75,8 +69,3 @@ def _search_for(beam: int | None, max_symbols: int, length_normalise: bool) -> p
         return partial(greedy_search, max_symbols=max_symbols)
     options = {"max_symbols": max_symbols, "length_normalise": length_normalise}
     return partial(beam_search, beam=beam, **options)
-
-
-@partial(jax.jit, static_argnums=(0, 4, 5, 6))
-def _run(graph: nnx.GraphDef, state: nnx.State, *arguments: Any) -> Hypotheses:
-    return recognise(nnx.merge(graph, state, copy=True), *arguments)

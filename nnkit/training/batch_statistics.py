@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from nnkit._core.modules import modules_of_type
-from nnkit.functional.batch_norm import BatchStatistics
+from nnkit.functional import BatchStatistics
 from nnkit.layers import BatchNorm
 from nnkit.training.prefetch import Prefetched
 from nnkit.training.step import Loss, StepResult, Trainer, TrainState

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nnkit.graph.edit.precomputing import Accumulator
+from nnkit.graph import Accumulator
 from nnkit.training.devices import Team
 
 # Enough for a mean and a deviation, and few enough that a large corpus starts quickly.

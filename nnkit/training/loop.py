@@ -19,7 +19,7 @@ from jaxtyping import Array, PRNGKeyArray
 from nnkit._core.errors import InputError
 from nnkit._core.settings import Settings
 from nnkit._core.sizes import ceil_div
-from nnkit.graph.edit.precision import set_compute_dtype
+from nnkit.graph import set_compute_dtype
 from nnkit.training.batch_statistics import BatchStatisticsPass
 from nnkit.training.config import TaskConfig
 from nnkit.training.dataset import Dataset

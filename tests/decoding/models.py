@@ -8,7 +8,7 @@ from flax import nnx
 from nnkit.data import FeatureConfig, Vocabulary
 from nnkit.recognition import CTCModel, ModelConfig, Recogniser
 from nnkit.recognition.architecture import Architecture, JointConfig, PredictorConfig
-from nnkit.recognition.encoder import encoder_network, fit_normalisation, new_lstm
+from nnkit.recognition.encoder import encoder_network, new_lstm, set_normalisation
 from tests.helpers import noise
 
 FEATURES = FeatureConfig(sample_rate=8000, mel_bins=6)
@@ -29,12 +29,13 @@ def record(path, seed, seconds):
 
 def recogniser(kind, bidirectional=False):
     config = ModelConfig(hidden_features=8, layers=1, stack_frames=3, bidirectional=bidirectional)
-    rngs, seen = nnx.Rngs(0), [np.linspace(16, 25, 6) + np.array([[-3], [3]])]
+    rngs, mean = nnx.Rngs(0), np.linspace(16, 25, 6)
     if kind == "ctc":
         model = CTCModel(config, 6, VOCABULARY.size, rngs=rngs)
-        model.fit_normalisation(seen)
+        model.fit_normalisation([mean + np.array([[-3], [3]])])
         return Recogniser(FEATURES, VOCABULARY, _lively(model))
-    fit_normalisation(encoder := encoder_network(new_lstm(config, 6, rngs), 3), seen)
+    encoder = encoder_network(new_lstm(config, 6, rngs), 3)
+    set_normalisation(encoder, mean, np.full(6, 1 / 3))
     architecture = Architecture(
         predictor=PredictorConfig(features=8), joint=JointConfig(features=8), simple_joint=False
     )

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from nnkit.graph import Network
-from nnkit.graph.run.streams import NetworkState
+from nnkit.graph import Network, NetworkState
 from nnkit.training.tasks.hybrid.batches import FrameBatch
 from nnkit.training.tasks.kaldi import dropout
 

@@ -2,8 +2,8 @@
 
 from nnkit import layers
 from nnkit._core.errors import InputError
-from nnkit.graph import Network
-from nnkit.graph.topology import Node, look_through
+from nnkit.graph import Network, Node
+from nnkit.graph.topology import look_through
 
 
 def final_softmax(network: Network, output: str | None = None) -> Node | None:

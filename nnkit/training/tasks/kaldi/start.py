@@ -11,7 +11,8 @@ from flax import nnx
 from nnkit import formats, layers
 from nnkit._core.budget import check_values
 from nnkit._core.errors import InputError, errors_at
-from nnkit.data.cmvn import NO_CMVN, CmvnConfig
+from nnkit.data import CmvnConfig
+from nnkit.data.cmvn import NO_CMVN
 from nnkit.formats import nnet1, recipe_files
 from nnkit.formats.file_kinds import is_container
 from nnkit.graph import Network

@@ -13,8 +13,7 @@ from nnkit.data import FeatureConfig, Vocabulary
 from nnkit.data.tokens import Unit
 from nnkit.functional import LSTMSpec
 from nnkit.graph import Network
-from nnkit.recognition import Recogniser
-from nnkit.recognition.encoder import ModelConfig
+from nnkit.recognition import ModelConfig, Recogniser
 from nnkit.recognition.recogniser import METADATA_KEY, stored_settings
 from nnkit.training.augment import AugmentConfig
 from nnkit.training.config import DataConfig, LoopConfig, Seed, TaskConfig
