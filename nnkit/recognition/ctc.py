@@ -118,8 +118,10 @@ class CTCSearch(Search):
 
     def lists(self, batch: Batch) -> list[list[Hypothesis]]:
         if self._ignores_padding:
-            rows = zip(*jax.device_get(self.encode(batch.features, batch.lengths)), strict=True)
-            scores = [log_probs[:steps] for log_probs, steps in rows]
+            log_probs, steps = jax.device_get(self.encode(batch.features, batch.lengths))
+            # A user's model may give anything for a row with no frames, as those that fill a batch.
+            steps = np.where(batch.lengths > 0, steps, 0)
+            scores = [row[: max(count, 0)] for row, count in zip(log_probs, steps, strict=True)]
         else:
             scores = map(self._unpadded, batch.features, batch.lengths)
         return [self._ranked(self._fed(self._new(), each, row)) for row, each in enumerate(scores)]
@@ -150,7 +152,7 @@ class CTCSearch(Search):
         if not length:
             return np.empty((0, self.vocabulary.size), np.float32)
         log_probs, steps = jax.device_get(self.encode(frames[None, :length], length[None]))
-        return log_probs[0, : steps[0]]
+        return log_probs[0, : max(steps[0], 0)]
 
     def _new(self) -> GreedySearch | PrefixSearch:
         return GreedySearch() if self.beam is None else PrefixSearch(self.beam)

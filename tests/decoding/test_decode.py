@@ -10,9 +10,11 @@ from flax import nnx
 
 from nnkit import decoding
 from nnkit._core.errors import InputError, NaNOutputError
+from nnkit.ctc import beam_search, greedy_search
 from nnkit.data import Utterance, load_features
 from nnkit.data.batching import decoding_batches
 from tests.decoding import models
+from tests.helpers import noise
 
 
 @pytest.fixture
@@ -114,3 +116,23 @@ def test_the_utterances_before_one_that_gives_nan_are_yielded(recognisers, utter
     assert next(transcripts).utterance == utterances[0]
     with pytest.raises(NaNOutputError, match="utterance u1 is NaN"):
         next(transcripts)
+
+
+class Unpadded(nnx.Module):
+    """Takes off each utterance's mean, and loses two frames as a "VALID" convolution does."""
+
+    def __call__(self, features, lengths):
+        valid = (jnp.arange(features.shape[1])[None] < lengths[:, None])[..., None]
+        x = features[..., :4] - features[..., :4].mean(axis=1, keepdims=True, where=valid)
+        return jax.nn.log_softmax(x[:, :-2] + x[:, 2:]), lengths - 2
+
+
+@pytest.mark.parametrize("beam", [None, 2])
+def test_what_a_model_gives_for_no_frames_is_not_searched(recognisers, beam):
+    """Nine utterances leave rows that only fill the batch, and the mean of those is NaN."""
+    recogniser = dataclasses.replace(recognisers["ctc"], model=Unpadded())
+    features = [*noise(0, 7, 11, 6), noise(1, 1, 6), noise(2, 0, 6)]
+    scores, _ = Unpadded()(np.stack(features[:7]), np.full(7, 11))
+    found = [beam_search(each, beam)[0][0] if beam else greedy_search(each) for each in scores]
+    expected = [*map(recogniser.vocabulary.decode, found), (), ()]
+    assert recogniser.transcribe(features, beam) == expected
