@@ -39,7 +39,7 @@ class CTCModel(nnx.Module):
         network: The model. The built-in one has the components `lstm` and `logits`.
 
     Raises:
-        ValueError: The network's input or output does not fit.
+        ValueError: The network's input or output does not fit, or a config comes with no `rngs`.
     """
 
     def __init__(

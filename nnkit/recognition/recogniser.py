@@ -38,9 +38,12 @@ class Recogniser:
     Attributes:
         features: How the model's features are made from audio.
         vocabulary: The tokens that the model scores.
-        model: A `CTCModel` or an `nnkit.Transducer`. A module of your own that is called as a
-            `CTCModel` is can transcribe, but it cannot be saved or streamed.
+        model: A `CTCModel` or an `nnkit.Transducer`. It may also be a module of your own that
+            takes and returns what a `CTCModel` does. That cannot be saved or streamed.
         max_symbols: The most tokens that a transducer may emit on one frame.
+
+    Raises:
+        ValueError: A transducer has other tokens than the vocabulary, or a blank other than 0.
 
     Example:
         >>> import numpy as np
@@ -99,6 +102,8 @@ class Recogniser:
         Raises:
             ValueError: The model is a transducer, or has code of its own outside its network.
         """
+        if isinstance(self.model, Transducer):
+            raise ValueError("A transducer is not one network; its encoder is model.encoder.")
         network = network_of(self.model, self.features.dimension, self.vocabulary.size)
         stored = _Metadata(features=self.features, vocabulary=self.vocabulary)
         return network.with_metadata(**{METADATA_KEY: stored.model_dump(mode="json")})
@@ -121,6 +126,9 @@ class Recogniser:
 
         Returns:
             Each utterance's words, in the order given.
+
+        Raises:
+            ValueError: A matrix has another width than the model's, or the model gave NaN.
         """
         lists = self.search(features, beam, length_normalise=length_normalise)
         return [self.choose(entries, minimum_risk) for entries in lists]
@@ -147,7 +155,7 @@ class Recogniser:
             Each utterance's hypotheses, the best first, in the order given.
 
         Raises:
-            ValueError: The model gave NaN.
+            ValueError: A matrix has another width than the model's, or the model gave NaN.
         """
         search, lists = self._search(beam, length_normalise), {}
         for batch in decoding_batches(features, self.features.dimension, search.batch_size):
@@ -203,7 +211,7 @@ class Recogniser:
 
     @property
     def step_seconds(self) -> float:
-        """The length of one of a hypothesis' frames. Stored features are taken to be 10 ms."""
+        """The seconds per unit of `Hypothesis.frames`. Stored features count as 10 ms apart."""
         search = self._search()
         try:
             subsampling = search.network().subsampling

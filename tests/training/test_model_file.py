@@ -137,6 +137,7 @@ def spoil(model):
         ("ctc", lambda m: setattr(m, "network", own_network(5, 0)), "does not fit"),
         ("ctc", lambda m: setattr(m, "gain", nnx.Param(np.ones(1))), "gain, a Param, is an add"),
         ("ctc", spoil, "logits.bias has .*NaN"),
+        ("ctc", lambda m: m.fit_normalisation([np.full((2, 6), np.nan)]), "centred.bias has .*NaN"),
         ("transducer", lambda m: subclassed(m.joint, "__call__"), "joint is a Own, not a Joint"),
         ("transducer", lambda m: subclassed(m.predictor, "step"), "predictor is a Own"),
         ("transducer", lambda m: subclassed(m.predictor.embedding, "__call__"), "embedding is a"),
@@ -150,6 +151,18 @@ def test_what_a_file_would_lose_is_named_and_not_saved(tmp_path, kind, change, m
     with pytest.raises(ValueError, match=message):
         save_recogniser(recogniser, tmp_path / "m")
     assert not [*tmp_path.iterdir()]
+
+
+def test_a_model_that_rules_a_token_out_is_saved(tmp_path):
+    recogniser, bias = models.recogniser("ctc"), np.float32([0, 0, -np.inf, 0])
+    recogniser.model.network.layer("logits").bias.set_value(bias)
+    save_recogniser(recogniser, tmp_path / "m")
+    assert np.array_equal(nnkit.load(tmp_path / "m").layer("logits").bias[...], bias)
+
+
+def test_a_transducer_is_not_one_network():
+    with pytest.raises(ValueError, match="A transducer is not one network"):
+        models.recogniser("transducer").as_network()
 
 
 @pytest.mark.parametrize(("kind", "method"), [("ctc", "__call__"), ("transducer", "encode")])

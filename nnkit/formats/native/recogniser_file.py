@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from nnkit._core.errors import InputError, errors_at
+from nnkit._core.modules import modules_of_type
 from nnkit._core.settings import Settings
 from nnkit.data import FeatureConfig, Vocabulary
 from nnkit.formats.file_kinds import KALDI_MODEL, refuse_other_kinds
@@ -15,6 +17,7 @@ from nnkit.formats.native.container import CTC, TRANSDUCER, Container, read_cont
 from nnkit.formats.native.network_file import network_from, save_network
 from nnkit.formats.native.transducer_file import save_transducer, transducer_from
 from nnkit.formats.native.weights import check_finite, fill_weights
+from nnkit.layers import Fixed
 from nnkit.recognition import CTCModel, ModelConfig, Recogniser
 from nnkit.recognition.encoder import encoder_network, new_lstm, set_normalisation
 from nnkit.transducer import Transducer
@@ -48,7 +51,9 @@ def save_recogniser(recogniser: Recogniser, path: str | Path) -> None:
         save_transducer(recogniser, Path(path))
         return
     network = recogniser.as_network()
-    check_finite({name: each[...] for name, each in network.parameters_of().items()})
+    weights = modules_of_type(network.components, nnx.Param | Fixed)
+    # A bias of minus infinity only rules a token out.
+    check_finite({name: np.maximum(np.asarray(each[...]), 0) for name, each in weights.items()})
     save_network(network, Path(path))
 
 

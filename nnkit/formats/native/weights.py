@@ -19,7 +19,7 @@ def weights_of(modules: Any) -> dict[str, Any]:
 
 
 def check_finite(tensors: Mapping[str, Any]) -> None:
-    """Before writing what `fill_weights` would refuse."""
+    """Before writing a model that could not be read or used."""
     for name in _not_finite(tensors)[:1]:
         raise ValueError(f"The model's {name} has values that are NaN or infinite.")
 
