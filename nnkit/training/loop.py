@@ -95,8 +95,9 @@ def train(
         corpus: The training set, from `load_corpora` or `hybrid.prepare`.
         valid: The validation set, which is scored after each epoch, if there is one.
         monitor: Is told of each step and epoch.
-        start: A model to train a copy of, in place of a new one. For CTC or a transducer, load
-            the corpora with `config_for` it. A hybrid run needs the network from `hybrid.prepare`.
+        start: A model to train a copy of, in place of a new one. For CTC or a transducer it is a
+            `Network` or a `Recogniser`, and `config_for` gives the config and the vocabulary that
+            go with it. A hybrid run needs the network from `hybrid.prepare`.
         run: Where checkpoints, metrics and models go, and where training resumes from. If it has
             finished, its model is returned. By default nothing is written.
         team: The devices to train on; by default the run's, or else one.

@@ -20,7 +20,7 @@ from nnkit.training.dataset import Dataset
 from nnkit.training.tasks import TASKS, Validation
 from nnkit.training.tasks.kaldi import dropout
 from nnkit.training.tasks.kaldi.config import KaldiConfig
-from nnkit.training.tasks.kaldi.start import read_network
+from nnkit.training.tasks.kaldi.start import fitted_to_data, read_network
 from nnkit.training.tasks.kaldi.task import KaldiTask
 from tests.helpers import noise, run
 from tests.training.helpers import change, weights
@@ -153,6 +153,13 @@ def test_a_new_task_needs_only_an_entry_to_be_trained_and_resumed(config, tmp_pa
     assert re.search("voicing_weight was 2.0.*resuming after step 5", capsys.readouterr().err, re.S)
     assert_same_runs(tmp_path / "out", tmp_path / "whole")
     chex.assert_trees_all_equal(weights(fit(config, tmp_path / "out", Crash(1))), weights(trained))
+
+
+def test_each_of_a_tasks_outputs_can_be_replaced(config):
+    config = training.read_config(config, ["model.replace_output=true"])
+    _, corpus, _, start = PitchTask.prepare(config, config.model.init)
+    network = fitted_to_data(start, config, config.model.init, 5, corpus, (), PitchTask.outputs)
+    assert [network.width(name) for name in ("output", "voicing", "unused")] == [5, 5, 1]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """The network that a Kaldi task starts from, with what its folder and the config say of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -54,14 +54,16 @@ def fitted_to_data(
     pdfs: int,
     corpus: Dataset,
     batches: Iterable[tuple[Any, Any]],
+    outputs: Sequence[str] | None = None,
 ) -> Network:
     """Gives the network any new output layer, and the statistics that it takes from the data.
 
     `batches` are of inputs and lengths, and are read only if a precomputed node lacks its value.
+    `outputs` are those that score the pdfs, and so are replaced; by default the main one.
     """
     try:
-        if config.model.replace_output:
-            network = _with_new_output(network, pdfs)
+        for output in network.signature(outputs).outputs if config.model.replace_output else ():
+            network = _with_new_output(network, output, pdfs)
         if config.model.normalise and initial is None:
             network = _normalising(network, corpus)
         return network.precompute(batches, again=False)
@@ -123,9 +125,9 @@ def _with_cmvn(network: Network, cmvn: CmvnConfig) -> Network:
     return network.finished(network.draft(), metadata=metadata)
 
 
-def _with_new_output(network: Network, pdfs: int) -> Network:
+def _with_new_output(network: Network, output: str, pdfs: int) -> Network:
     """The layer starts at zero, as in Kaldi's recipes, and keeps its training settings."""
-    draft, name = network.draft(), output_layer(network)
+    draft, name = network.draft(), output_layer(network, output)
     old = network.components[name]
     check_values(old.in_features * pdfs)
     update = replace(old.update, learning_rate_factor=old.update.learning_rate_factor or 1.0)
@@ -135,7 +137,7 @@ def _with_new_output(network: Network, pdfs: int) -> Network:
         | {"out_features": pdfs, "update": update}
     )
     draft.components[name] = construct(type(old), arguments, nnx.Rngs(0))
-    if (softmax := final_softmax(network)) and softmax.component:
+    if (softmax := final_softmax(network, output)) and softmax.component:
         draft.components[softmax.component] = type(network.layer(softmax.name))(pdfs)
     network, kaldi = network.finished(draft), network.kaldi
     if pdfs != old.out_features and kaldi.transition_model is not None:

@@ -31,8 +31,9 @@ class KaldiTask(Task[ConfigT, DatasetT]):
     outputs: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
-        if self.start is None:
-            raise ValueError(f"start is None, but a {self.config.task} run needs a network.")
+        if not isinstance(self.start, Network):
+            found = None if self.start is None else f"a {type(self.start).__name__}"
+            raise ValueError(f"start is {found}, but a {self.config.task} run needs a network.")
         outputs = self.start.signature(self.outputs).outputs
         self.model = training_copy(self.start, outputs, self.config)
         self._schedules = schedules_by_component(self.config.training.dropout, self.model)

@@ -1,7 +1,7 @@
 """The settings that CTC and transducer training share."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, Self, TypeVar
+from typing import Literal, Self, TypeVar
 
 import numpy as np
 import pydantic
@@ -114,10 +114,20 @@ class RecogniserConfig(TaskConfig):
 ConfigT = TypeVar("ConfigT", bound=RecogniserConfig)
 
 
-def network_if_ctc(start: Any) -> Any:
+def checked_start(config: RecogniserConfig, start: object) -> Network | Recogniser:
     """A CTC recogniser is trained as its network, whether by CTC or as a transducer's encoder."""
-    is_ctc = isinstance(start, Recogniser) and not isinstance(start.model, Transducer)
-    return start.as_network() if is_ctc else start
+    if isinstance(start, Network):
+        return start
+    if not isinstance(start, Recogniser):
+        raise ValueError(
+            f"start is a {type(start).__name__}, expected a Network or a Recogniser, as "
+            "nnkit.load and nnkit.formats.load_recogniser return."
+        )
+    if not isinstance(start.model, Transducer):
+        return start.as_network()
+    if config.task != "transducer":
+        raise InputError("It is a transducer, so the config needs 'task: transducer'.")
+    return start
 
 
 def config_for(config: ConfigT, start: Network | Recogniser) -> tuple[ConfigT, Vocabulary | None]:
@@ -135,16 +145,14 @@ def config_for(config: ConfigT, start: Network | Recogniser) -> tuple[ConfigT, V
         InputError: The config states other features or tokens than the model's, or the model is
             a transducer and the config is not.
     """
-    changes, stored, start = {}, None, network_if_ctc(start)
+    changes, start = {}, checked_start(config, start)
     if isinstance(start, Network):
         changes["model"] = config.model.model_copy(update={"stack_frames": start.subsampling})
         stored = stored_settings(start) if METADATA_KEY in start.metadata else None
-    elif config.task == "transducer":
+    else:
         stored = start.features, start.vocabulary
         if "max_symbols" not in config.model_fields_set:
             changes["max_symbols"] = start.max_symbols
-    else:
-        raise InputError("It is a transducer, so the config needs 'task: transducer'.")
     if stored is None:
         return config.model_copy(update=changes), None
     features, vocabulary = stored

@@ -29,7 +29,7 @@ from nnkit.training.monitor import Evaluation, Monitor
 from nnkit.training.prefetch import Prefetched
 from nnkit.training.step import StepResult, Trainer
 from nnkit.training.tasks.base import Task, Validation
-from nnkit.training.tasks.recogniser.config import ConfigT, config_for, network_if_ctc
+from nnkit.training.tasks.recogniser.config import ConfigT, checked_start, config_for
 from nnkit.training.tasks.recogniser.corpus import Corpus, load_corpora
 
 Infer = Callable[..., Any]
@@ -48,7 +48,8 @@ class RecogniserTask(Task[ConfigT, Corpus]):
     """Has the batches, AdamW and word errors. A subclass adds the model, its loss and a search."""
 
     def __post_init__(self) -> None:
-        self.start = network_if_ctc(self.start)
+        if self.start is not None:
+            self.start = checked_start(self.config, self.start)
         self._batcher = self._batcher_of(self.corpus)
         self.model = self.build_model(nnx.Rngs(self.config.seed))
         self.model.train()
