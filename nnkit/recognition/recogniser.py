@@ -85,12 +85,12 @@ class Recogniser:
         Raises:
             ValueError: The network has no features or tokens, or does not fit them.
         """
-        if METADATA_KEY not in network.metadata:
+        if (stored := stored_settings(network)) is None:
             raise ValueError(
                 "The network is not a recogniser: it has no features or tokens. "
                 "`nnkit train --init` makes one of it."
             )
-        features, vocabulary = stored_settings(network)
+        features, vocabulary = stored
         return cls(features, vocabulary, CTCModel(network, features.dimension, vocabulary.size))
 
     def as_network(self) -> Network:
@@ -228,6 +228,9 @@ class Recogniser:
         return kind(self.model, self.features, self.vocabulary, *options)
 
 
-def stored_settings(network: Network) -> tuple[FeatureConfig, Vocabulary]:
+def stored_settings(network: Network) -> tuple[FeatureConfig, Vocabulary] | None:
+    """The features and tokens that `as_network` gave it, if any."""
+    if METADATA_KEY not in network.metadata:
+        return None
     stored = _Metadata.parse(network.metadata[METADATA_KEY], METADATA_KEY)
     return stored.features, stored.vocabulary

@@ -14,7 +14,7 @@ from nnkit.data.tokens import Unit
 from nnkit.functional import LSTMSpec
 from nnkit.graph import Network
 from nnkit.recognition import ModelConfig, Recogniser
-from nnkit.recognition.recogniser import METADATA_KEY, stored_settings
+from nnkit.recognition.recogniser import stored_settings
 from nnkit.training.augment import AugmentConfig
 from nnkit.training.config import DataConfig, LoopConfig, Seed, TaskConfig
 from nnkit.transducer import Transducer
@@ -148,7 +148,7 @@ def config_for(config: ConfigT, start: Network | Recogniser) -> tuple[ConfigT, V
     changes, start = {}, checked_start(config, start)
     if isinstance(start, Network):
         changes["model"] = config.model.model_copy(update={"stack_frames": start.subsampling})
-        stored = stored_settings(start) if METADATA_KEY in start.metadata else None
+        stored = stored_settings(start)
     else:
         stored = start.features, start.vocabulary
         if "max_symbols" not in config.model_fields_set:
