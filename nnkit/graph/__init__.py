@@ -9,7 +9,7 @@ from nnkit.graph.build.draft import Draft as Draft
 from nnkit.graph.builder import Builder, Ref
 from nnkit.graph.builder import Operand as Operand
 from nnkit.graph.edit.precision import set_compute_dtype as set_compute_dtype
-from nnkit.graph.edit.precomputing import Accumulator as Accumulator
+from nnkit.graph.edit.precomputing import RunningMoments as RunningMoments
 from nnkit.graph.inspect.diagnosis import Traced as Traced
 from nnkit.graph.metadata import KaldiMetadata
 from nnkit.graph.network import Network

@@ -15,7 +15,7 @@ from nnkit._core.lengths import Lengths
 from nnkit.ctc.search import GreedySearch, PrefixSearch
 from nnkit.data import Batch
 from nnkit.data.features import Features
-from nnkit.graph import Accumulator, Network
+from nnkit.graph import Network, RunningMoments
 from nnkit.graph.build.encoder_calls import OutputError
 from nnkit.graph.build.encoder_probe import verified_call
 from nnkit.layers.structure import first_difference, overrides
@@ -65,7 +65,7 @@ class CTCModel(nnx.Module):
         Args:
             features: A `[frames, features]` matrix for each utterance.
         """
-        seen = Accumulator.of(features)
+        seen = RunningMoments.of(features)
         encoder.set_normalisation(self.network, seen.mean, seen.inverse_deviation)
 
     def __call__(

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nnkit.graph import Accumulator
+from nnkit.graph import RunningMoments
 from nnkit.training.devices import Team
 
 # Enough for a mean and a deviation, and few enough that a large corpus starts quickly.
@@ -48,10 +48,10 @@ class Dataset(ABC):
         return digest.hexdigest()
 
     @cached_property
-    def statistics(self) -> Accumulator:
+    def statistics(self) -> RunningMoments:
         """The features' `mean` and `inverse_deviation`, over at most 4,096 spread utterances."""
         count = min(size := len(self.features), MAX_SAMPLED)
-        return Accumulator.of(self.features[index * size // count] for index in range(count))
+        return RunningMoments.of(self.features[index * size // count] for index in range(count))
 
 
 def cache_options(

@@ -1,4 +1,7 @@
+from functools import partial
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -139,6 +142,25 @@ def test_factorising(options, rank):
     assert_close(
         valid(out(small, inputs=wide)), 2 * (valid(wide["wide"]) @ kernel.T + matrix[:, -1])
     )
+
+
+class Squashed(L.Tdnn):
+    def on_frames(self, frames, mask):
+        return jnp.tanh(super().on_frames(frames, mask))
+
+
+class Square(L.Affine):
+    def __init__(self, features: int, *, rngs: nnx.Rngs):
+        super().__init__(features, features, rngs=rngs)
+
+
+@pytest.mark.parametrize("make", [partial(Squashed, 12, 16, [0, 1]), partial(Square, 12)])
+def test_factorising_keeps_a_subclass_that_its_factors_could_not_be(make):
+    g, wide = nnkit.Builder(), {"wide": noise(1, 2, 7, 12)}
+    g.layer(make(rngs=nnx.Rngs(0)), g.input("wide", 12), name="y")
+    same, (entry,) = (net := g.build()).factorise(rank=1)
+    assert entry.rank is None
+    assert_close(out(same, inputs=wide), out(net, inputs=wide), 0)
 
 
 def test_new_layers_and_networks_have_weights_of_their_own(net):

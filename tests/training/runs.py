@@ -66,7 +66,7 @@ def fit(path, out=None, monitor=None, overrides=(), team=None):
 
 def launch(*arguments, **environment):
     """With little optimisation, since compiling is most of such a run."""
-    environment = {"JAX_DISABLE_MAX_OPTIMIZATIONS": "1", "JAX_PLATFORMS": "cpu"} | environment
+    environment = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "JAX_PLATFORMS": "cpu"} | environment
     command = [sys.executable, "-m", "nnkit", "train", *map(str, arguments)]
     return subprocess.Popen(
         command, stderr=subprocess.PIPE, text=True, env=os.environ | environment

@@ -16,6 +16,7 @@ from nnkit.graph.inspect.table import Table
 from nnkit.layers import LSTM, Affine, Linear, Tdnn
 from nnkit.layers.affine import starting_at_zero
 from nnkit.layers.preconditioners import set_side_by_side
+from nnkit.layers.structure import overrides
 
 
 class Factorised(NamedTuple):
@@ -114,7 +115,7 @@ def _factorise_component(
     """Puts the first factor in a new node before each that applies the component."""
     layer = draft.components[name]
     rows, columns = layer.kernel.shape
-    if not isinstance(layer, Affine | Tdnn):
+    if not _can_split(layer):
         return Factorised(name, (rows, columns), None, 0, 0.0)
     second, first, error = svd_factors(
         f"Component {name!r}", layer.kernel[...], energy, rank, align
@@ -144,6 +145,15 @@ def _factorise_component(
         draft.add(narrow, draft.op_for(stored, stored), node.inputs)
         draft.change(node.name, inputs=(narrow,))
     return Factorised(name, (rows, columns), rank, saved, error)
+
+
+def _can_split(layer: Any) -> bool:
+    """The factors are built as nnkit's class is, and a `Tdnn`'s would lack a subclass's methods."""
+    if not isinstance(layer, Affine | Tdnn):
+        return False
+    base = next(kind for kind in type(layer).__mro__ if kind.__module__.startswith("nnkit."))
+    own = ("window", "on_frames", "forward") if isinstance(layer, Tdnn) else ()
+    return not overrides(layer, base, "__init__", *own)
 
 
 def _tdnn(matrix: np.ndarray, options: dict[str, Any]) -> Tdnn:

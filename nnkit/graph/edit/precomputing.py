@@ -15,14 +15,14 @@ from nnkit.graph.topology import Topology, listed
 MIN_DEVIATION = 1e-3
 
 
-class Accumulator:
+class RunningMoments:
     """Sums about the first frame seen, in float64, so that a large mean costs no precision."""
 
     def __init__(self) -> None:
         self.count, self._origin, self._sum, self._squares = 0, np.zeros(1), 0.0, 0.0
 
     @classmethod
-    def of(cls, matrices: Iterable[Float[np.ndarray, "frames features"]]) -> "Accumulator":
+    def of(cls, matrices: Iterable[Float[np.ndarray, "frames features"]]) -> "RunningMoments":
         seen = cls()
         for frames in matrices:
             seen.add(np.asarray(frames))
@@ -65,7 +65,7 @@ def passes(topology: Topology, batches: Iterable, again: bool) -> Iterator[dict[
 
 def estimate(draft: Draft, sources: dict[str, str], network: Callable, batches: Iterable) -> None:
     """Makes one of the `passes`, in which `network` computes the nodes' inputs."""
-    sums = {source: Accumulator() for source in sources.values()}
+    sums = {source: RunningMoments() for source in sources.values()}
     for inputs, lengths in batches:
         outputs, counts, _ = network(inputs, lengths, sums, subsampling=1)
         used = np.asarray(counts).reshape(len(counts), -1).sum(axis=1, keepdims=True)
