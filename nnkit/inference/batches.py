@@ -12,10 +12,9 @@ import jax
 import numpy as np
 
 from nnkit._core.sizes import ceil_div
-from nnkit.graph import Network
+from nnkit.graph import Network, Schedule
 from nnkit.graph.run.flattening import Structure, flatten
 from nnkit.graph.run.running import run_packed
-from nnkit.graph.schedule.schedule import Schedule
 from nnkit.inference.chunks import Chunk, Context
 from nnkit.inference.planners import Plan, Planner, PlannerChoice
 

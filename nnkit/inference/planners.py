@@ -11,9 +11,8 @@ import numpy as np
 
 from nnkit._core.sizes import ceil_div, round_up
 from nnkit.data.batching import round_size
-from nnkit.graph import Network
+from nnkit.graph import Network, Schedule
 from nnkit.graph.run.layouts import Margins
-from nnkit.graph.schedule.schedule import Schedule
 from nnkit.inference.chunks import Chunk, Context
 
 # A loop needs many rows for its products to run at speed. Anything else is best kept in cache.

@@ -10,11 +10,10 @@ from nnkit._core.checks import check_range, check_size
 from nnkit._core.errors import InputError
 from nnkit._core.modules import inference_copy
 from nnkit._core.sizes import ceil_div
-from nnkit.graph import Network, ops
-from nnkit.graph.edit.precision import set_compute_dtype
+from nnkit.graph import Network, Topology, ops, set_compute_dtype
 from nnkit.graph.schedule.loops import edges
 from nnkit.graph.schedule.schedule import MAX_MODULUS, schedule_for
-from nnkit.graph.topology import Topology, below
+from nnkit.graph.topology import below
 from nnkit.inference.batches import BatchQueue
 from nnkit.inference.chunks import WHOLE, Chunk, Chunking, Timing, cut_chunks
 from nnkit.inference.normalisation import Cmvn, normaliser

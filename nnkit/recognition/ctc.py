@@ -1,6 +1,5 @@
 """A network that scores CTC's tokens, and its search."""
 
-import operator
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -111,7 +110,7 @@ class CTCSearch(Search):
     """Runs any model that is called as a `CTCModel` is, and searches its scores on the host."""
 
     def encode(self, features: Any, lengths: Any) -> tuple[Array, Array]:
-        return self._jitted(operator.call, features, lengths)
+        return self._jitted(_log_probs, features, lengths)
 
     def network(self) -> Network:
         return network_of(self.model, self.features.dimension, self.vocabulary.size)
@@ -175,6 +174,12 @@ class CTCSearch(Search):
         posteriors = np.exp(merit - np.logaddexp.reduce(merit))
         order = np.argsort(-merit, kind="stable").tolist()
         return [Hypothesis._make((*found[index], float(posteriors[index]))) for index in order]
+
+
+def _log_probs(model: Any, features: Array, lengths: Array) -> tuple[Array, Array]:
+    """A user's model may give logits."""
+    scores, steps = model(features, lengths)
+    return jax.nn.log_softmax(scores), steps
 
 
 class _Positional(nnx.Module):

@@ -36,7 +36,7 @@ def test_a_wide_beam_gives_every_transcript_s_exact_probability(seed, steps):
 
 class Scores(nnx.Module):
     def __call__(self, features, lengths):
-        return jax.nn.log_softmax(features), lengths
+        return features, lengths
 
 
 def recogniser_of_scores():

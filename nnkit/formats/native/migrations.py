@@ -6,8 +6,7 @@ from typing import Any
 
 from nnkit import layers
 from nnkit.formats.nnet1.to_layers import bound_of, recurrent_tanh
-from nnkit.graph import KaldiMetadata
-from nnkit.graph.build.draft import Draft
+from nnkit.graph import Draft, KaldiMetadata
 from nnkit.layers.affine import MatrixComponent
 
 _MOVED = "test_mode", "MaxNorm", "DiffClip", "CellDiffClip"

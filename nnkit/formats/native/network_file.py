@@ -21,8 +21,8 @@ from nnkit.formats.arguments import checked_arguments, encoded, layer_arguments,
 from nnkit.formats.native.container import NETWORK, Container, check_tensors, write_container
 from nnkit.formats.native.migrations import move_settings_to_layers
 from nnkit.formats.reading import check_widths
-from nnkit.graph import Network
-from nnkit.graph.build.draft import Absent, Draft, Function
+from nnkit.graph import Draft, Network
+from nnkit.graph.build.draft import Absent, Function
 from nnkit.graph.ops import OPS
 from nnkit.graph.topology import listed
 from nnkit.layers.arguments import abstract_layer

@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from nnkit._core.errors import InputError, errors_at
-from nnkit.graph import Network, ops
-from nnkit.graph.build.draft import Draft
+from nnkit.graph import Draft, Network, ops
 from nnkit.graph.topology import below, look_through
 from nnkit.layers import LogSoftmax, Softmax
 from nnkit.layers.nnet1 import BlockSoftmax

@@ -13,8 +13,7 @@ from nnkit.formats.nnet3.lines import Line
 from nnkit.formats.nnet3.switches import check_switches
 from nnkit.formats.nnet3.table import INPUTLESS
 from nnkit.formats.reading import check_widths
-from nnkit.graph import KaldiMetadata, Network, ops
-from nnkit.graph.build.draft import Draft
+from nnkit.graph import Draft, KaldiMetadata, Network, ops
 
 _LINES = "input-node", "component", "component-node", "dim-range-node", "output-node"
 

@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from nnkit.graph import ops
-from nnkit.graph.build.draft import Draft
+from nnkit.graph import Draft, ops
 
 MAX_NESTING = 64
 _OF_SEVERAL = "Append", "Sum", "Switch", "Failover"

@@ -7,11 +7,10 @@ import numpy as np
 from nnkit import layers as L
 from nnkit.formats.nnet3.components import FileComponent, type_of
 from nnkit.formats.nnet3.switches import check_switches
-from nnkit.graph import Network, Node, ops
+from nnkit.graph import Network, Node, Schedule, Topology, ops
 from nnkit.graph.edit.lstm_wiring import wire_lstm
-from nnkit.graph.schedule.schedule import Schedule
 from nnkit.graph.schedule.spans import Span
-from nnkit.graph.topology import Topology, below, listed
+from nnkit.graph.topology import below, listed
 
 _NATIVE = (
     *(ops.Input, ops.Constant, ops.Identity, ops.Scale, ops.Append, ops.Slice, ops.Offset),

@@ -10,8 +10,7 @@ from nnkit import layers as L
 from nnkit.formats.nnet3.components import FileComponent, type_of
 from nnkit.formats.nnet3.descriptors import KEYWORDS
 from nnkit.formats.nnet3.table import INPUTLESS
-from nnkit.graph import Node, ops
-from nnkit.graph.topology import Topology
+from nnkit.graph import Node, Topology, ops
 
 # Beyond these a part gets a node of its own, so that sharing cannot make a descriptor explode.
 MAX_DEPTH, MAX_LENGTH = 16, 2000

@@ -1,9 +1,7 @@
 """A `Switch` is defined where all its inputs are, but in Kaldi wherever the chosen one is."""
 
-from nnkit.graph import ops
+from nnkit.graph import Schedule, Topology, ops
 from nnkit.graph.schedule.loops import edges
-from nnkit.graph.schedule.schedule import Schedule
-from nnkit.graph.topology import Topology
 
 
 def check_switches(topology: Topology) -> None:

@@ -11,8 +11,7 @@ from nnkit.formats.nnet3.lowering import lower
 from nnkit.formats.nnet3.node_lines import NodeLines
 from nnkit.formats.nnet3.table import TYPES
 from nnkit.formats.nnet3.transitions import pdf_count, write_transitions
-from nnkit.graph import Network
-from nnkit.graph.schedule.schedule import Schedule
+from nnkit.graph import Network, Schedule
 from nnkit.tables import TokenWriter
 
 
