@@ -128,7 +128,7 @@ def test_the_other_commands_know_a_transducer(tmp_path, capsys):
         (lambda h, t: t.pop("joint.bias"), "'joint.bias' is missing"),
         (lambda h, t: t.pop("encoder/centred/bias"), "'centred/bias' is missing"),
         (lambda h, t: h["architecture"]["joint"].update(rank=9999), "has shape .*expected"),
-        (lambda h, t: h["features"].update(mel_bins=4), "An encoder needs one input of 4"),
+        (lambda h, t: h["features"].update(mel_bins=4), "needs one input of 4"),
     ],
 )
 def test_a_damaged_file_is_named(tmp_path, damage, message):
