@@ -204,6 +204,8 @@ def _member_entries(name: str, kind: type) -> Iterator[Entry]:
         versions = {base: function for base, function in versions.items() if function}
         if not versions:
             continue
+        # `nnx.tabulate` leaves a copy of each inherited method in the subclass.
+        versions = {base: each for each, base in {f: b for b, f in versions.items()}.items()}
         owner, function = next(iter(versions.items()))
         describer = next((base for base, each in versions.items() if each.__doc__), owner)
         if describer in documented:

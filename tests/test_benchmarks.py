@@ -82,6 +82,7 @@ def test_the_seed_decides_the_inputs():
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_the_command(tmp_path, workers):
     rows = table("plain ark", f"--workers={workers}", f"--out={tmp_path}")
     page = (tmp_path / "benchmarks-full.md").read_text("utf-8")

@@ -93,6 +93,7 @@ def test_no_page_is_left_out_of_its_index(index, pages):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_the_readme(capsys):
     first_block = re.search("```sh\n(.*?)```", text_of("README.md"), re.S)[1]
     train, decode = re.findall("^nnkit (.*)", first_block, re.M)
@@ -140,6 +141,7 @@ def test_the_editing_page():
     assert names["check"]
 
 
+@pytest.mark.slow
 def test_the_transducer_page():
     names = run_examples("docs/transducer.md")
     assert names["best"].tokens == names["partial"].lists()[0][0].tokens == (1, 3, 2)
@@ -166,6 +168,7 @@ def test_the_plots_page(tmp_path):
     assert (tmp_path / "gates.svg").read_text("utf-8").count("0.forward.forget_gate</text>") == 2
 
 
+@pytest.mark.slow
 def test_the_own_loop_page():
     names = run_examples("docs/own-loop.md")
     assert names["accuracy"] > 0.9
@@ -175,6 +178,7 @@ def test_the_own_loop_page():
     assert_close(*(names[each](*names["batch"][:2]) for each in ("restored", "model")), 0)
 
 
+@pytest.mark.slow
 def test_a_component_that_is_added_as_the_guide_says(tmp_path):
     """A class stays registered, so another process adds it. This one then cannot read its file."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

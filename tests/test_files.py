@@ -288,6 +288,7 @@ def test_a_signal_leaves_the_old_file_and_no_other(number):
     assert contents() == before | {Path("ready"): b""}
 
 
+@pytest.mark.slow
 def test_a_command_that_does_not_unwind_is_ended_and_nohup_is_respected():
     first = "s.signal(s.SIGHUP, s.SIG_IGN)"
     with start("wait", first=first + WRITER.format(swallowed="BaseException")) as process:

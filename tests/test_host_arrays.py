@@ -41,6 +41,7 @@ def test_the_key_is_that_of_seed_zero():
     assert zero_key() == jax.random.key(0)
 
 
+@pytest.mark.slow
 def test_loading_compiles_nothing_for_a_new_shape(tmp_path, caplog):
     def saved(width):
         layers = f"NaturalGradientAffine input-dim=3 output-dim={width}", f"BatchNorm dim={width}"

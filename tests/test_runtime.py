@@ -219,6 +219,7 @@ def compute(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_second_run_compiles_nothing_and_a_damaged_cache_mends(compute, tmp_path):
     assert [compute(20), compute(33)] == [False, True]
     assert (tmp_path / "my cache/nnkit/compiled").stat().st_mode & 0o777 == 0o700
@@ -279,6 +280,7 @@ result = before, state()
     assert before == after
 
 
+@pytest.mark.slow
 def test_importing_building_and_training_leave_the_process_as_it_was():
     (before, after), _ = script("""
 # These have their own effects on import, which are not nnkit's.

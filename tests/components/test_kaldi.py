@@ -123,6 +123,7 @@ def stored_weights(path, model):
 
 @pytest.mark.parametrize("network", NETWORKS)
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_outputs_and_training(kaldi, tmp_path, monkeypatch, network):
     monkeypatch.chdir(tmp_path)
     head = [

@@ -136,6 +136,7 @@ def test_a_minibatch_with_nothing_usable_changes_nothing(fault):
 
 
 @pytest.mark.parametrize("how", ["tuned", "remat", "plain", "steps"])
+@pytest.mark.slow
 def test_the_lstm_is_two_affine_components_over_all_its_frames(how):
     """Against the same recurrence built from layers, whose natural gradient is tested above."""
     options = {"remat": how == "remat", "custom_vjp": how != "plain"}
@@ -183,6 +184,7 @@ def test_the_lstm_is_two_affine_components_over_all_its_frames(how):
 
 
 @pytest.mark.usefixtures("float64")
+@pytest.mark.slow
 def test_a_full_lstm_preconditions_its_matrices_alike_in_both_loops():
     x, lengths = noise(0, 4, 30, 3, dtype=np.float64), np.array([30, 7, 22, 0])
 

@@ -112,6 +112,7 @@ def test_a_map_inside_the_loss_that_may_repeat_the_rows_is_refused():
 
 
 @pytest.mark.parametrize("repairs", [False, True])
+@pytest.mark.slow
 def test_a_loop_whose_shards_have_other_lengths_gives_one_devices_result(repairs):
     g = nnkit.Builder(rngs=nnx.Rngs(0))
     h = g.layer(L.NaturalGradientAffine, g.append(g.input("x", 6), g.past("y")), out_features=8)

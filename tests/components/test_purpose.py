@@ -71,6 +71,7 @@ def test_an_exploding_recurrence_trains_only_with_clipping(clip):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_natural_gradient_beats_sgd_on_real_speech(shared, kaldi, tmp_path):
     data = convergence.load(shared / "kaldi/fsdd_hybrid/train", kaldi, tmp_path)
     results = [convergence.losses(data, natural, width=64, steps=200) for natural in (False, True)]

@@ -79,6 +79,7 @@ def test_the_rules_see_all_rows_once(all_at_once, way, masked):
     assert_close(two_steps(WAYS[way], MASK if masked else None), expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_eager_and_plain_jit_agree_and_only_eager_moves_the_model():
     model = Chain(L.Linear(6, 5, rngs=nnx.Rngs(0)), L.Tanh(5, self_repair_scale=0.01))
     before = nnx.state(nnx.clone(model))
@@ -119,6 +120,7 @@ def test_a_layer_that_is_first_used_later_warms_up_then():
     assert [layer.preconditioner.inputs.summary()["steps"] for layer in model.layers] == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_stack_of_layers_under_nnx_scan():
 
     def block(key):

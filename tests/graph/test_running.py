@@ -90,6 +90,7 @@ def test_a_wired_lstm_is_the_lstm(options):
 
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("custom_vjp", [True, False])
+@pytest.mark.slow
 def test_the_rules_in_a_loop_are_those_of_the_layers_unrolled(custom_vjp):
     g, x = builder()
     joined = g.append(g.past("h"), x)

@@ -72,6 +72,7 @@ def test_both_loops_clip_alike_with_padding_and_two_directions(batch):
     assert np.abs(tuned["cells"][1]["bias"][...]).max() <= 0.05 * batch * 64
 
 
+@pytest.mark.slow
 def test_a_wired_lstm_is_clipped_like_the_lstm(tmp_path):
     line = LIMITED["both"].replace("<GradClip> 0", "<GradClip> 0.5")
     network = formats.read_definition(written(tmp_path / "proto", f"{line}\n{AFFINE}"))

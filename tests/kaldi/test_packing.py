@@ -70,6 +70,7 @@ def test_packing_is_chosen_only_where_it_saves_work(neighbours, shapes, lengths,
 
 @settings(max_examples=5, deadline=None)
 @given(st.lists(st.integers(1, 700), min_size=10, max_size=60))
+@pytest.mark.slow
 def test_any_lengths_fit_their_rows(neighbours, lengths):
     assert_each_is_alone(neighbours, lengths)
 

@@ -53,6 +53,7 @@ def test_the_lstm_matches_plain_autodiff(sizes, settings, time, lengths):
 
 
 @pytest.mark.usefixtures("accelerator")
+@pytest.mark.slow
 def test_each_direction_keeps_its_own_natural_gradient():
     def gradients(custom_vjp):
         settings = {"natural_gradient": True, "custom_vjp": custom_vjp, "rngs": nnx.Rngs(0)}

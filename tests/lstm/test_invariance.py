@@ -45,6 +45,7 @@ def test_padding_reaches_nothing(lengths, fill):
     assert_close(dirty[1][1], padded(dirty[1][1], lengths, 0), 0)
 
 
+@pytest.mark.slow
 def test_alone_and_under_vmap_equal_batched():
     lengths = np.array([70, 33, 0, 1, 64, 33])
     stack, state = random_stack(BOTH), random_state(BOTH, BATCH)

@@ -69,6 +69,7 @@ def test_each_frame_is_visited_once_in_order_and_in_the_fewest_blocks(lengths):
 @example(SPREAD)
 @example(np.full(BATCH, TIME))
 @example(np.zeros(BATCH, int))
+@pytest.mark.slow
 def test_values_match_numpy_and_gradients_match_autodiff(remat, lengths):
     x = frames(lengths)
     found = results(F.LSTMOptions(remat=remat), x, lengths)
@@ -86,6 +87,7 @@ def test_under_vmap():
         assert_close(jax.tree.map(lambda each, index=index: each[index], mapped), alone)
 
 
+@pytest.mark.slow
 def test_natural_gradient_sees_the_same_rows():
     gradient = {"rank_in": 2, "rank_out": 2}
     options = {"natural_gradient": nnkit.layers.NaturalGradient(**gradient), "projection": 4}

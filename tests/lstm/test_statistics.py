@@ -29,6 +29,7 @@ def test_a_constant_has_finite_moments():
 
 
 @pytest.mark.usefixtures("float64")
+@pytest.mark.slow
 def test_activations_and_derivatives_match_finite_differences():
     spec = F.LSTMSpec(2, 3, projection=2, bidirectional=True, merge="sum", peepholes=True)
     stack = random_stack(spec, dtype=np.float64)

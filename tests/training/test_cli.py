@@ -113,6 +113,7 @@ def tiny(**settings):
     return values | {"training": {"epochs": 2, **settings}}
 
 
+@pytest.mark.slow
 def test_progress_and_validation_with_unknown_tokens(corpus, data, tmp_path, capsys, caplog):
     add_utterance(data, np.zeros(4000), "xyz")
     config = tmp_path / "config.yaml"
@@ -125,6 +126,7 @@ def test_progress_and_validation_with_unknown_tokens(corpus, data, tmp_path, cap
     assert "1 transcripts have tokens that no training transcript has" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_seed_fixes_the_model_and_divergence_stops_the_run(data):
     def train(**settings):
         config = training.Config.parse(tiny(**settings), "test")
@@ -138,6 +140,7 @@ def test_a_seed_fixes_the_model_and_divergence_stops_the_run(data):
         train(learning_rate=1e30, epochs=1, batch_size=64)
 
 
+@pytest.mark.slow
 def test_the_synthetic_corpus_follows_its_seed_and_overwrites_nothing(corpus, tmp_path):
     synthesise_corpus(tmp_path / "again")
     for name in ("test/text", "wav/synthetic7_test_099.wav"):

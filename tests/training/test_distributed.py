@@ -110,6 +110,7 @@ def test_a_process_reads_only_its_own_rows():
         assert_close(part.features[own], whole.features[own], 0)
 
 
+@pytest.mark.slow
 def test_the_lstm_and_the_fused_loss_stay_on_each_devices_own_rows():
     rngs = nnx.Rngs(0)
     encoder = nnkit.LSTM(3, 4, bidirectional=True, natural_gradient=True, rngs=rngs)

@@ -26,6 +26,7 @@ def trained(tmp_path, config):
     return recogniser.model, np.stack([valid.features[0], valid.features[1]]), scores.last.loss
 
 
+@pytest.mark.slow
 def test_ctc_learns_to_say_nothing_and_validates_on_that(tmp_path, caplog):
     model, features, loss = trained(tmp_path, training.Config.parse(SETTINGS, "test"))
     log_probs, _ = model(features, np.array([23, 23]))
@@ -36,6 +37,7 @@ def test_ctc_learns_to_say_nothing_and_validates_on_that(tmp_path, caplog):
     assert "1 transcripts have tokens that no training transcript has" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_transducer_learns_to_say_nothing_and_validates_on_that(tmp_path):
     sizes = {"task": "transducer", "predictor": {"features": 4}, "joint": {"features": 8}}
     config = training.TransducerConfig.parse(SETTINGS | sizes, "test")

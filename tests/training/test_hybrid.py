@@ -78,6 +78,7 @@ def test_gradclip_bounds_only_its_own_component(folder):
     assert largest["affine2.kernel"] > 0.1
 
 
+@pytest.mark.slow
 def test_streams_with_long_chunks_make_the_update_of_whole_utterances(folder):
     start, whole, _ = fit(folder, recurrent_network(), learning_rate=0.05)
     _, streamed, _ = fit(folder, recurrent_network(), learning_rate=0.05, chunk_frames=11)
@@ -127,6 +128,7 @@ def test_an_output_layer_of_the_same_size_keeps_the_transition_model(folder):
     assert sorted(each.key for each in corpus.examples + held.examples) == [*LENGTHS]
 
 
+@pytest.mark.slow
 def test_a_dropout_schedule_takes_effect_without_recompiling(folder, monkeypatch):
     traces = []
 

@@ -55,6 +55,7 @@ def test_accumulated_batches_make_the_update_of_one_large_batch(tmp_path):
     assert_close(change(plain_network(), accumulated), change(plain_network(), large))
 
 
+@pytest.mark.slow
 def test_bfloat16_trains_nearly_as_float32_does_and_saves_float32(tmp_path):
     config = make_task(tmp_path, epochs=1, chunk_frames=4)
     full, half = (fit(config, overrides=[f"training.dtype={t}"]) for t in ("float32", "bfloat16"))

@@ -212,6 +212,7 @@ class Centred(CTCModel):
         return super().__call__(features - features.mean(axis=1, keepdims=True), frame_counts)
 
 
+@pytest.mark.slow
 def test_padding_does_not_change_what_a_user_s_model_transcribes():
     recogniser = models.recogniser("ctc")
     object.__setattr__(recogniser.model, "__class__", Centred)
@@ -223,6 +224,7 @@ def test_padding_does_not_change_what_a_user_s_model_transcribes():
 
 
 @pytest.mark.parametrize("config", [training.Config, training.TransducerConfig])
+@pytest.mark.slow
 def test_a_finished_run_from_a_user_s_components_gives_its_model_again(tmp_path, config):
     config = config.model_validate(SETTINGS | {"training": {"epochs": 1}})
     corpus, _ = training.load_corpora(config, directory(tmp_path / "data", ["a", "a"]))

@@ -47,6 +47,7 @@ def test_a_ctc_recogniser_is_trained_as_its_network_is(tmp_path):
         train(trained)
 
 
+@pytest.mark.slow
 def test_a_ctc_recogniser_can_become_a_transducer_s_encoder():
     start, small = models.recogniser("ctc"), {"features": 2}
     config = training.TransducerConfig(predictor=small, joint=small, **SHORT)

@@ -270,6 +270,7 @@ def pruned_reference(sides, simple, labels, frames, counts, starts, width, smoot
 
 
 @pytest.mark.parametrize("width", [2, 3, 9])
+@pytest.mark.slow
 def test_the_pruned_loss_sums_the_paths_in_its_band(width):
     sides, labels = random_sides(10, 5, 5, 4, 6), random_labels(10, 5, 4, 6)
     simple = 2 * noise(11, 5, 5, 6), 2 * noise(12, 5, 5, 6)
@@ -303,6 +304,7 @@ def test_the_pruned_gradient_in_bfloat16_is_summed_in_float32():
     assert_close(found, expected, 2**-6)
 
 
+@pytest.mark.slow
 def test_second_derivatives_match_finite_differences(float64):
     joint, encoded, predicted = jax.tree.map(np.float64, random_sides(2, 2, 4, 3, 6))
     targets, direction = (random_labels(2, 2, 3, 6), [4, 3], [3, 1]), noise(9, 2, 4, 6, dtype=float)

@@ -73,6 +73,7 @@ ENCODERS = {
 
 
 @pytest.mark.parametrize("kind", ENCODERS)
+@pytest.mark.slow
 def test_any_encoder_gives_the_enumerated_loss_and_ignores_padding(kind):
     model = small_model()
     model.encoder = ENCODERS[kind]()
@@ -179,6 +180,7 @@ def test_word_errors_do_not_overflow():
 
 
 @pytest.mark.parametrize("length_normalise", [False, True])
+@pytest.mark.slow
 def test_the_risk_loss_and_its_gradient(float64, length_normalise):
     graph, state = nnx.split(small_model(predictor="stateless"))
     floats = (state, pad([*FEATURES, FEATURES[0][:0]]))

@@ -81,6 +81,7 @@ FLAX_NORMS = {
 
 
 @pytest.mark.parametrize("kind", [*RIGHT, *FLAX_NORMS])
+@pytest.mark.slow
 def test_padding_does_not_change_what_an_encoder_gives(kind):
     model = model_with(encoder_with(RIGHT[kind]) if kind in RIGHT else FLAX_NORMS[kind]())
     batch = FEATURES[1:] if kind == "statistics" else FEATURES
@@ -210,6 +211,7 @@ def gated():
     return model
 
 
+@pytest.mark.slow
 def test_the_losses_and_the_alignment_call_a_joint_s_subclass(gated):
     batch = *pad(FEATURES), LABELS, COUNTS
 
@@ -238,6 +240,7 @@ def test_the_losses_and_the_alignment_call_a_joint_s_subclass(gated):
     assert_close(gated.occupancy(*batch).label[0, :, 0], first)
 
 
+@pytest.mark.slow
 def test_the_searches_and_the_risk_call_a_joint_s_subclass(gated):
     features = FEATURES[0][None, :2]
     encoded, _ = gated.encode(features)

@@ -99,6 +99,7 @@ def test_greedy_search_takes_the_likeliest_token_each_time(scale, counts):
 
 
 @pytest.mark.parametrize("name", SEARCHES)
+@pytest.mark.slow
 def test_a_batch_gives_what_its_utterances_give_alone_in_any_mode(name):
     model = small_model(6, blank_bias=1)
     alone = [SEARCHES[name](model, each[None]).lists()[0] for each in UTTERANCES]
@@ -120,6 +121,7 @@ def test_a_model_that_never_emits_blank_terminates(name, blank_bias):
 
 
 @pytest.mark.parametrize("name", SEARCHES)
+@pytest.mark.slow
 def test_nan_is_refused_and_spoils_no_other_utterance(name):
     model, encoded = small_model(), noise(0, 2, 6, 5)
     encoded[1, 2] = np.nan
@@ -175,6 +177,7 @@ def test_a_language_model_adds_its_weighted_score(search):
 
 
 @pytest.mark.parametrize("name", ["greedy", "beam"])
+@pytest.mark.slow
 def test_chunks_give_what_whole_utterances_give(name):
     search, model = partial(SEARCHES[name], max_symbols=2), small_model(6, blank_bias=0.5)
     encoded, lengths = pad(UTTERANCES)
