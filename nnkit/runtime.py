@@ -4,6 +4,7 @@ import atexit
 import functools
 import gc
 import importlib
+import logging
 import os
 import re
 import sys
@@ -186,3 +187,7 @@ def _hide_late_transfers() -> None:
             show(report)
 
     sys.unraisablehook = hide_or_show
+    # Those that fail just before it closes are logged, as tasks whose error nobody has read.
+    logging.getLogger("asyncio").addFilter(
+        lambda record: not (record.exc_info and "tensorstore" in str(record.exc_info[1]))
+    )

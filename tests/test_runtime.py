@@ -199,6 +199,26 @@ Transport()
     assert "Transport.__del__" in report
 
 
+def test_only_an_unread_error_of_tensorstore_is_kept_from_asyncio_s_log():
+    _, report = script("""
+import asyncio, nnkit, tensorstore as ts
+nnkit.configure(cache=False)
+
+async def read():
+    await ts.open({"driver": "zarr", "kvstore": "memory://"})
+
+async def own():
+    raise ValueError("my own task")
+
+async def main():
+    await asyncio.wait([asyncio.ensure_future(each()) for each in (read, own)])
+
+asyncio.run(main())
+""")
+    assert report.count("never retrieved") == 1
+    assert "my own task" in report
+
+
 @pytest.fixture
 def compute(tmp_path):
     (tmp_path / "config").write_text(chain(3, "Tanh dim=3"))
