@@ -108,6 +108,7 @@ def test_the_readme(capsys):
     assert not names["y"][2, 35:].any()
 
 
+@pytest.mark.slow
 def test_the_lstm_page():
     names = run_examples("docs/lstm.md")
     assert_close(names["weights"], names["copy"].weights, 0)

@@ -66,6 +66,7 @@ def all_at_once():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("way", "masked"),
     [*((way, True) for way in WAYS), ("nested vmap", False), ("vmap of scan", False)],
