@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
-import chex
 import jax
 from jax.core import Tracer
 
@@ -40,6 +39,9 @@ def check_range(
 
 def check_same_shapes(found: Any, expected: Any, message: str) -> None:
     """Two trees have one structure, and their arrays the same shapes."""
+    # Only a stream's later chunks come here, so no other program waits for the import.
+    import chex
+
     try:
         chex.assert_trees_all_equal_shapes(found, expected)
     except AssertionError as error:

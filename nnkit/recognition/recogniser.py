@@ -230,7 +230,7 @@ class Recogniser:
 
 def stored_settings(network: Network) -> tuple[FeatureConfig, Vocabulary] | None:
     """The features and tokens that `as_network` gave it, if any."""
-    if METADATA_KEY not in network.metadata:
+    if METADATA_KEY not in (metadata := network.metadata):
         return None
-    stored = _Metadata.parse(network.metadata[METADATA_KEY], METADATA_KEY)
+    stored = _Metadata.parse(metadata[METADATA_KEY], METADATA_KEY)
     return stored.features, stored.vocabulary
